@@ -1,0 +1,54 @@
+# Defines normkit::static and normkit::shared, from one set of objects.
+
+find_package(Threads REQUIRED)
+
+function(normkit_add_objects name)
+    add_library(${name} OBJECT ${ARGN})
+    target_include_directories(${name} PRIVATE include src)
+    # These come after a host project's flags, and so undo its -Ofast. The last two change no
+    # result; they let loops with square roots and comparisons vectorize.
+    target_compile_options(${name} PRIVATE $<$<NOT:$<CONFIG:Debug>>:-O3>
+        -fno-fast-math -ffp-contract=off -fno-math-errno -fno-trapping-math)
+    set(objects ${objects} $<TARGET_OBJECTS:${name}> PARENT_SCOPE)
+endfunction()
+
+# Only these objects get an instruction set's flags, so one binary runs on any CPU of its family.
+macro(normkit_add_kernels name header real)
+    normkit_add_objects(normkit_${name}_${real} src/cpu/kernels/kernels.c)
+    target_compile_options(normkit_${name}_${real} PRIVATE ${ARGN})
+    target_compile_definitions(normkit_${name}_${real} PRIVATE SIMD_HEADER="${header}"
+        SIMD_F64=$<STREQUAL:${real},f64> KERNEL_TABLE=normkit_${name}_${real})
+endmacro()
+
+macro(normkit_add_isa name)
+    normkit_add_kernels(${name} ${name}.h f32 ${ARGN})
+    normkit_add_kernels(${name} ${name}.h f64 ${ARGN})
+endmacro()
+
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64|amd64")
+    set(avx2 -mavx2 -mfma -mf16c)
+    set(avx512 ${avx2} -mavx512f -mavx512bw -mavx512dq -mavx512vl -mprefer-vector-width=512)
+    normkit_add_kernels(avx512_bf16 avx512.h f32 ${avx512} -mavx512bf16)
+    normkit_add_isa(avx512 ${avx512})
+    normkit_add_isa(avx2 ${avx2})
+elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
+    normkit_add_isa(neon)
+endif()
+normkit_add_isa(portable -DSIMD_UNSPECIALIZED)
+
+normkit_add_objects(normkit_core
+    src/api.c src/error.c src/plan.c src/views.c
+    src/cpu/apply.c src/cpu/cpu.c src/cpu/gradients.c src/cpu/machine.c src/cpu/passes.c
+    src/cpu/pool.c src/cpu/reduce.c src/cpu/schedule.c src/cpu/scratch.c src/cpu/staging.c
+    src/cpu/statistics.c src/cpu/totals.c)
+
+foreach(kind static shared)
+    string(TOUPPER ${kind} upper_kind)
+    add_library(normkit_${kind} ${upper_kind} ${objects})
+    add_library(normkit::${kind} ALIAS normkit_${kind})
+    set_target_properties(normkit_${kind} PROPERTIES OUTPUT_NAME normkit)
+    target_include_directories(normkit_${kind} PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>)
+    target_link_libraries(normkit_${kind} PRIVATE Threads::Threads m)
+endforeach()
+set_target_properties(normkit_shared PROPERTIES
+    VERSION ${PROJECT_VERSION} SOVERSION ${PROJECT_VERSION_MAJOR})

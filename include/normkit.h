@@ -1,0 +1,293 @@
+// normkit: the normalization layers of neural networks. This header is the whole contract.
+//
+// Every norm reduces some axes of x to statistics, then scales and shifts:
+//
+//     y = (x - mean) * rstd * weight + bias,    rstd = 1 / sqrt(biased variance + eps)
+//
+// RMSNorm takes the mean to be 0. A call looks like this:
+//
+//     normkit_forward_args args = normkit_make_forward_args(1e-5);
+//     args.x = NORMKIT_TENSOR(NORMKIT_F32, x, rows, cols);
+//     args.weight = NORMKIT_TENSOR(NORMKIT_F32, gamma, cols);
+//     args.y = NORMKIT_TENSOR(NORMKIT_F32, y, rows, cols);
+//     if (normkit_layer_norm(NULL, &args) != NORMKIT_OK)
+//         puts(normkit_last_error());
+//
+// Calls are thread-safe and work after fork(). They never print or abort, and a refused call
+// writes nothing. Results have the same bits for any thread count, alignment and instruction set.
+#ifndef NORMKIT_H
+#define NORMKIT_H
+
+#include <stddef.h>
+#include <stdint.h>
+
+#define NORMKIT_VERSION "0.1.0"
+
+#ifndef NORMKIT_API
+#define NORMKIT_API __attribute__((visibility("default")))
+#endif
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+// ---- Errors ----
+
+typedef enum normkit_status {
+    NORMKIT_OK = 0,
+    NORMKIT_INVALID_ARGUMENT = 1,
+    NORMKIT_OUT_OF_MEMORY = 2,
+    NORMKIT_UNSUPPORTED = 3, // a field or flag that only a newer library knows
+} normkit_status;
+
+// Which argument of this thread's last refused call was wrong, and why. The text lasts until the
+// thread's next refused call.
+NORMKIT_API const char *normkit_last_error(void);
+
+// ---- Tensors ----
+
+// Each operand has its own type. Arithmetic is in f64 if x, y, dy, dx or dx_addend is f64, and
+// otherwise in f32; weight and bias are rounded to that type.
+typedef enum normkit_dtype {
+    NORMKIT_F32 = 1,
+    NORMKIT_F16 = 2,
+    NORMKIT_BF16 = 3,
+    NORMKIT_F64 = 4,
+} normkit_dtype;
+
+#define NORMKIT_MAX_RANK 8
+
+// A strided view of memory that the caller owns, at any alignment. An optional operand is absent
+// when `data` is NULL.
+//
+// Views are embedded in the argument structs, so their size never changes. They grow through
+// `extension`, which a later release may let point to a struct that starts with its size.
+typedef struct normkit_tensor {
+    const void *data; // const so that inputs need no cast; outputs are written through it
+    int32_t dtype;    // a normkit_dtype
+    int32_t rank;
+    int64_t shape[NORMKIT_MAX_RANK];
+    int64_t strides[NORMKIT_MAX_RANK]; // in elements; may be negative, and for inputs zero
+    const void *extension;             // NULL
+} normkit_tensor;
+
+// A view with the given strides, or a row-major one if `strides` is NULL.
+static inline normkit_tensor normkit_make_tensor(normkit_dtype dtype, const void *data, int rank,
+                                                 const int64_t *shape, const int64_t *strides) {
+    normkit_tensor tensor = {data, dtype, rank, {0}, {0}, NULL};
+    uint64_t packed = 1; // unsigned, so that an absurd shape lives to be refused by the call
+    for (int axis = rank <= NORMKIT_MAX_RANK ? rank : 0; axis-- > 0;) {
+        tensor.shape[axis] = shape[axis];
+        tensor.strides[axis] = strides ? strides[axis] : (int64_t)packed;
+        packed *= (uint64_t)shape[axis];
+    }
+    return tensor;
+}
+
+// NORMKIT_TENSOR(dtype, data, extents...) is a row-major view, in C and in C++.
+#ifdef __cplusplus
+extern "C++" template <typename... Extents>
+inline normkit_tensor normkit_make_row_major(normkit_dtype dtype, const void *data,
+                                             Extents... extents) {
+    const int64_t shape[] = {static_cast<int64_t>(extents)...};
+    return normkit_make_tensor(dtype, data, sizeof...(extents), shape, nullptr);
+}
+#define NORMKIT_TENSOR(dtype, data, ...) normkit_make_row_major(dtype, data, __VA_ARGS__)
+#else
+#define NORMKIT_TENSOR(dtype, data, ...)                                                           \
+    normkit_make_tensor(dtype, data, (int)(sizeof((int64_t[]){__VA_ARGS__}) / sizeof(int64_t)),    \
+                        (const int64_t[]){__VA_ARGS__}, NULL)
+#endif
+
+// ---- Where and how to run ----
+//
+// The context and argument structs start with their size and grow only at the end. Zero in a new
+// field means "as before", so a program keeps working with a newer library.
+
+typedef void (*normkit_task)(int64_t begin, int64_t end, void *arg);
+
+// Calls `task` on ranges that cover [0, count) once, on any threads and in any order, and returns
+// when all have finished. `count` is at most the context's `threads`.
+typedef void (*normkit_parallel_for)(void *host, int64_t count, normkit_task task, void *arg);
+
+// A NULL context runs on the calling thread and allocates any scratch memory that it needs.
+//
+// Scratch memory is at most 1 MiB a thread plus an eighth of x's size, and usually far less: a
+// forward LayerNorm of packed f32 rows takes a few KiB a thread. GroupNorm adds 256 bytes a thread
+// for each channel of a group. Calls use up to 64 KiB of stack.
+typedef struct normkit_context {
+    size_t size;                       // sizeof(normkit_context)
+    normkit_parallel_for parallel_for; // NULL: the calling thread does all the work
+    void *host;                        // passed to parallel_for
+    int64_t threads;                   // how many ranges parallel_for runs at once
+    void *workspace;                   // scratch memory, at any alignment; with it, a call
+    size_t workspace_size;             //     allocates nothing. One call may use it at a time.
+    size_t *workspace_query;           // if set, the call only checks its arguments and stores here
+                                       //     the workspace_size that they need, which may be 0
+} normkit_context;
+
+static inline normkit_context normkit_make_context(normkit_parallel_for parallel_for, void *host,
+                                                   int64_t threads) {
+    normkit_context context = {sizeof(normkit_context), parallel_for, host, threads, NULL, 0, NULL};
+    return context;
+}
+
+// Threads for hosts that have none. A pool restarts its threads in a forked child. While it serves
+// one caller, others do their work on their own threads.
+typedef struct normkit_pool normkit_pool;
+
+// `threads` counts the caller; 0 means one for each CPU that the process may use. Returns NULL if
+// `threads` is negative or memory is short. Threads start when a call first needs them.
+NORMKIT_API normkit_pool *normkit_pool_create(int64_t threads);
+NORMKIT_API void normkit_pool_destroy(normkit_pool *pool);
+NORMKIT_API int64_t normkit_pool_threads(const normkit_pool *pool); // 1 for NULL
+NORMKIT_API void normkit_pool_run(void *pool, int64_t count, normkit_task task, void *arg);
+
+static inline normkit_context normkit_make_pool_context(normkit_pool *pool) {
+    return normkit_make_context(normkit_pool_run, pool, normkit_pool_threads(pool));
+}
+
+// ---- Arguments ----
+//
+// Shapes. y, dy, dx and dx_addend have x's shape. The others are shaped as follows, give or take
+// axes of extent 1, or are flat with as many elements.
+//
+//                      `axes` names               weight, bias, running_*    mean, rstd
+//     layer, rms       the axes to normalize      those axes                 the other axes
+//     group            the channel axis           (channels)                 (samples, groups)
+//     instance         the channel axis           (channels)                 (samples, channels)
+//     batch            the channel axis           (channels)                 (channels)
+//
+// Samples lie along axis 0. The layout in memory is read from the strides, so a channels-last
+// image may be given as (N, H, W, C) with NORMKIT_AXIS(3), or as (N, C, H, W) with its strides.
+//
+// Overlap. y may be the very same view as x, and dx the same as dy, x or dx_addend. Otherwise no
+// output may share memory with itself or another operand, and the call checks that. Slices of one
+// buffer may interleave, as two blocks of columns do.
+//
+// A statistic of no values has mean 0 and variance 0, and leaves running statistics as they were.
+
+#define NORMKIT_AXIS(axis) (UINT32_C(1) << (axis))
+
+enum normkit_flags {
+    // Backward: add to dweight and dbias instead of overwriting them.
+    NORMKIT_ACCUMULATE = 1 << 0,
+    // Batch and instance: normalize by running_mean and running_var, and leave them unchanged.
+    NORMKIT_INFERENCE = 1 << 1,
+    // Batch and instance, forward: track the biased variance (ONNX), not the unbiased (PyTorch).
+    NORMKIT_BIASED_RUNNING_VAR = 1 << 2,
+};
+
+typedef struct normkit_forward_args {
+    size_t size;    // sizeof(normkit_forward_args)
+    double eps;     // added to the variance; 0 means 0
+    uint32_t axes;  // NORMKIT_AXIS bits; 0 means the last axis (layer, rms) or axis 1 (the others)
+    uint32_t flags; // normkit_flags
+    int64_t groups; // group norm only; must divide the channels
+
+    normkit_tensor x;
+    normkit_tensor y;
+    normkit_tensor weight; // optional: 1
+    normkit_tensor bias;   // optional: 0
+    normkit_tensor mean;   // optional output, for backward; RMSNorm has none
+    normkit_tensor rstd;   // optional output, for backward
+
+    // Batch and instance norm, each optional in training, where
+    //     running = (1 - momentum) * running + momentum * (this batch's, averaged over instances).
+    normkit_tensor running_mean;
+    normkit_tensor running_var;
+    double momentum;
+} normkit_forward_args;
+
+typedef struct normkit_backward_args {
+    size_t size;    // sizeof(normkit_backward_args)
+    double eps;     // as in forward; used only if the statistics are computed again
+    uint32_t axes;  // as in forward
+    uint32_t flags; // normkit_flags
+    int64_t groups; // as in forward
+
+    normkit_tensor x;
+    normkit_tensor dy;
+    normkit_tensor weight;    // optional: 1
+    normkit_tensor mean;      // optional: if mean or rstd is absent, both are computed again.
+    normkit_tensor rstd;      //     f32 statistics are precise enough for all but f64 data.
+    normkit_tensor dx;        // optional output
+    normkit_tensor dx_addend; // optional: added to dx; pass dx itself to accumulate
+    normkit_tensor dweight;   // optional output
+    normkit_tensor dbias;     // optional output
+
+    // With NORMKIT_INFERENCE only, where they take the place of mean and rstd.
+    normkit_tensor running_mean;
+    normkit_tensor running_var;
+} normkit_backward_args;
+
+#ifdef __cplusplus
+#define NORMKIT_ZEROED                                                                             \
+    {}
+#else
+#define NORMKIT_ZEROED                                                                             \
+    { 0 }
+#endif
+
+static inline normkit_forward_args normkit_make_forward_args(double eps) {
+    normkit_forward_args args = NORMKIT_ZEROED;
+    args.size = sizeof args;
+    args.eps = eps;
+    return args;
+}
+
+static inline normkit_backward_args normkit_make_backward_args(double eps) {
+    normkit_backward_args args = NORMKIT_ZEROED;
+    args.size = sizeof args;
+    args.eps = eps;
+    return args;
+}
+
+#undef NORMKIT_ZEROED
+
+// ---- The norms ----
+
+// One statistic for each position along the axes that are not normalized.
+NORMKIT_API normkit_status normkit_layer_norm(const normkit_context *context,
+                                              const normkit_forward_args *args);
+NORMKIT_API normkit_status normkit_layer_norm_backward(const normkit_context *context,
+                                                       const normkit_backward_args *args);
+
+// As LayerNorm, without subtracting the mean.
+NORMKIT_API normkit_status normkit_rms_norm(const normkit_context *context,
+                                            const normkit_forward_args *args);
+NORMKIT_API normkit_status normkit_rms_norm_backward(const normkit_context *context,
+                                                     const normkit_backward_args *args);
+
+// One statistic for each group of neighbouring channels in each sample.
+NORMKIT_API normkit_status normkit_group_norm(const normkit_context *context,
+                                              const normkit_forward_args *args);
+NORMKIT_API normkit_status normkit_group_norm_backward(const normkit_context *context,
+                                                       const normkit_backward_args *args);
+
+// One statistic for each channel of each sample.
+NORMKIT_API normkit_status normkit_instance_norm(const normkit_context *context,
+                                                 const normkit_forward_args *args);
+NORMKIT_API normkit_status normkit_instance_norm_backward(const normkit_context *context,
+                                                          const normkit_backward_args *args);
+
+// One statistic for each channel, over all samples.
+NORMKIT_API normkit_status normkit_batch_norm(const normkit_context *context,
+                                              const normkit_forward_args *args);
+NORMKIT_API normkit_status normkit_batch_norm_backward(const normkit_context *context,
+                                                       const normkit_backward_args *args);
+
+// ---- The library ----
+
+// The version of the library that is running, as in NORMKIT_VERSION.
+NORMKIT_API const char *normkit_version(void);
+
+// The instruction set in use: "avx512", "avx2", "neon" or "portable". It is the best that the CPU
+// has, capped by the environment variable NORMKIT_ISA if that holds one of these names.
+NORMKIT_API const char *normkit_isa(void);
+
+#ifdef __cplusplus
+}
+#endif
+
+#endif

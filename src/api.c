@@ -1,0 +1,122 @@
+// The entry points: read the caller's structs, plan, and run.
+#include <inttypes.h>
+#include <string.h>
+
+#include "cpu/cpu.h"
+#include "error.h"
+#include "plan.h"
+
+// Past this, `size` is far more likely to be uninitialized than to come from a newer header.
+enum { LARGEST_STRUCT = 1 << 16 };
+
+// Copies a struct from an older or newer header into this version's.
+static normkit_status convert_struct(const char *name, const void *given, size_t given_size,
+                                     size_t least_size, void *ours, size_t our_size) {
+    if (given_size < least_size || given_size > LARGEST_STRUCT || given_size % sizeof(size_t) != 0)
+        return REFUSE("%s->size is %zu, but should be the struct's size, %zu", name, given_size,
+                      our_size);
+    for (size_t byte = our_size; byte < given_size; byte++)
+        if (((const char *)given)[byte] != 0)
+            return FAIL(NORMKIT_UNSUPPORTED,
+                        "%s sets a field at byte %zu, which this version does not know", name,
+                        byte);
+    memset(ours, 0, our_size);
+    memcpy(ours, given, given_size < our_size ? given_size : our_size);
+    return NORMKIT_OK;
+}
+
+static normkit_status run(const normkit_context *given, const struct plan *plan) {
+    normkit_context context = normkit_make_context(NULL, NULL, 1);
+    if (given && given->size == sizeof context)
+        context = *given;
+    else if (given)
+        TRY(convert_struct("context", given, given->size, offsetof(normkit_context, workspace),
+                           &context, sizeof context));
+    if (!context.parallel_for)
+        context.threads = 1;
+    else if (context.threads < 1)
+        return REFUSE("context->threads is %" PRId64 ", but parallel_for needs at least 1",
+                      context.threads);
+    return normkit_cpu_run(&context, plan);
+}
+
+static normkit_status forward(enum norm norm, const normkit_context *context,
+                              const normkit_forward_args *args) {
+    normkit_forward_args converted;
+    struct plan plan;
+    if (!args)
+        return REFUSE("args is NULL");
+    if (args->size != sizeof converted) {
+        TRY(convert_struct("args", args, args->size, offsetof(normkit_forward_args, weight),
+                           &converted, sizeof converted));
+        args = &converted;
+    }
+    TRY(normkit_plan_forward(norm, args, &plan));
+    return run(context, &plan);
+}
+
+static normkit_status backward(enum norm norm, const normkit_context *context,
+                               const normkit_backward_args *args) {
+    normkit_backward_args converted;
+    struct plan plan;
+    if (!args)
+        return REFUSE("args is NULL");
+    if (args->size != sizeof converted) {
+        TRY(convert_struct("args", args, args->size, offsetof(normkit_backward_args, weight),
+                           &converted, sizeof converted));
+        args = &converted;
+    }
+    TRY(normkit_plan_backward(norm, args, &plan));
+    return run(context, &plan);
+}
+
+normkit_status normkit_layer_norm(const normkit_context *context,
+                                  const normkit_forward_args *args) {
+    return forward(LAYER_NORM, context, args);
+}
+
+normkit_status normkit_layer_norm_backward(const normkit_context *context,
+                                           const normkit_backward_args *args) {
+    return backward(LAYER_NORM, context, args);
+}
+
+normkit_status normkit_rms_norm(const normkit_context *context, const normkit_forward_args *args) {
+    return forward(RMS_NORM, context, args);
+}
+
+normkit_status normkit_rms_norm_backward(const normkit_context *context,
+                                         const normkit_backward_args *args) {
+    return backward(RMS_NORM, context, args);
+}
+
+normkit_status normkit_group_norm(const normkit_context *context,
+                                  const normkit_forward_args *args) {
+    return forward(GROUP_NORM, context, args);
+}
+
+normkit_status normkit_group_norm_backward(const normkit_context *context,
+                                           const normkit_backward_args *args) {
+    return backward(GROUP_NORM, context, args);
+}
+
+normkit_status normkit_instance_norm(const normkit_context *context,
+                                     const normkit_forward_args *args) {
+    return forward(INSTANCE_NORM, context, args);
+}
+
+normkit_status normkit_instance_norm_backward(const normkit_context *context,
+                                              const normkit_backward_args *args) {
+    return backward(INSTANCE_NORM, context, args);
+}
+
+normkit_status normkit_batch_norm(const normkit_context *context,
+                                  const normkit_forward_args *args) {
+    return forward(BATCH_NORM, context, args);
+}
+
+normkit_status normkit_batch_norm_backward(const normkit_context *context,
+                                           const normkit_backward_args *args) {
+    return backward(BATCH_NORM, context, args);
+}
+
+const char *normkit_version(void) { return NORMKIT_VERSION; }

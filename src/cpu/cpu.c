@@ -1,0 +1,78 @@
+// Sets a call up: picks kernels and a schedule, and finds the scratch memory.
+#include "cpu.h"
+
+#include <inttypes.h>
+#include <math.h>
+#include <stdlib.h>
+
+#include "error.h"
+#include "float_mode.h"
+#include "machine.h"
+#include "passes.h"
+
+// Enough that a small call, such as one token's, never reaches the allocator.
+enum { STACK_SCRATCH = 36 << 10, ALIGNMENT = 64 };
+
+static void fill(const struct kernels *f64_kernels, const struct vector *vector, int64_t count,
+                 double value) {
+    for (int64_t i = 0; vector->data && i < count; i++)
+        normkit_write_vector(f64_kernels, vector, (struct range){i, 1}, &value);
+}
+
+static __attribute__((noinline)) void finish_empty(const struct kernels *f64_kernels,
+                                                   const struct plan *plan) {
+    if (!plan->backward) {
+        fill(f64_kernels, &plan->mean, plan->statistics, 0);
+        fill(f64_kernels, &plan->rstd, plan->statistics, 1 / sqrt(plan->eps));
+    }
+    for (int total = 0; plan->backward && plan->totals_keep == 0 && total < TOTALS; total++)
+        fill(f64_kernels, &plan->totals[total], plan->parameters, 0);
+}
+
+static void run_in(const normkit_context *context, struct job *job, char *memory) {
+    normkit_place_scratch(job, memory + -(uintptr_t)memory % ALIGNMENT);
+    normkit_run_passes(context, job);
+}
+
+static __attribute__((noinline)) void run_on_stack(const normkit_context *context,
+                                                   struct job *job) {
+    char memory[STACK_SCRATCH];
+    run_in(context, job, memory);
+}
+
+normkit_status normkit_cpu_run(const normkit_context *context, const struct plan *plan) {
+    const struct machine *machine = normkit_machine();
+    struct job job;
+    job.plan = plan;
+    job.f64_kernels = machine->isa->f64;
+    job.kernels = plan->arithmetic == NORMKIT_F64 ? machine->isa->f64 : machine->isa->f32;
+    const bool empty = plan->lines == 0 || plan->positions == 0;
+    size_t bytes = 0;
+    if (!empty) {
+        normkit_schedule(plan, context->threads, machine->cache_bytes, &job.schedule);
+        bytes = (size_t)normkit_place_scratch(&job, NULL) + ALIGNMENT;
+    }
+
+    if (context->workspace_query) {
+        *context->workspace_query = bytes <= STACK_SCRATCH ? 0 : bytes;
+    } else if (empty) {
+        const uint64_t float_mode = enter_default_float_mode();
+        finish_empty(job.f64_kernels, plan);
+        restore_float_mode(float_mode);
+    } else if (bytes <= STACK_SCRATCH) {
+        run_on_stack(context, &job);
+    } else if (context->workspace) {
+        if (context->workspace_size < bytes)
+            return REFUSE("context->workspace_size is %zu, but this call needs %zu",
+                          context->workspace_size, bytes);
+        run_in(context, &job, context->workspace);
+    } else {
+        char *memory = malloc(bytes);
+        if (!memory)
+            return FAIL(NORMKIT_OUT_OF_MEMORY, "could not allocate %zu bytes of scratch memory",
+                        bytes);
+        run_in(context, &job, memory);
+        free(memory);
+    }
+    return NORMKIT_OK;
+}

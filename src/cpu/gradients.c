@@ -1,0 +1,97 @@
+// Turns a band's sums over dy into the factors of dx and, for channels, parameter gradients.
+#include <math.h>
+#include <string.h>
+
+#include "exact.h"
+#include "worker.h"
+
+// Leaves each channel's dweight and dbias in the leaf records, and gives every line the weighted
+// sums of its whole statistic.
+static inline void weigh_channels(struct worker *worker, int64_t members, bool precise) {
+    const struct plan *plan = worker->job->plan;
+    const struct records sums = worker->band_records;
+    double *product = field(sums, SUM_PRODUCT), *dy = field(sums, SUM_DY);
+    double *normal = field(sums, SUM_NORMAL);
+    double *dweight = field(worker->leaf_records, 0), *dbias = field(worker->leaf_records, 1);
+    const double share = 1 / (double)(plan->positions * members);
+    const void *weights = worker->factors.weight;
+    for (int64_t first = 0, lines = worker->band.count; first < lines; first += members) {
+        struct tally products = {0}, gradients = {0}, normals = {0};
+        for (int64_t i = first; i < first + members; i++) {
+            const double weight =
+                precise ? ((const double *)weights)[i] : ((const float *)weights)[i];
+            tally_add(&products, product[i] * weight, precise);
+            tally_add(&gradients, dy[i] * weight, precise);
+            tally_add(&normals, normal[i], precise);
+        }
+        const double drift =
+            plan->inference ? -get_real(plan, worker->factors.offset, first) : normals.sum * share;
+        for (int64_t i = first; i < first + members; i++) {
+            dweight[i] = product[i] - drift * dy[i];
+            dbias[i] = dy[i];
+            product[i] = products.sum;
+            dy[i] = gradients.sum;
+            normal[i] = normals.sum;
+        }
+    }
+}
+
+static void project_band(struct worker *worker, bool stored) {
+    const struct plan *plan = worker->job->plan;
+    normkit_reduce_band(worker, PROJECTIONS, stored);
+    if (plan->parameters_by_position)
+        return;
+    normkit_load_parameters(worker, (struct range){0, 0});
+    if (plan->arithmetic == NORMKIT_F64)
+        weigh_channels(worker, plan->pooled_lines, true);
+    else if (plan->pooled_lines == 1)
+        weigh_channels(worker, 1, false);
+    else
+        weigh_channels(worker, plan->pooled_lines, false);
+}
+
+// A sum of huge gradients may overflow although their mean, which is all that dx needs, does not.
+static __attribute__((cold)) void project_damped(struct worker *worker) {
+    const struct plan *plan = worker->job->plan;
+    const struct records sums = worker->band_records;
+    const int64_t lines = worker->band.count;
+    normkit_allow_rescaling(worker);
+    for (int64_t i = 0; i < lines; i++)
+        if (!isfinite(field(sums, SUM_PRODUCT)[i]) ||
+            (plan->centred && !isfinite(field(sums, SUM_DY)[i])))
+            set_real(plan, worker->factors.damping, i, 0x1p-64);
+    normkit_replicate_factors(worker);
+    project_band(worker, false);
+    for (int64_t i = 0; !plan->parameters_by_position && i < lines; i++)
+        for (int total = 0; total < TOTALS; total++)
+            field(worker->leaf_records, total)[i] /= get_real(plan, worker->factors.damping, i);
+}
+
+static bool set_gradient_factors(struct worker *worker) {
+    const struct plan *plan = worker->job->plan;
+    return worker->job->kernels->set_gradient_factors(
+        &worker->factors, worker->band_records, worker->band.count,
+        (double)(plan->positions * plan->pooled_lines), plan->centred);
+}
+
+void normkit_find_gradients(struct worker *worker) {
+    const struct job *job = worker->job;
+    const struct plan *plan = job->plan;
+    const struct factors *factors = &worker->factors;
+    if (needs_projections(job))
+        project_band(worker, job->schedule.split);
+    if (plan->inference) { // dx = dy * weight * rstd
+        void *unused[] = {factors->shift, factors->offset, factors->level, factors->slope};
+        for (int i = 0; i < 4; i++)
+            memset(unused[i], 0, (size_t)(worker->band.count * dtype_size(plan->arithmetic)));
+    } else if (!set_gradient_factors(worker)) {
+        project_damped(worker);
+        set_gradient_factors(worker);
+    }
+    normkit_replicate_factors(worker);
+
+    for (int total = 0; job->schedule.has_totals && !plan->parameters_by_position && total < TOTALS;
+         total++)
+        normkit_add_to_total(worker, total, band_channels(worker),
+                             field(worker->leaf_records, total));
+}

@@ -1,0 +1,278 @@
+// The elementwise pass that writes y or dx, by the formulas at `struct factors`.
+#ifndef NORMKIT_APPLY_H
+#define NORMKIT_APPLY_H
+
+#include "lanes.h"
+
+struct apply_job {
+    struct variant v;
+    bool backward;
+    bool stream; // the tile's, as a constant
+    // How many rows share what is loaded for a column. One or two keep their own factors in
+    // registers; MANY_ROWS load them again at each column.
+    int group;
+    const struct tile *tile;
+    const struct factors *factors;
+    real *dweight, *dbias;
+};
+
+enum { MANY_ROWS = 0 };
+
+INLINE bool sums_columns(struct apply_job job) {
+    return job.backward && job.v.walk == ROWS && job.v.by_position;
+}
+
+INLINE struct lanes fetch_factors(struct apply_job job, enum direction direction, int64_t index,
+                                  int n, struct lanes lanes) {
+    fetch_statistics(job.v, job.factors, direction, index, n, &lanes);
+    if (direction != parameter_direction(job.v))
+        return lanes;
+    lanes.weight = fetch(job.factors->weight, direction, index, n);
+    if (!job.backward && !job.v.plain)
+        lanes.bias = fetch(job.factors->bias, direction, index, n);
+    return lanes;
+}
+
+// An output that is streamed is too large for the cache, and so then is the input. Prefetching it
+// keeps memory busy in both directions. In cache, prefetches only cost time.
+INLINE const char *input_at(struct apply_job job, struct matrix matrix, int64_t row,
+                            int64_t column) {
+    const char *at = address(job.v, matrix, row, column);
+    if (job.stream)
+        prefetch(job.v, at, matrix.ahead);
+    return at;
+}
+
+struct column_sums {
+    vec dweight, dbias;
+};
+
+// Writes n elements of one row.
+INLINE void apply_vector(struct apply_job job, struct lanes lanes, int64_t row, int64_t column,
+                         int n, struct column_sums *sums) {
+    const struct variant v = job.v;
+    const struct tile *tile = job.tile;
+    const vec normal = load_normal(v, input_at(job, tile->x, row, column), &lanes, n);
+    vec result;
+    if (job.backward) {
+        const vec dy = vec_load(v.type, input_at(job, tile->dy, row, column), n);
+        sums->dweight = vec_fma(dy, normal, sums->dweight);
+        sums->dbias = vec_add(sums->dbias, dy);
+        result = v.plain ? vec_mul(dy, lanes.weight) : vec_fma(dy, lanes.weight, lanes.level);
+        result = vec_fma(normal, lanes.slope, result);
+        if (v.rescaled)
+            result = vec_mul(result, lanes.boost);
+        if (__builtin_expect(tile->addend.data != NULL, false))
+            result = vec_fma(result, lanes.rstd,
+                             vec_load(v.type, input_at(job, tile->addend, row, column), n));
+        else
+            result = vec_mul(result, lanes.rstd);
+    } else {
+        result =
+            v.plain ? vec_mul(normal, lanes.weight) : vec_fma(normal, lanes.weight, lanes.bias);
+    }
+    char *out = address(v, tile->out, row, column);
+    if (n == VEC_LANES)
+        vec_store_all(v.type, out, result, job.stream);
+    else
+        vec_store_first(v.type, out, result, n);
+}
+
+// Writes n columns of rows [first, end). `upper` and `lower` are the factors of a group of two.
+INLINE void apply_strip(struct apply_job job, struct lanes upper, struct lanes lower, int64_t first,
+                        int64_t end, int64_t column, int n) {
+    struct column_sums sums = {vec_splat(0), vec_splat(0)};
+    if (sums_columns(job))
+        sums.dweight = vec_load(REAL_TYPE, job.dweight + column, n);
+    if (sums_columns(job) && !job.v.plain)
+        sums.dbias = vec_load(REAL_TYPE, job.dbias + column, n);
+
+    upper = fetch_factors(job, ACROSS, column, n, upper);
+    lower = fetch_factors(job, ACROSS, column, n, lower);
+    if (job.group == MANY_ROWS)
+        for (int64_t row = first; row < end; row++)
+            apply_vector(job, fetch_factors(job, DOWN, row, n, upper), row, column, n, &sums);
+    if (job.group >= 1)
+        apply_vector(job, upper, first, column, n, &sums);
+    if (job.group == 2)
+        apply_vector(job, lower, first + 1, column, n, &sums);
+
+    if (sums_columns(job))
+        vec_store(REAL_TYPE, job.dweight + column, sums.dweight, n);
+    if (sums_columns(job) && !job.v.plain)
+        vec_store(REAL_TYPE, job.dbias + column, sums.dbias, n);
+}
+
+INLINE void apply_group(struct apply_job job, int64_t first, int64_t end) {
+    const int64_t columns = job.tile->columns;
+    struct lanes upper = {0}, lower = {0};
+    if (job.group >= 1)
+        upper = fetch_factors(job, DOWN, first, VEC_LANES, upper);
+    if (job.group == 2)
+        lower = fetch_factors(job, DOWN, first + 1, VEC_LANES, lower);
+
+    int64_t column = 0;
+    if (job.stream) { // streaming stores must be aligned
+        const uintptr_t gap =
+            -(uintptr_t)address(job.v, job.tile->out, first, 0) % SIMD_REGISTER_BYTES;
+        column = least((int64_t)gap / dtype_size(job.v.type), columns);
+        if (column > 0)
+            apply_strip(job, upper, lower, first, end, 0, (int)(column & (VEC_LANES - 1)));
+    }
+    for (const int64_t last = columns - VEC_LANES; column <= last; column += VEC_LANES)
+        apply_strip(job, upper, lower, first, end, column, VEC_LANES);
+    if (column < columns)
+        apply_strip(job, upper, lower, first, end, column,
+                    (int)((columns - column) & (VEC_LANES - 1)));
+}
+
+// Returns the first row that is left, if the groups do not divide them.
+INLINE int64_t apply_groups(struct apply_job job, int group, int64_t size, int64_t first,
+                            int64_t end) {
+    job.group = group;
+    for (; first + (group == MANY_ROWS ? 1 : group) <= end; first += size)
+        apply_group(job, first, least(first + size, end));
+    return first;
+}
+
+INLINE void apply_rows(struct apply_job job, bool stream, int64_t first, int64_t end) {
+    // Copies, so that the compiler need not fear the stores.
+    const struct tile tile = *job.tile;
+    const struct factors factors = *job.factors;
+    job.tile = &tile;
+    job.factors = &factors;
+    job.stream = stream;
+
+    // A group repays what is loaded per column, and must be small enough that memory is still
+    // written nearly in order. Short rows go in groups to keep the loop over them tight.
+    const bool one_alignment = !stream || tile.out.stride % SIMD_REGISTER_BYTES == 0;
+    const bool is_short = !stream && tile.columns <= 96;
+    if (job.v.rescaled || job.v.walk == COLUMNS || is_short) {
+        apply_groups(job, MANY_ROWS, !one_alignment ? 1 : is_short ? 16 : 4, first, end);
+        return;
+    }
+    if (sums_columns(job) && one_alignment)
+        first = apply_groups(job, 2, 2, first, end);
+    apply_groups(job, 1, 1, first, end);
+}
+
+// ---- Specializations ----
+
+// Writes rows [first, end) of a tile. `sums` is for backward in a row walk by position.
+typedef void apply_function(const struct tile *, const struct factors *, int64_t first, int64_t end,
+                            void *const sums[TOTALS]);
+
+INLINE void apply_typed(normkit_dtype type, struct apply_job job, int64_t first, int64_t end) {
+    job.v.type = type;
+    if (job.tile->stream)
+        apply_rows(job, true, first, end);
+    else
+        apply_rows(job, false, first, end);
+}
+
+INLINE struct apply_job make_apply_job(struct variant v, bool backward, const struct tile *tile,
+                                       const struct factors *factors, void *const sums[TOTALS]) {
+    struct apply_job job = {.v = v, .backward = backward, .tile = tile, .factors = factors};
+    if (sums_columns(job)) {
+        job.dweight = sums[0];
+        job.dbias = sums[1];
+    }
+    return job;
+}
+
+#define DEFINE_APPLY(name, backward, ...)                                                          \
+    static __attribute__((noinline)) void name(const struct tile *tile,                            \
+                                               const struct factors *factors, int64_t first,       \
+                                               int64_t end, void *const sums[TOTALS]) {            \
+        const struct apply_job job =                                                               \
+            make_apply_job((struct variant){__VA_ARGS__}, backward, tile, factors, sums);          \
+        WITH_CONSTANT_TYPE(tile->type, apply_typed, job, first, end);                              \
+    }
+
+DEFINE_APPLY(normalize_plain_rows, false, .walk = ROWS, .by_position = true, .plain = true)
+DEFINE_APPLY(normalize_sample_rows, false, .walk = ROWS, .by_position = true)
+DEFINE_APPLY(normalize_channel_rows, false, .walk = ROWS)
+DEFINE_APPLY(normalize_sample_columns, false, .walk = COLUMNS, .by_position = true)
+DEFINE_APPLY(normalize_channel_columns, false, .walk = COLUMNS)
+DEFINE_APPLY(differentiate_plain_rows, true, .walk = ROWS, .by_position = true, .plain = true)
+DEFINE_APPLY(differentiate_sample_rows, true, .walk = ROWS, .by_position = true)
+DEFINE_APPLY(differentiate_channel_rows, true, .walk = ROWS)
+DEFINE_APPLY(differentiate_sample_columns, true, .walk = COLUMNS, .by_position = true)
+DEFINE_APPLY(differentiate_channel_columns, true, .walk = COLUMNS)
+
+static __attribute__((cold)) void normalize_rescaled(const struct tile *tile,
+                                                     const struct factors *factors, int64_t first,
+                                                     int64_t end, void *const sums[TOTALS]) {
+    apply_rows(make_apply_job(rescaled_variant(tile, factors), false, tile, factors, sums), false,
+               first, end);
+}
+
+static __attribute__((cold)) void differentiate_rescaled(const struct tile *tile,
+                                                         const struct factors *factors,
+                                                         int64_t first, int64_t end,
+                                                         void *const sums[TOTALS]) {
+    apply_rows(make_apply_job(rescaled_variant(tile, factors), true, tile, factors, sums), false,
+               first, end);
+}
+
+#define CHOOSE_APPLY(verb, tile, factors)                                                          \
+    ((factors)->rescaled ? verb##_rescaled                                                         \
+     : (tile)->walk == COLUMNS                                                                     \
+         ? ((factors)->by_position ? verb##_sample_columns : verb##_channel_columns)               \
+     : (factors)->plain       ? verb##_plain_rows                                                  \
+     : (factors)->by_position ? verb##_sample_rows                                                 \
+                              : verb##_channel_rows)
+
+static void normalize(const struct tile *tile, const struct factors *factors) {
+    CHOOSE_APPLY(normalize, tile, factors)(tile, factors, 0, tile->rows, NULL);
+}
+
+// Knuth's two-sum.
+INLINE void carry_lanes(real *high, real *low, const real *values, int64_t at, int n) {
+    const vec a = vec_load(REAL_TYPE, high + at, n);
+    vec b = vec_load(REAL_TYPE, low + at, n);
+    if (values)
+        b = vec_add(b, vec_load(REAL_TYPE, values + at, n));
+    const vec sum = vec_add(a, b), b_part = vec_sub(sum, a);
+    const vec lost = vec_add(vec_sub(a, vec_sub(sum, b_part)), vec_sub(b, b_part));
+    vec_store(REAL_TYPE, high + at, sum, n);
+    vec_store(REAL_TYPE, low + at, lost, n);
+}
+
+static void carry(void *high, void *low, const void *values, int64_t count) {
+    int64_t at = 0;
+    for (; at + VEC_LANES <= count; at += VEC_LANES)
+        carry_lanes(high, low, values, at, VEC_LANES);
+    if (at < count)
+        carry_lanes(high, low, values, at, (int)(count - at));
+}
+
+// Totals are carried at fixed lines, so that how the rows were cut into tiles does not matter.
+enum { LINES_PER_CARRY = 64 };
+
+static __attribute__((noinline)) void carry_columns(const struct column_totals *totals, bool plain,
+                                                    int64_t columns) {
+    for (int i = 0; i < (plain ? 1 : TOTALS); i++)
+        carry(totals->high[i], totals->low[i], NULL, columns);
+}
+
+INLINE void differentiate_rows(const struct tile *tile, const struct factors *factors,
+                               int64_t first, int64_t end, const struct column_totals *totals) {
+    apply_function *apply = CHOOSE_APPLY(differentiate, tile, factors);
+    while (first < end) {
+        const int64_t due =
+            totals ? (~(totals->lines_before + first) & (LINES_PER_CARRY - 1)) + first + 1
+                   : INT64_MAX;
+        apply(tile, factors, first, least(due, end), totals ? totals->low : NULL);
+        if (due <= end)
+            carry_columns(totals, factors->plain, tile->columns);
+        first = due;
+    }
+}
+
+static void differentiate(const struct tile *tile, const struct factors *factors,
+                          const struct column_totals *totals) {
+    differentiate_rows(tile, factors, 0, tile->rows, totals);
+}
+
+#endif

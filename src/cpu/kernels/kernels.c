@@ -1,0 +1,29 @@
+// The one kernel source. The build compiles it for each instruction set and arithmetic type, and
+// names each table in KERNEL_TABLE.
+#include "apply.h"
+#include "convert.h"
+#include "moments.h"
+#include "pipeline.h"
+#include "projections.h"
+
+static void fence(void) { simd_fence(); }
+
+const struct kernels KERNEL_TABLE = {
+    .arithmetic = REAL_TYPE,
+    .measure = measure,
+    .clear_moments = clear_moments,
+    .merge_moments = merge_moments,
+    .finish_moments = finish_moments,
+    .set_factors = set_factors,
+    .normalize = normalize,
+    .project = project,
+    .project_positions = project_positions,
+    .set_gradient_factors = set_gradient_factors,
+    .differentiate = differentiate,
+    .normalize_rows = normalize_rows,
+    .differentiate_rows = differentiate_whole_rows,
+    .carry = carry,
+    .widen = widen,
+    .narrow = narrow,
+    .fence = fence,
+};

@@ -1,0 +1,136 @@
+// What the kernels offer the rest of the CPU back end: one table for each instruction set and
+// arithmetic type. Arrays given as `void *` hold that type.
+#ifndef NORMKIT_KERNELS_H
+#define NORMKIT_KERNELS_H
+
+#include "plan.h"
+
+// Rows of adjacent elements. Distances are in bytes.
+struct matrix {
+    char *data;
+    int64_t stride;
+    int64_t ahead; // to the data that will be needed next, for prefetching
+};
+
+// A block of lines and positions, with the same type in all operands.
+struct tile {
+    int64_t rows, columns;
+    struct matrix x, dy, addend, out;
+    normkit_dtype type;
+    enum walk walk;
+    bool stream; // write `out` past the cache; its elements must then be aligned
+};
+
+// The most bytes, in the arithmetic type, that a tile's rows may have if they are summed.
+enum { LONGEST_ROW = 65536 };
+// Kernels may overwrite this many entries past the last line of a per-line array.
+enum { SPARE_LINES = 16 };
+
+// What is known of each line of a tile, and the parameters:
+//
+//     normal = (x * scale - shift) * gain + offset
+//     y      = normal * weight + bias
+//     dx     = (dy * weight + level + normal * slope) * boost * rstd + addend
+struct factors {
+    void *shift, *gain, *offset, *level, *slope;
+    const void *weight, *bias;
+    bool by_position; // weight and bias have an element for each position, not for each line
+    bool plain;       // shift, offset, level and bias are zero, and are not read
+
+    // Powers of two bring extreme lines into range. Sums of dy are taken over dy * damping.
+    // Unless `rescaled`, these arrays are not read: the powers are 1, and rstd is gain.
+    bool rescaled;
+    void *scale, *damping, *boost, *rstd;
+};
+
+// Some doubles for each line, stored field by field.
+struct records {
+    double *data;
+    int64_t pitch;
+};
+
+// A value that must be more precise than a double is the sum of two fields. M2 is the sum of
+// squared deviations.
+// The last two are the sums that moments are made from.
+enum moment_field { MEAN, MEAN_LOW, M2, M2_LOW, RSTD, RAW_SQUARES, RAW_SUM, MOMENT_FIELDS };
+enum sum_field { SUM_PRODUCT, SUM_DY, SUM_NORMAL, SUMS, SUM_FIELDS = 2 * SUMS }; // then low parts
+
+static inline double *field(struct records records, int index) {
+    return records.data + index * records.pitch;
+}
+
+static inline struct records records_from(struct records records, int64_t line) {
+    return (struct records){records.data + line, records.pitch};
+}
+
+// What `normalize_rows` needs in order to find statistics, and where it leaves them.
+struct row_statistics {
+    struct records moments;
+    double eps, least_rstd, most_rstd;
+    bool centred;
+};
+
+// Where rows add each column's dy * normal and, unless plain, dy. See `carry`.
+struct column_totals {
+    void *high[TOTALS], *low[TOTALS];
+    int64_t lines_before; // the tile's first row
+};
+
+// A strided block of elements in any type. Distances are in bytes.
+struct block {
+    char *data;
+    normkit_dtype type;
+    int64_t rows, columns, row_stride, column_stride;
+};
+
+struct kernels {
+    normkit_dtype arithmetic;
+
+    // Finds each line's moments, of x * scale. `guess`, if given, is near each mean.
+    // Overwrites the factors' shift.
+    void (*measure)(const struct tile *, const struct factors *, bool centred, const double *guess,
+                    struct records moments);
+    // Sets the fields before RSTD to 0.
+    void (*clear_moments)(struct records moments, int64_t lines);
+    // Joins the moments of `count` more values to those of `into_count`.
+    void (*merge_moments)(struct records into, double into_count, struct records from, double count,
+                          int64_t lines);
+    // Sets RSTD, and makes MEAN the nearest double. `scale`, if given, is what x was multiplied by.
+    void (*finish_moments)(struct records moments, int64_t lines, double count, double eps,
+                           const void *scale);
+    // Sets shift, gain and offset. Returns false if an RSTD is outside [least, most].
+    bool (*set_factors)(const struct factors *, struct records moments, int64_t lines, double least,
+                        double most);
+    void (*normalize)(const struct tile *, const struct factors *);
+
+    // Sums normal without its offset, g, and their product along each line. g is dy, times weight
+    // if that is by position.
+    void (*project)(const struct tile *, const struct factors *, struct records sums);
+    // Sums dy and dy * normal across the lines of a column walk, for each position.
+    void (*project_positions)(const struct tile *, const struct factors *, struct records sums);
+    // From the sums of g, sets offset, level and slope. Returns false if a sum is not finite.
+    bool (*set_gradient_factors)(const struct factors *, struct records sums, int64_t lines,
+                                 double count, bool centred);
+    // Writes dx. `totals` is for a row walk with parameters by position, and otherwise NULL.
+    void (*differentiate)(const struct tile *, const struct factors *,
+                          const struct column_totals *totals);
+
+    // Faster ways through the steps above, for complete rows with parameters by position. Each
+    // stops before an extreme line, and returns how many rows it wrote.
+    int64_t (*normalize_rows)(const struct tile *, const struct factors *,
+                              const struct row_statistics *);
+    int64_t (*differentiate_rows)(const struct tile *, const struct factors *, struct records sums,
+                                  bool centred, const struct column_totals *);
+
+    // Adds `values`, if given, to `low`; then moves into `high` as much of `low` as it can hold.
+    void (*carry)(void *high, void *low, const void *values, int64_t count);
+
+    // Convert between a block and packed rows, `pitch` elements apart, of the arithmetic type.
+    void (*widen)(void *to, int64_t pitch, const struct block *from);
+    void (*narrow)(const struct block *to, const void *from, int64_t pitch);
+
+    // Must follow a thread's last streamed tile.
+    void (*fence)(void);
+};
+
+#endif

@@ -1,0 +1,92 @@
+// What the tile kernels share: their compile-time choices, and a tile's operands as vectors.
+#ifndef NORMKIT_LANES_H
+#define NORMKIT_LANES_H
+
+#include "../simd/vec.h"
+#include "integers.h"
+#include "kernels.h"
+
+// Constant in every loop but the one for rescaled lines, which is rare and compiled only once.
+struct variant {
+    normkit_dtype type;
+    enum walk walk;
+    bool by_position, plain, rescaled;
+};
+
+INLINE struct variant rescaled_variant(const struct tile *tile, const struct factors *factors) {
+    return (struct variant){SIMD_F64 ? REAL_TYPE : tile->type, tile->walk, factors->by_position,
+                            factors->plain, true};
+}
+
+// Calls `function` with a storage type that these lanes load, as a constant.
+#define WITH_CONSTANT_TYPE(type, function, ...)                                                    \
+    (SIMD_F64 || (type) == REAL_TYPE ? function(REAL_TYPE, __VA_ARGS__)                            \
+     : (type) == NORMKIT_BF16        ? function(NORMKIT_BF16, __VA_ARGS__)                         \
+                                     : function(NORMKIT_F16, __VA_ARGS__))
+
+// Lets the compiler vectorize a loop over arrays that it cannot tell apart. Unrolling a short one
+// first would leave it scalar.
+#ifdef __clang__
+#define INDEPENDENT_ITERATIONS _Pragma("clang loop vectorize(assume_safety) unroll(disable)")
+#else
+#define INDEPENDENT_ITERATIONS _Pragma("GCC ivdep") _Pragma("GCC unroll 1")
+#endif
+
+INLINE char *address(struct variant v, struct matrix matrix, int64_t row, int64_t column) {
+    return matrix.data + row * matrix.stride + column * dtype_size(v.type);
+}
+
+// Asks for the vector that lies `distance` bytes on, which may be outside the operand.
+INLINE void prefetch(struct variant v, const char *from, int64_t distance) {
+    for (int64_t byte = 0; byte < VEC_LANES * dtype_size(v.type); byte += 64)
+        // NOLINTNEXTLINE(performance-no-int-to-ptr): pointer arithmetic would be undefined there
+        __builtin_prefetch((const void *)((uintptr_t)from + (uintptr_t)(distance + byte)));
+}
+
+// The factors of one vector of elements. The compiler drops those that a kernel does not use.
+struct lanes {
+    vec shift, gain, offset, level, slope, weight, bias, scale, damping, boost, rstd;
+};
+
+enum direction { DOWN, ACROSS };
+
+INLINE vec fetch(const void *array, enum direction direction, int64_t index, int n) {
+    const real *at = (const real *)array + index;
+    return direction == ACROSS ? vec_load(REAL_TYPE, at, n) : vec_splat(*at);
+}
+
+// Fetches the statistics if they vary in `direction`: one row's, or those of n columns.
+INLINE void fetch_statistics(struct variant v, const struct factors *f, enum direction direction,
+                             int64_t index, int n, struct lanes *lanes) {
+    if (direction != (v.walk == ROWS ? DOWN : ACROSS))
+        return;
+    lanes->shift = fetch(f->shift, direction, index, n);
+    lanes->gain = lanes->rstd = fetch(f->gain, direction, index, n);
+    lanes->offset = fetch(f->offset, direction, index, n);
+    lanes->level = fetch(f->level, direction, index, n);
+    lanes->slope = fetch(f->slope, direction, index, n);
+    if (v.rescaled) {
+        lanes->scale = fetch(f->scale, direction, index, n);
+        lanes->damping = fetch(f->damping, direction, index, n);
+        lanes->boost = fetch(f->boost, direction, index, n);
+        lanes->rstd = fetch(f->rstd, direction, index, n);
+    }
+}
+
+INLINE enum direction parameter_direction(struct variant v) {
+    return (v.walk == ROWS) == v.by_position ? ACROSS : DOWN;
+}
+
+INLINE vec load_scaled(struct variant v, const char *x, const struct lanes *lanes, int n) {
+    const vec value = vec_load(v.type, x, n);
+    return v.rescaled ? vec_mul(value, lanes->scale) : value;
+}
+
+// Subtracting the shift first is exact for a large mean, where other libraries lose their digits.
+INLINE vec load_normal(struct variant v, const char *x, const struct lanes *lanes, int n) {
+    const vec value = load_scaled(v, x, lanes, n);
+    return v.plain ? vec_mul(value, lanes->gain)
+                   : vec_fma(vec_sub(value, lanes->shift), lanes->gain, lanes->offset);
+}
+
+#endif

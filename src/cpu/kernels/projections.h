@@ -1,0 +1,60 @@
+// The sums that backward needs. With g = dy * weight, over the n values of a statistic:
+//
+//     dx = rstd * (g - sum(g) / n - normal * sum(g * normal) / n)
+//
+// A saved mean is rounded, so it serves only as the shift. The same pass measures the drift that
+// this leaves in `normal`, and the offset takes it out.
+#ifndef NORMKIT_PROJECTIONS_H
+#define NORMKIT_PROJECTIONS_H
+
+#include <float.h>
+#include <math.h>
+
+#include "sums.h"
+
+#define PROJECTION_SUMS(sums)                                                                      \
+    ((double *[SUMS]){field(sums, SUM_PRODUCT), field(sums, SUM_DY), field(sums, SUM_NORMAL)})
+
+static void project(const struct tile *tile, const struct factors *factors, struct records sums) {
+    sum_function *sum = factors->by_position ? sum_column_weighted : sum_column_gradients;
+    if (tile->walk == ROWS)
+        sum = factors->plain         ? sum_row_products
+              : factors->by_position ? sum_row_weighted
+                                     : sum_row_gradients;
+    sum(tile, factors, 0, line_count(tile), PROJECTION_SUMS(sums));
+}
+
+static void project_positions(const struct tile *tile, const struct factors *factors,
+                              struct records sums) {
+    sum_across_lines(tile, factors, 0, tile->rows, PROJECTION_SUMS(sums));
+}
+
+INLINE bool set_slopes(const struct factors *factors, struct records sums, int64_t lines,
+                       double count, bool centred, bool rescaled) {
+    real *offset = factors->offset, *level = factors->level, *slope = factors->slope;
+    const real *damping = factors->damping;
+    const double share = 1 / count;
+    int64_t overflowed = 0;
+    INDEPENDENT_ITERATIONS
+    for (int64_t i = 0; i < lines; i++) {
+        const double undamp = rescaled ? 1 / (double)damping[i] : 1;
+        const double drift = centred ? field(sums, SUM_NORMAL)[i] * share : 0;
+        const double mean_g = centred ? field(sums, SUM_DY)[i] * share : 0;
+        const double mean_product = field(sums, SUM_PRODUCT)[i] * share - drift * mean_g;
+        offset[i] = (real)-drift;
+        level[i] = (real)(-mean_g * undamp);
+        slope[i] = (real)(-mean_product * undamp);
+        overflowed |= !(fabs(mean_product) <= DBL_MAX);
+    }
+    return !overflowed;
+}
+
+static bool set_gradient_factors(const struct factors *factors, struct records sums, int64_t lines,
+                                 double count, bool centred) {
+    if (factors->rescaled)
+        return set_slopes(factors, sums, lines, count, centred, true);
+    return centred ? set_slopes(factors, sums, lines, count, true, false)
+                   : set_slopes(factors, sums, lines, count, false, false);
+}
+
+#endif

@@ -1,0 +1,91 @@
+// Divides a call's scratch memory. The same code measures it and places it.
+#include "worker.h"
+
+struct arena {
+    char *memory;
+    int64_t used;
+};
+
+static inline void *take(struct arena *arena, int64_t bytes) {
+    char *taken = arena->memory ? arena->memory + arena->used : NULL;
+    arena->used += round_up(bytes, 64);
+    return taken;
+}
+
+static inline struct records take_records(struct arena *arena, int fields, int64_t pitch) {
+    return (struct records){take(arena, fields * pitch * (int64_t)sizeof(double)), pitch};
+}
+
+_Static_assert((int)MOMENT_FIELDS >= (int)SUM_FIELDS, "records serve both reductions");
+
+static inline void place_worker(struct worker *worker, const struct job *job, struct arena *arena) {
+    const struct plan *plan = job->plan;
+    const struct schedule *s = &job->schedule;
+    const int64_t real = dtype_size(plan->arithmetic);
+    const int64_t pitch = worker->pitch = round_up(s->band_lines * s->replicas, 16) + SPARE_LINES;
+    worker->band_records = take_records(arena, MOMENT_FIELDS, pitch);
+    worker->part_records = take_records(arena, MOMENT_FIELDS, pitch);
+    worker->leaf_records = take_records(arena, MOMENT_FIELDS, pitch);
+    char *factors = take(arena, ALL_FACTORS * pitch * real);
+    if (factors)
+        point_factors(&worker->factors, factors, pitch * real);
+
+    // Backward has two more uses for a tile: zeros in place of x, and a dx that nobody wants.
+    const int64_t tile_bytes = s->slice_lines * s->leaf_positions * dtype_size(s->tile_type);
+    for (int i = 0; i < OPERANDS; i++) {
+        const bool used =
+            s->staged[i] || (i == X && plan->backward && plan->inference) ||
+            (i == OUT && !plan->out.data && plan->parameters_by_position && plan->walk == ROWS);
+        worker->staging[i] = take(arena, used ? tile_bytes : 0);
+    }
+
+    const int64_t parameter_bytes = s->parameter_window * s->replicas * real;
+    const bool has_bias = !plan->backward && !is_plain(plan);
+    worker->parameters.weight = take(arena, converts(job, &plan->weight) ? parameter_bytes : 0);
+    worker->parameters.bias =
+        take(arena, has_bias && converts(job, &plan->bias) ? parameter_bytes : 0);
+
+    if (!s->has_totals)
+        return;
+    for (int i = 0; i < TOTALS; i++) {
+        worker->totals.low[i] = take(arena, s->totals_window * dtype_size(s->totals_type));
+        worker->totals.own_high[i] = take(arena, s->totals_window * dtype_size(s->totals_type));
+    }
+    if (plan->parameters_by_position && plan->walk == COLUMNS)
+        worker->position_sums = take_records(arena, SUMS, s->leaf_positions + SPARE_LINES);
+}
+
+int64_t normkit_place_scratch(struct job *job, char *memory) {
+    const struct plan *plan = job->plan;
+    const struct schedule *s = &job->schedule;
+    if (!memory) {
+        struct worker worker;
+        struct arena arena = {NULL, 0};
+        place_worker(&worker, job, &arena);
+        job->scratch_bytes = arena.used;
+    }
+    struct arena arena = {memory, 0};
+    job->scratch = take(&arena, s->workers * job->scratch_bytes);
+    job->progress = take(&arena, s->workers * (int64_t)sizeof(struct progress));
+    if (s->has_totals && s->chunks > 1)
+        job->partial_totals = take(&arena, s->chunks * total_count(plan) * plan->parameters *
+                                               dtype_size(s->totals_type));
+    if (s->split) {
+        job->part_records = take_records(&arena, STORED_FIELDS, s->parts * plan->lines).data;
+        job->factors = take(&arena, ALL_FACTORS * plan->lines * dtype_size(plan->arithmetic));
+        job->rescaled = take(&arena, plan->lines);
+    }
+    return arena.used;
+}
+
+void normkit_start_worker(struct worker *worker, const struct job *job, int64_t index) {
+    const struct plan *plan = job->plan;
+    struct arena arena = {job->scratch + index * job->scratch_bytes, 0};
+    place_worker(worker, job, &arena);
+    worker->job = job;
+    worker->parameters.window = (struct range){0, 0};
+    worker->factors.weight = worker->factors.bias = NULL;
+    worker->factors.by_position = plan->parameters_by_position;
+    worker->factors.plain = is_plain(plan);
+    worker->factors.rescaled = false;
+}

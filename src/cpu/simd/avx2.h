@@ -1,0 +1,136 @@
+// AVX2 with FMA and F16C. vec.h describes the names.
+#include <immintrin.h>
+
+#define SIMD_REGISTER_BYTES 32
+
+#if SIMD_F64
+typedef __m256d reg;
+#define OP(name) _mm256_##name##_pd
+#define EVEN_LANES 0x0
+#define ODD_LANES 0xf
+#else
+typedef __m256 reg;
+#define OP(name) _mm256_##name##_ps
+#define EVEN_LANES 0x88
+#define ODD_LANES 0xdd
+#endif
+
+typedef struct {
+    reg lo, hi;
+} vec;
+
+// Shuffles and packs work within 128-bit halves; this puts their four results in order.
+INLINE __m256i order_quarters(__m256i a) { return _mm256_permute4x64_epi64(a, 0xd8); }
+
+INLINE reg reg_splat(real a) { return OP(set1)(a); }
+INLINE reg reg_add(reg a, reg b) { return OP(add)(a, b); }
+INLINE reg reg_sub(reg a, reg b) { return OP(sub)(a, b); }
+INLINE reg reg_mul(reg a, reg b) { return OP(mul)(a, b); }
+INLINE reg reg_fma(reg a, reg b, reg c) { return OP(fmadd)(a, b, c); }
+INLINE void simd_fence(void) { _mm_sfence(); }
+
+INLINE reg reg_evens(reg a, reg b) {
+    return (reg)order_quarters((__m256i)OP(shuffle)(a, b, EVEN_LANES));
+}
+
+INLINE reg reg_odds(reg a, reg b) {
+    return (reg)order_quarters((__m256i)OP(shuffle)(a, b, ODD_LANES));
+}
+
+// Selects the 32-bit words that lie wholly within the first `bytes`.
+INLINE __m256i first_words(int bytes) {
+    return _mm256_cmpgt_epi32(_mm256_set1_epi32(bytes),
+                              _mm256_setr_epi32(3, 7, 11, 15, 19, 23, 27, 31));
+}
+
+INLINE reg reg_first(reg a, int n) {
+    return (reg)_mm256_and_si256((__m256i)a, first_words(n * (int)sizeof(real)));
+}
+
+#if SIMD_F64
+INLINE vec widen_halves(normkit_dtype type, __m128i lo, __m128i hi) { __builtin_unreachable(); }
+INLINE __m256i narrow_to_halves(normkit_dtype type, vec a) { __builtin_unreachable(); }
+#else
+INLINE reg widen_bf16(__m128i halves) {
+    const __m256i to_upper_words =
+        _mm256_setr_epi8(-1, -1, 0, 1, -1, -1, 2, 3, -1, -1, 4, 5, -1, -1, 6, 7, -1, -1, 8, 9, -1,
+                         -1, 10, 11, -1, -1, 12, 13, -1, -1, 14, 15);
+    return (reg)_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(halves), to_upper_words);
+}
+
+INLINE vec widen_halves(normkit_dtype type, __m128i lo, __m128i hi) {
+    return type == NORMKIT_F16 ? (vec){_mm256_cvtph_ps(lo), _mm256_cvtph_ps(hi)}
+                               : (vec){widen_bf16(lo), widen_bf16(hi)};
+}
+
+INLINE __m256i narrow_to_halves(normkit_dtype type, vec a) {
+    if (type == NORMKIT_F16)
+        return _mm256_setr_m128i(_mm256_cvtps_ph(a.lo, _MM_FROUND_TO_NEAREST_INT),
+                                 _mm256_cvtps_ph(a.hi, _MM_FROUND_TO_NEAREST_INT));
+
+    const __m256i sort_words = _mm256_broadcastsi128_si256(
+        _mm_setr_epi8(0, 1, 4, 5, 8, 9, 12, 13, 2, 3, 6, 7, 10, 11, 14, 15));
+    const __m256i lo = _mm256_shuffle_epi8((__m256i)a.lo, sort_words);
+    const __m256i hi = _mm256_shuffle_epi8((__m256i)a.hi, sort_words);
+    const __m256i kept = _mm256_unpackhi_epi64(lo, hi), dropped = _mm256_unpacklo_epi64(lo, hi);
+    // Lowering what is dropped by one when `kept` is even turns a tie into less than a half.
+    const __m256i even = _mm256_andnot_si256(kept, _mm256_set1_epi16(1));
+    const __m256i up = _mm256_srli_epi16(_mm256_subs_epu16(dropped, even), 15);
+    // Saturation stops the NaN 0x7fff from wrapping around, and the maximum does so for 0xffff.
+    return order_quarters(_mm256_max_epu16(kept, _mm256_adds_epi16(kept, up)));
+}
+#endif
+
+INLINE vec vec_load_all(normkit_dtype type, const void *from) {
+    const char *bytes = from;
+    if (type != REAL_TYPE)
+        return widen_halves(type, _mm_loadu_si128(from),
+                            _mm_loadu_si128((const void *)(bytes + 16)));
+    return (vec){OP(loadu)(from), OP(loadu)((const void *)(bytes + 32))};
+}
+
+INLINE vec vec_load_first(normkit_dtype type, const void *from, int n) {
+    const char *bytes = from;
+    const int size = n * (int)dtype_size(type);
+    __m256i bits = _mm256_maskload_epi32(from, first_words(size));
+    if (type == REAL_TYPE)
+        return (vec){(reg)bits, (reg)_mm256_maskload_epi32((const void *)(bytes + 32),
+                                                           first_words(size - 32))};
+    if (n % 2 != 0) { // the masks move whole 32-bit words
+        uint16_t last;
+        memcpy(&last, bytes + size - 2, 2);
+        const __m256i word = _mm256_andnot_si256(first_words(size), first_words(size + 2));
+        bits = _mm256_blendv_epi8(bits, _mm256_set1_epi32(last), word);
+    }
+    return widen_halves(type, _mm256_castsi256_si128(bits), _mm256_extracti128_si256(bits, 1));
+}
+
+INLINE void store_bits(void *to, __m256i bits, bool stream) {
+    if (stream)
+        _mm256_stream_si256(to, bits);
+    else
+        _mm256_storeu_si256(to, bits);
+}
+
+INLINE void vec_store_all(normkit_dtype type, void *to, vec a, bool stream) {
+    if (type != REAL_TYPE) {
+        store_bits(to, narrow_to_halves(type, a), stream);
+    } else {
+        store_bits(to, (__m256i)a.lo, stream);
+        store_bits((char *)to + 32, (__m256i)a.hi, stream);
+    }
+}
+
+INLINE void vec_store_first(normkit_dtype type, void *to, vec a, int n) {
+    char *bytes = to;
+    const int size = n * (int)dtype_size(type);
+    const __m256i bits = type == REAL_TYPE ? (__m256i)a.lo : narrow_to_halves(type, a);
+    _mm256_maskstore_epi32(to, first_words(size), bits);
+    if (type == REAL_TYPE) {
+        _mm256_maskstore_epi32((void *)(bytes + 32), first_words(size - 32), (__m256i)a.hi);
+    } else if (n % 2 != 0) {
+        const uint16_t last = (uint16_t)_mm256_cvtsi256_si32(
+            _mm256_permutevar8x32_epi32(bits, _mm256_set1_epi32(n / 2)));
+        memcpy(bytes + size - 2, &last, 2);
+    }
+}

@@ -1,0 +1,48 @@
+// Plain C, for any other machine. vec.h describes the names.
+#include <tgmath.h>
+
+#include "element.h"
+
+#define SIMD_REGISTER_BYTES 16
+
+typedef struct {
+    real at[REG_LANES];
+} reg;
+
+typedef struct {
+    reg lo, hi;
+} vec;
+
+#define RETURN_LANES(expression)                                                                   \
+    reg result;                                                                                    \
+    for (int i = 0; i < REG_LANES; i++)                                                            \
+        result.at[i] = (expression);                                                               \
+    return result
+
+INLINE reg reg_splat(real a) { RETURN_LANES(a); }
+INLINE reg reg_add(reg a, reg b) { RETURN_LANES(a.at[i] + b.at[i]); }
+INLINE reg reg_sub(reg a, reg b) { RETURN_LANES(a.at[i] - b.at[i]); }
+INLINE reg reg_mul(reg a, reg b) { RETURN_LANES(a.at[i] * b.at[i]); }
+INLINE reg reg_fma(reg a, reg b, reg c) { RETURN_LANES(fma(a.at[i], b.at[i], c.at[i])); }
+INLINE reg reg_first(reg a, int n) { RETURN_LANES(i < n ? a.at[i] : 0); }
+INLINE void simd_fence(void) {}
+
+INLINE real lane_of(reg a, reg b, int i) { return i < REG_LANES ? a.at[i] : b.at[i - REG_LANES]; }
+INLINE reg reg_evens(reg a, reg b) { RETURN_LANES(lane_of(a, b, 2 * i)); }
+INLINE reg reg_odds(reg a, reg b) { RETURN_LANES(lane_of(a, b, 2 * i + 1)); }
+
+INLINE reg load_lanes(normkit_dtype type, const char *from) {
+    RETURN_LANES(element_load(type, from + i * dtype_size(type)));
+}
+
+INLINE vec vec_load_all(normkit_dtype type, const void *from) {
+    return (vec){load_lanes(type, from),
+                 load_lanes(type, (const char *)from + REG_LANES * dtype_size(type))};
+}
+
+INLINE void vec_store_all(normkit_dtype type, void *to, vec a, bool stream) {
+    for (int i = 0; i < VEC_LANES; i++)
+        element_store(type, (char *)to + i * dtype_size(type), lane_of(a.lo, a.hi, i));
+}
+
+#include "unmasked.h"

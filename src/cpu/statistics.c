@@ -1,0 +1,235 @@
+// Finds a band's statistics: measures or loads them, brings extreme ones into range, and returns
+// them to the caller.
+#include <float.h>
+#include <math.h>
+
+#include "exact.h"
+#include "worker.h"
+
+// With rstd in [least_rstd, most_rstd], squares neither overflow nor lose digits that matter.
+// Outside it, x is multiplied by `down` or `up`. A line whose mean is past `small_mean` has no
+// deviations small enough to underflow, and might overflow if scaled up.
+struct limits {
+    double least_rstd, most_rstd, down, up, small_mean, largest;
+};
+
+static const struct limits *limits_of(const struct plan *plan) {
+    static const struct limits f32 = {0x1p-60, 0x1p55, 0x1p-80, 0x1p90, 0x1p-35, FLT_MAX};
+    static const struct limits f64 = {0x1p-480, 0x1p480, 0x1p-600, 0x1p600, 0x1p-440, DBL_MAX};
+    return plan->arithmetic == NORMKIT_F64 ? &f64 : &f32;
+}
+
+static double values_per_statistic(const struct plan *plan) {
+    return (double)(plan->positions * plan->pooled_lines);
+}
+
+// Gives every line of a group the moments of the whole group.
+static inline void pool_lines(const struct worker *worker, bool precise) {
+    const struct records moments = worker->band_records;
+    double *mean = field(moments, MEAN), *mean_low = field(moments, MEAN_LOW);
+    double *m2 = field(moments, M2), *m2_low = field(moments, M2_LOW);
+    const int64_t members = worker->job->plan->pooled_lines;
+    const double share = 1 / (double)members, count = (double)worker->job->plan->positions;
+    for (int64_t first = 0; first < worker->band.count; first += members) {
+        double distance = 0;
+        for (int64_t i = first; i < first + members; i++)
+            distance += (mean[i] - mean[first]) + mean_low[i];
+        const double centre = mean[first] + distance * share;
+
+        struct tally gaps = {0}, squares = {0};
+        for (int64_t i = first; i < first + members; i++) {
+            const double gap = (mean[i] - centre) + mean_low[i];
+            tally_add(&gaps, gap, precise);
+            tally_add(&squares, m2[i] + (m2_low[i] + gap * gap * count), precise);
+        }
+        for (int64_t i = first; i < first + members; i++) {
+            mean[i] = centre;
+            mean_low[i] = gaps.sum * share;
+            m2[i] = squares.sum - gaps.sum * mean_low[i] * count;
+            m2_low[i] = 0;
+        }
+    }
+}
+
+static void measure_band(struct worker *worker, bool stored) {
+    const struct plan *plan = worker->job->plan;
+    normkit_reduce_band(worker, MOMENTS, stored);
+    if (plan->pooled_lines > 1 && plan->arithmetic == NORMKIT_F64)
+        pool_lines(worker, true);
+    else if (plan->pooled_lines > 1)
+        pool_lines(worker, false);
+    worker->job->kernels->finish_moments(worker->band_records, worker->band.count,
+                                         values_per_statistic(plan), plan->eps,
+                                         worker->factors.rescaled ? worker->factors.scale : NULL);
+}
+
+// ---- Given and returned statistics ----
+
+static struct range band_statistics(const struct worker *worker) {
+    const int64_t members = worker->job->plan->pooled_lines;
+    return members == 1
+               ? worker->band
+               : (struct range){worker->band.first / members, worker->band.count / members};
+}
+
+static void read_saved(const struct worker *worker, const struct vector *saved, double *values) {
+    const struct range statistics = band_statistics(worker);
+    const int64_t members = worker->job->plan->pooled_lines;
+    normkit_read_vector(worker->job->f64_kernels, saved, statistics, values);
+    for (int64_t i = statistics.count; members > 1 && i-- > 0;)
+        for (int64_t member = members; member-- > 0;)
+            values[i * members + member] = values[i];
+}
+
+static void write_saved(const struct worker *worker, const struct vector *saved,
+                        const double *values) {
+    const struct range statistics = band_statistics(worker);
+    const int64_t members = worker->job->plan->pooled_lines;
+    double *firsts = worker->leaf_records.data;
+    for (int64_t i = 0; members > 1 && i < statistics.count; i++)
+        firsts[i] = values[i * members];
+    normkit_write_vector(worker->job->f64_kernels, saved, statistics,
+                         members > 1 ? firsts : values);
+}
+
+static void save_statistics(const struct worker *worker) {
+    const struct plan *plan = worker->job->plan;
+    if (plan->mean.data)
+        write_saved(worker, &plan->mean, field(worker->band_records, MEAN));
+    if (plan->rstd.data)
+        write_saved(worker, &plan->rstd, field(worker->band_records, RSTD));
+}
+
+static void load_band(const struct worker *worker) {
+    const struct plan *plan = worker->job->plan;
+    const struct records moments = worker->band_records;
+    const int64_t lines = worker->band.count;
+    double *rstd = field(moments, RSTD);
+    worker->job->kernels->clear_moments(moments, lines);
+    if (plan->inference) {
+        const struct range channels = band_channels(worker);
+        normkit_read_vector(worker->job->f64_kernels, &plan->running_mean, channels,
+                            field(moments, MEAN));
+        normkit_read_vector(worker->job->f64_kernels, &plan->running_var, channels,
+                            field(moments, M2));
+        worker->job->kernels->finish_moments(moments, lines, 1, plan->eps, NULL);
+        return;
+    }
+    if (plan->centred)
+        read_saved(worker, &plan->mean, field(moments, MEAN));
+    read_saved(worker, &plan->rstd, rstd);
+}
+
+static void add_to_running(struct worker *worker) {
+    const struct plan *plan = worker->job->plan;
+    const double instances = (double)(plan->lines / plan->parameters);
+    const double divisor = (double)(plan->positions - plan->unbiased_variance);
+    double *mean = field(worker->leaf_records, 0), *variance = field(worker->leaf_records, 1);
+    for (int64_t i = 0; i < worker->band.count; i++) {
+        const double scale =
+            worker->factors.rescaled ? get_real(plan, worker->factors.scale, i) : 1;
+        mean[i] = field(worker->band_records, MEAN)[i] / instances;
+        variance[i] = field(worker->band_records, M2)[i] / (divisor * instances) / scale / scale;
+    }
+    normkit_add_to_total(worker, 0, band_channels(worker), mean);
+    normkit_add_to_total(worker, 1, band_channels(worker), variance);
+}
+
+// ---- Extreme lines ----
+
+void normkit_allow_rescaling(struct worker *worker) {
+    const struct plan *plan = worker->job->plan;
+    struct factors *factors = &worker->factors;
+    for (int64_t i = 0; !factors->rescaled && i < worker->band.count; i++) {
+        set_real(plan, factors->scale, i, 1);
+        set_real(plan, factors->damping, i, 1);
+        set_real(plan, factors->boost, i, 1);
+        set_real(plan, factors->rstd, i, get_real(plan, factors->gain, i));
+    }
+    factors->rescaled = true;
+}
+
+static double choose_scale(const struct limits *limits, double mean, double m2, double rstd,
+                           bool measured) {
+    if (measured ? !isfinite(m2) || sqrt(m2) * limits->least_rstd > 1 : rstd < limits->least_rstd)
+        return limits->down;
+    return rstd > limits->most_rstd && fabs(mean) < limits->small_mean ? limits->up : 1;
+}
+
+// Sets the factors so that other lines keep their bits. Leaves MEAN and RSTD unscaled.
+static __attribute__((cold)) void rescale_band(struct worker *worker, bool measured) {
+    const struct plan *plan = worker->job->plan;
+    const struct limits *limits = limits_of(plan);
+    const struct factors *factors = &worker->factors;
+    const struct records moments = worker->band_records;
+    double *mean = field(moments, MEAN), *m2 = field(moments, M2), *rstd = field(moments, RSTD);
+    const int64_t lines = worker->band.count;
+
+    normkit_allow_rescaling(worker);
+    for (int64_t i = 0; i < lines; i++) {
+        const double scale = choose_scale(limits, mean[i], m2[i], rstd[i], measured);
+        set_real(plan, factors->scale, i, scale);
+        mean[i] *= scale;
+        rstd[i] /= scale;
+    }
+    if (measured) {
+        normkit_replicate_factors(worker);
+        measure_band(worker, false);
+    }
+    for (int64_t i = 0; i < lines; i++) {
+        // A constant line needs no scale, and its eps must not underflow.
+        const double scale = get_real(plan, factors->scale, i);
+        if (measured && m2[i] == 0 && (scale < 1 || isinf(rstd[i]))) {
+            set_real(plan, factors->scale, i, 1);
+            mean[i] /= scale;
+            rstd[i] = 1 / sqrt(plan->eps);
+        }
+    }
+
+    worker->job->kernels->set_factors(factors, moments, lines, 0, 0);
+    for (int64_t i = 0; i < lines; i++) {
+        const double scale = get_real(plan, factors->scale, i), gain = rstd[i];
+        if (gain > limits->largest && isfinite(gain))
+            set_real(plan, factors->gain, i, limits->largest); // it multiplies only zeros
+        mean[i] /= scale;
+        rstd[i] *= scale;
+        const bool fits = rstd[i] <= limits->largest;
+        set_real(plan, factors->boost, i, fits ? 1 : scale);
+        set_real(plan, factors->rstd, i, fits ? rstd[i] : gain);
+    }
+}
+
+void normkit_find_statistics(struct worker *worker) {
+    const struct job *job = worker->job;
+    const struct plan *plan = job->plan;
+    const struct limits *limits = limits_of(plan);
+    const struct records moments = worker->band_records;
+    const bool measured = needs_moments(plan);
+    worker->factors.rescaled = false;
+    if (measured)
+        measure_band(worker, job->schedule.split);
+    else
+        load_band(worker);
+    if (!job->kernels->set_factors(&worker->factors, moments, worker->band.count,
+                                   limits->least_rstd, limits->most_rstd))
+        rescale_band(worker, measured);
+    normkit_replicate_factors(worker);
+
+    if (plan->backward)
+        return;
+    save_statistics(worker);
+    if (job->schedule.has_totals)
+        add_to_running(worker);
+}
+
+int64_t normkit_normalize_rows(struct worker *worker, const struct tile *tile) {
+    const struct plan *plan = worker->job->plan;
+    const struct limits *limits = limits_of(plan);
+    worker->factors.rescaled = false;
+    worker->band.count = worker->job->kernels->normalize_rows(
+        tile, &worker->factors,
+        &(struct row_statistics){worker->band_records, plan->eps, limits->least_rstd,
+                                 limits->most_rstd, plan->centred});
+    save_statistics(worker);
+    return worker->band.count;
+}

@@ -1,0 +1,24 @@
+#ifndef NORMKIT_INTEGERS_H
+#define NORMKIT_INTEGERS_H
+
+#include <stdint.h>
+
+static inline int64_t least(int64_t a, int64_t b) { return a < b ? a : b; }
+static inline int64_t most(int64_t a, int64_t b) { return a > b ? a : b; }
+static inline int64_t clamp(int64_t a, int64_t low, int64_t high) {
+    return least(most(a, low), high);
+}
+
+// For positive numbers. Small calls mostly take the first branch, and are spared a division.
+static inline int64_t divide_up(int64_t a, int64_t b) { return a <= b ? 1 : (a + b - 1) / b; }
+static inline int64_t round_up(int64_t a, int64_t b) { return (a + b - 1) / b * b; }
+static inline int64_t power_of_two_below(int64_t a) {
+    return INT64_C(1) << (63 - __builtin_clzll((uint64_t)a));
+}
+
+// The indices [first, first + count).
+struct range {
+    int64_t first, count;
+};
+
+#endif

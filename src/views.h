@@ -1,0 +1,32 @@
+// Checks on a call's views that are the same for every norm.
+#ifndef NORMKIT_VIEWS_H
+#define NORMKIT_VIEWS_H
+
+#include <stdbool.h>
+
+#include "normkit.h"
+
+enum access {
+    READ,
+    WRITE,
+    READ_ELEMENTWISE,  // an input that the elementwise output may replace in place
+    WRITE_ELEMENTWISE, // y or dx
+};
+
+// The views admitted so far, and the bytes [begin, end) that bound each.
+struct views {
+    int count;
+    struct view {
+        const normkit_tensor *tensor;
+        const char *name;
+        enum access access;
+        uintptr_t begin, end;
+    } at[12];
+};
+
+// Checks that `tensor` is well formed and that it neither overwrites nor is overwritten by an
+// earlier view. Inputs must be admitted before outputs.
+normkit_status normkit_admit_view(struct views *views, const char *name,
+                                  const normkit_tensor *tensor, enum access access);
+
+#endif
