@@ -1,0 +1,38 @@
+// Tensors between guard pages, with poison in every byte that is not an element.
+#ifndef BUFFER_H
+#define BUFFER_H
+
+#include "check.h"
+#include "formats.h"
+
+enum layout {
+    SAME_AS_X, // for x itself, PACKED
+    PACKED,
+    PADDED,   // a slice of a larger tensor, in every axis
+    STEPPED,  // every other element
+    REVERSED, // negative strides
+    TRANSPOSED,
+    CHANNELS_LAST,
+    CHANNELS_LAST_PADDED,
+    LAYOUTS,
+};
+
+// An offset in bytes from the leading guard page, or against the trailing one.
+enum { AT_END = -1 };
+
+struct buffer {
+    normkit_tensor tensor;
+    char *mapping, *poison;
+    size_t size, poisoned;
+    int64_t count;
+};
+
+// `values` may be NULL, which leaves NaNs.
+struct buffer make_buffer(normkit_dtype type, int rank, const int64_t *shape, enum layout layout,
+                          int offset, const double *values);
+void make_read_only(const struct buffer *buffer);
+double *read_buffer(const struct buffer *buffer);
+// Checks that nothing between the elements was written.
+void free_buffer(struct buffer *buffer);
+
+#endif

@@ -1,0 +1,97 @@
+// Usage: normkit_tests [--digest] [--seed N] [--skip NAME] [part of the names of the tests to run]
+#include "check.h"
+
+#include <inttypes.h>
+#include <math.h>
+#include <stdarg.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+static struct {
+    const char *name;
+    void (*run)(void);
+} tests[128];
+static int test_count, failures;
+static uint64_t random_state, digest;
+bool digest_only;
+
+void register_test(const char *name, void (*test)(void)) {
+    tests[test_count].name = name;
+    tests[test_count++].run = test;
+}
+
+void report_failure(const char *file, int line, const char *format, ...) {
+    if (failures++ >= 10)
+        return;
+    va_list values;
+    va_start(values, format);
+    printf("  %s:%d: ", file, line);
+    vprintf(format, values);
+    printf("\n");
+    va_end(values);
+}
+
+void *allocate(int64_t count, size_t size) {
+    void *memory = calloc((size_t)count + 1, size);
+    if (!memory)
+        abort();
+    return memory;
+}
+
+static uint64_t mix(uint64_t bits) {
+    bits = (bits ^ bits >> 31) * UINT64_C(0xbf58476d1ce4e5b9);
+    bits = (bits ^ bits >> 29) * UINT64_C(0x94d049bb133111eb);
+    return bits ^ bits >> 32;
+}
+
+void add_to_digest(const double *values, int64_t count) {
+    for (int64_t i = 0; i < count; i++) {
+        uint64_t bits = 1;
+        if (!isnan(values[i]))
+            memcpy(&bits, &values[i], sizeof bits);
+        digest = mix(digest + 1) ^ bits;
+    }
+}
+
+uint64_t random_bits(void) { return mix(random_state += UINT64_C(0x9e3779b97f4a7c15)); }
+int64_t random_below(int64_t limit) { return (int64_t)(random_bits() % (uint64_t)limit); }
+
+// Near enough, and without libm, whose last bits differ between machines.
+double random_normal(void) {
+    double sum = -3;
+    for (int i = 0; i < 6; i++)
+        sum += (double)(random_bits() >> 11) * 0x1p-53;
+    return sum * 1.4142135623730951;
+}
+
+int main(int argc, char **argv) {
+    const char *filter = "", *skip = NULL;
+    uint64_t seed = 1;
+    for (int i = 1; i < argc; i++)
+        if (strcmp(argv[i], "--digest") == 0)
+            digest_only = true;
+        else if (strcmp(argv[i], "--seed") == 0 && i + 1 < argc)
+            seed = strtoull(argv[++i], NULL, 10);
+        else if (strcmp(argv[i], "--skip") == 0 && i + 1 < argc)
+            skip = argv[++i];
+        else
+            filter = argv[i];
+
+    int passed = 0, failed = 0;
+    printf("seed %" PRIu64 "\n", seed);
+    for (int i = 0; i < test_count; i++) {
+        if (!strstr(tests[i].name, filter) || (skip && strstr(tests[i].name, skip)))
+            continue;
+        random_state = mix(seed);
+        digest = 0;
+        failures = 0;
+        tests[i].run();
+        printf("%s %s", failures ? "FAILED" : "ok    ", tests[i].name);
+        printf(digest_only ? " %016" PRIx64 "\n" : "\n", digest);
+        (void)fflush(stdout);
+        *(failures ? &failed : &passed) += 1;
+    }
+    printf("%d passed, %d failed\n", passed, failed);
+    return failed > 0 || passed == 0;
+}

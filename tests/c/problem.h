@@ -1,0 +1,82 @@
+// A test case for any norm, and its inputs and results as plain arrays in row-major order.
+#ifndef PROBLEM_H
+#define PROBLEM_H
+
+#include "buffer.h"
+
+enum norm_kind { LAYER, RMS, GROUP, INSTANCE, BATCH, NORM_KINDS };
+
+enum distribution {
+    NORMAL,
+    RECTIFIED,   // after a ReLU
+    PIXELS,      // whole numbers from 0 to 255
+    OFFSET,      // a mean of a million deviations, or as many as the type resolves
+    DRIFTING,    // a mean that moves from start to end
+    CONSTANT,    // a large value throughout
+    TWO_VALUED,  // rounding errors that all lean one way
+    OUTLIER,     // one large value among many that its square absorbs
+    LOG_NORMAL,  // many orders of magnitude
+    HUGE_VALUES, // squares overflow
+    LARGEST,     // even differences overflow
+    TINY_VALUES, // squares underflow
+    SUBNORMAL,
+    MIXED_SCALES, // ordinary, huge and tiny statistics side by side
+    DISTRIBUTIONS,
+};
+
+enum option {
+    NO_WEIGHT = 1 << 0,
+    NO_BIAS = 1 << 1, // and no dbias
+    NO_SAVED_STATISTICS = 1 << 2,
+    NO_DX = 1 << 3,
+    NO_DWEIGHT = 1 << 4,
+    IN_PLACE = 1 << 5,
+    ADDEND = 1 << 6,
+    ACCUMULATE = 1 << 7, // into dweight and dbias, and with ADDEND into dx
+    RUNNING = 1 << 8,
+    BIASED_RUNNING = 1 << 9,
+    INFERENCE = 1 << 10,
+    HUGE_DY = 1 << 11,
+};
+
+// Zero is the usual choice in every field but the norm and the shape.
+struct problem {
+    enum norm_kind norm;
+    int rank;
+    int64_t shape[5];
+    uint32_t axes;
+    int64_t groups;
+    normkit_dtype type, out_type, parameter_type, statistic_type;
+    enum layout layout, out_layout, dy_layout, vector_layout;
+    enum distribution distribution;
+    unsigned options;
+    double eps; // 0 means 1e-5, and ZERO_EPS means 0
+};
+
+#define ZERO_EPS (-1.0)
+#define SHAPE(...) .rank = COUNT(((int64_t[]){__VA_ARGS__})), .shape = {__VA_ARGS__}
+#define MOMENTUM 0.25
+
+struct inputs {
+    int64_t elements, parameters, statistics;
+    int64_t *parameter_of, *statistic_of; // for each element
+    double *x, *dy, *addend;
+    double *weight, *bias, *dweight, *dbias, *running_mean, *running_var;
+};
+
+enum result { Y, DX, MEAN_OUT, RSTD_OUT, DWEIGHT, DBIAS, RUNNING_MEAN, RUNNING_VAR, RESULTS };
+
+static inline int64_t result_count(const struct inputs *inputs, enum result result) {
+    return result <= DX         ? inputs->elements
+           : result <= RSTD_OUT ? inputs->statistics
+                                : inputs->parameters;
+}
+
+// Replaces the zeros that stand for usual choices.
+struct problem complete(struct problem problem);
+const char *describe(const struct problem *problem);
+
+struct inputs make_inputs(const struct problem *problem);
+void free_inputs(struct inputs *inputs);
+
+#endif

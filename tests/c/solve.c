@@ -1,0 +1,175 @@
+#include "solve.h"
+
+#include <stdlib.h>
+
+#include "cpu/machine.h"
+
+static const struct {
+    normkit_status (*forward)(const normkit_context *, const normkit_forward_args *);
+    normkit_status (*backward)(const normkit_context *, const normkit_backward_args *);
+} norms[] = {{normkit_layer_norm, normkit_layer_norm_backward},
+             {normkit_rms_norm, normkit_rms_norm_backward},
+             {normkit_group_norm, normkit_group_norm_backward},
+             {normkit_instance_norm, normkit_instance_norm_backward},
+             {normkit_batch_norm, normkit_batch_norm_backward}};
+
+int isa_count(void) { return normkit_machine()->isa_count; }
+
+static void run_in_reverse(void *host, int64_t count, normkit_task task, void *arg) {
+    CHECK(count <= *(const int *)host);
+    for (int64_t end = count; end > 0; end -= 1 + end % 2)
+        task(end - 1 - (end > 1 && end % 2), end, arg);
+}
+
+static normkit_status call_once(const struct problem *p, const normkit_context *context,
+                                const normkit_forward_args *forward,
+                                const normkit_backward_args *backward) {
+    return forward ? norms[p->norm].forward(context, forward)
+                   : norms[p->norm].backward(context, backward);
+}
+
+static void call(const struct problem *p, struct setting setting,
+                 const normkit_forward_args *forward, const normkit_backward_args *backward) {
+    static normkit_pool *pool;
+    pool = pool ? pool : normkit_pool_create(2);
+    normkit_context context = setting.threads == 2
+                                  ? normkit_make_pool_context(pool)
+                                  : normkit_make_context(setting.threads ? run_in_reverse : NULL,
+                                                         &setting.threads, setting.threads);
+    struct machine *machine = normkit_machine();
+    const struct machine detected = *machine;
+    machine->isa = &machine->isas[machine->isa_count - 1 - setting.isa];
+    machine->cache_bytes = setting.tiny_cache ? 0 : machine->cache_bytes;
+
+    struct buffer workspace = {0};
+    if (setting.workspace) {
+        context.workspace_query = &context.workspace_size;
+        CHECK(call_once(p, &context, forward, backward) == NORMKIT_OK);
+        context.workspace_query = NULL;
+        workspace = make_buffer(NORMKIT_F16, 1, &(int64_t){(int64_t)context.workspace_size / 2},
+                                PACKED, setting.offset, NULL);
+        context.workspace = (void *)workspace.tensor.data;
+    }
+    const bool has_context = setting.threads || setting.workspace;
+    CHECK_THAT(call_once(p, has_context ? &context : NULL, forward, backward) == NORMKIT_OK,
+               "%s: %s", describe(p), normkit_last_error());
+    free_buffer(&workspace);
+    *machine = detected;
+}
+
+struct solver {
+    const struct problem *problem;
+    int offset, count;
+    struct buffer buffers[16];
+};
+
+static const struct buffer absent;
+
+static const struct buffer *add_buffer(struct solver *solver, normkit_dtype type, int rank,
+                                       const int64_t *shape, enum layout layout,
+                                       const double *values) {
+    solver->buffers[solver->count] = make_buffer(type, rank, shape, layout, solver->offset, values);
+    return &solver->buffers[solver->count++];
+}
+
+static const struct buffer *add_tensor(struct solver *solver, bool wanted, normkit_dtype type,
+                                       enum layout layout, const double *values) {
+    const struct problem *p = solver->problem;
+    return wanted ? add_buffer(solver, type, p->rank, p->shape, layout, values) : &absent;
+}
+
+static const struct buffer *add_parameter(struct solver *solver, bool wanted, normkit_dtype type,
+                                          const double *values) {
+    const struct problem *p = solver->problem;
+    int64_t shape[5];
+    for (int axis = 0; axis < p->rank; axis++)
+        shape[axis] = p->axes & NORMKIT_AXIS(axis) ? p->shape[axis] : 1;
+    return wanted ? add_buffer(solver, type, p->rank, shape, p->vector_layout, values) : &absent;
+}
+
+static const struct buffer *add_statistic(struct solver *solver, bool wanted, int64_t count) {
+    const struct problem *p = solver->problem;
+    return wanted ? add_buffer(solver, p->statistic_type, 1, &count, p->vector_layout, NULL)
+                  : &absent;
+}
+
+struct solution solve(const struct problem *p, const struct inputs *in, struct setting setting) {
+    struct solver solver = {.problem = p, .offset = setting.offset}, *s = &solver;
+    const unsigned options = p->options;
+    const bool in_place = options & IN_PLACE, accumulates = options & ACCUMULATE;
+    const bool saves = !(options & NO_SAVED_STATISTICS), running = options & (RUNNING | INFERENCE);
+    const bool has_dx = !(options & NO_DX), has_addend = has_dx && options & ADDEND;
+    const uint32_t inference = options & INFERENCE ? NORMKIT_INFERENCE : 0;
+
+    const struct buffer *x = add_tensor(s, true, p->type, p->layout, in->x);
+    const struct buffer *dy = add_tensor(s, true, p->out_type, p->dy_layout, in->dy);
+    const struct buffer *addend = add_tensor(s, has_addend, p->type, p->out_layout, in->addend);
+    const struct buffer *weight =
+        add_parameter(s, !(options & NO_WEIGHT), p->parameter_type, in->weight);
+    const struct buffer *bias = add_parameter(s, !(options & NO_BIAS), p->parameter_type, in->bias);
+    const struct buffer *out[RESULTS];
+    out[Y] = add_tensor(s, true, p->out_type, p->out_layout, in_place ? in->x : NULL);
+    out[DX] = has_addend && accumulates ? addend
+              : has_dx && in_place      ? dy
+                                        : add_tensor(s, has_dx, p->type, p->out_layout, NULL);
+    out[MEAN_OUT] = add_statistic(s, saves && p->norm != RMS, in->statistics);
+    out[RSTD_OUT] = add_statistic(s, saves, in->statistics);
+    out[DWEIGHT] = add_parameter(s, !(options & NO_DWEIGHT), p->parameter_type,
+                                 accumulates ? in->dweight : NULL);
+    out[DBIAS] =
+        add_parameter(s, !(options & NO_BIAS), p->parameter_type, accumulates ? in->dbias : NULL);
+    out[RUNNING_MEAN] = add_parameter(s, running, p->statistic_type, in->running_mean);
+    out[RUNNING_VAR] = add_parameter(s, running, p->statistic_type, in->running_var);
+    const struct buffer *inputs[] = {x, dy, addend, weight, bias};
+    for (int i = 0; i < COUNT(inputs); i++)
+        if (inputs[i] != out[DX])
+            make_read_only(inputs[i]);
+
+    const normkit_forward_args forward = {
+        .size = sizeof forward,
+        .eps = p->eps,
+        .axes = p->axes,
+        .flags = inference | (options & BIASED_RUNNING ? NORMKIT_BIASED_RUNNING_VAR : 0),
+        .groups = p->groups,
+        .x = (in_place ? out[Y] : x)->tensor,
+        .y = out[Y]->tensor,
+        .weight = weight->tensor,
+        .bias = bias->tensor,
+        .mean = out[MEAN_OUT]->tensor,
+        .rstd = out[RSTD_OUT]->tensor,
+        .running_mean = out[RUNNING_MEAN]->tensor,
+        .running_var = out[RUNNING_VAR]->tensor,
+        .momentum = MOMENTUM};
+    call(p, setting, &forward, NULL);
+
+    const normkit_backward_args backward = {
+        .size = sizeof backward,
+        .eps = p->eps,
+        .axes = p->axes,
+        .flags = inference | (accumulates ? NORMKIT_ACCUMULATE : 0),
+        .groups = p->groups,
+        .x = x->tensor,
+        .dy = dy->tensor,
+        .weight = weight->tensor,
+        .mean = forward.mean,
+        .rstd = forward.rstd,
+        .dx = out[DX]->tensor,
+        .dx_addend = addend->tensor,
+        .dweight = out[DWEIGHT]->tensor,
+        .dbias = out[DBIAS]->tensor,
+        .running_mean = inference ? forward.running_mean : absent.tensor,
+        .running_var = inference ? forward.running_var : absent.tensor};
+    call(p, setting, NULL, &backward);
+
+    struct solution solution;
+    for (int i = 0; i < RESULTS; i++)
+        solution.results[i] = read_buffer(out[i]);
+    for (int i = 0; i < solver.count; i++)
+        free_buffer(&solver.buffers[i]);
+    return solution;
+}
+
+void free_solution(struct solution *solution) {
+    for (int i = 0; i < RESULTS; i++)
+        free(solution->results[i]);
+}

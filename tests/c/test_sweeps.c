@@ -1,0 +1,245 @@
+// Sweeps of shapes, data, types, layouts and options, each held to every promise.
+#include "verify.h"
+
+static const normkit_dtype types[] = {NORMKIT_F32, NORMKIT_BF16, NORMKIT_F16, NORMKIT_F64};
+
+// One problem for each way through the kernels and the schedule.
+static const struct problem walks[] = {
+    {LAYER, SHAPE(70, 45)},
+    {LAYER, SHAPE(7, 1001)},
+    {LAYER, SHAPE(3, 20000)},
+    {RMS, SHAPE(19, 200), .options = NO_BIAS},
+    {RMS, SHAPE(3, 9000), .options = NO_BIAS},
+    {LAYER, SHAPE(2, 96, 7, 7), .axes = NORMKIT_AXIS(1)},
+    {RMS, SHAPE(2, 600, 35), .axes = NORMKIT_AXIS(1)},
+    {GROUP, SHAPE(2, 30, 7, 7), .groups = 3},
+    {GROUP, SHAPE(1, 6, 70, 70), .groups = 1},
+    {GROUP, SHAPE(1, 70, 25, 25), .groups = 7, .layout = CHANNELS_LAST},
+    {INSTANCE, SHAPE(3, 5, 18, 18)},
+    {INSTANCE, SHAPE(2, 3, 45, 45), .layout = CHANNELS_LAST},
+    {BATCH, SHAPE(9, 20, 7, 7)},
+    {BATCH, SHAPE(1100, 35)},
+};
+
+TEST(row_lengths_around_every_width) {
+    static const int64_t widths[] = {4, 8, 16, 32, 48, 64, 128, 256, 512, 1024, 2048, 4096, 8192};
+    for (int w = 0; w < COUNT(widths); w++)
+        for (int64_t length = widths[w] - (w ? 1 : 4); length <= widths[w] + (w ? 1 : 2); length++)
+            for (int t = 0; t < COUNT(types); t++) {
+                const int64_t rows = length < 300 ? 19 : 3;
+                verify((struct problem){LAYER, SHAPE(rows, length), .type = types[t]});
+                verify((struct problem){RMS, SHAPE(rows, length), .type = types[t],
+                                        .options = NO_BIAS});
+                verify((struct problem){INSTANCE, SHAPE(1, rows, length), .type = types[t]});
+            }
+    print_worst_errors();
+}
+
+TEST(every_tail_length) {
+    for (int64_t length = 33; length < 64; length++)
+        for (int t = 0; t < COUNT(types); t++) {
+            verify((struct problem){LAYER, SHAPE(length - 32, length), .type = types[t],
+                                    .distribution = OFFSET});
+            verify((struct problem){BATCH, SHAPE(length - 30, length), .type = types[t],
+                                    .distribution = OFFSET});
+        }
+    print_worst_errors();
+}
+
+TEST(channel_counts_and_column_lengths) {
+    static const int64_t channels[] = {1, 2, 3, 10, 16, 24, 33, 48, 64, 65, 513};
+    static const int64_t lengths[] = {1, 2, 15, 17, 97, 513, 1030};
+    for (int c = 0; c < COUNT(channels); c++)
+        for (int l = 0; l < COUNT(lengths) - (channels[c] > 100); l++) {
+            const normkit_dtype type = types[(c + l) % COUNT(types)];
+            verify((struct problem){BATCH, SHAPE(lengths[l], channels[c]), .type = type});
+            verify((struct problem){LAYER, SHAPE(2, lengths[l], channels[c]),
+                                    .axes = NORMKIT_AXIS(1), .type = type});
+        }
+    print_worst_errors();
+}
+
+TEST(channels_per_group) {
+    static const int64_t members[] = {1, 3, 10, 70, 600};
+    for (int m = 0; m < COUNT(members); m++)
+        for (int64_t groups = 1; groups <= 4; groups += 3)
+            for (int64_t side = 1; side <= (members[m] < 100 ? 13 : 7); side += 6)
+                for (enum layout layout = PACKED; layout <= CHANNELS_LAST;
+                     layout += CHANNELS_LAST - PACKED)
+                    verify((struct problem){
+                        GROUP, SHAPE(2, groups * members[m], side, side), .groups = groups,
+                        .type = types[(m + side) % COUNT(types)], .layout = layout});
+    print_worst_errors();
+}
+
+TEST(hard_distributions_on_every_walk) {
+    for (enum distribution d = 0; d < DISTRIBUTIONS; d++)
+        for (int w = 0; w < COUNT(walks); w++)
+            for (int t = 0; t < 3; t++) {
+                struct problem problem = walks[w];
+                problem.distribution = d;
+                problem.type = t == 0 ? NORMKIT_F32 : t == 1 ? NORMKIT_F64 : types[1 + w % 2];
+                problem.eps = d >= TINY_VALUES || d == OUTLIER ? ZERO_EPS : 0;
+                problem.options |= (w + t) % 3 == 0 ? NO_SAVED_STATISTICS : 0;
+                problem.statistic_type = (w + t) % 3 == 1 ? NORMKIT_F64 : 0;
+                verify(problem);
+            }
+    print_worst_errors();
+}
+
+TEST(constant_input_with_any_eps) {
+    static const double eps[] = {1e-300, 1e-45, 1e-12, 1e60};
+    for (int e = 0; e < COUNT(eps); e++)
+        for (int t = 0; t < COUNT(types); t += 3) {
+            verify((struct problem){LAYER, SHAPE(200, 77), .type = types[t],
+                                    .distribution = CONSTANT, .eps = eps[e], .options = NO_DX});
+            verify((struct problem){BATCH, SHAPE(77, 200), .type = types[t],
+                                    .distribution = CONSTANT, .eps = eps[e], .options = NO_DX});
+        }
+}
+
+TEST(gradients_whose_sums_overflow) {
+    for (int w = 0; w < COUNT(walks); w++)
+        for (int t = 0; t < COUNT(types); t += 3) {
+            struct problem problem = walks[w];
+            problem.type = types[t];
+            problem.options |= HUGE_DY;
+            verify(problem);
+        }
+    print_worst_errors();
+}
+
+TEST(each_option_on_every_walk) {
+    for (unsigned option = NO_WEIGHT; option <= INFERENCE; option *= 2)
+        for (int w = 0; w < COUNT(walks); w++) {
+            struct problem problem = walks[w];
+            problem.type = types[random_below(2)];
+            problem.options |= option | (option == ACCUMULATE ? ADDEND : 0) |
+                               (option == BIASED_RUNNING ? RUNNING : 0);
+            if (option < RUNNING || problem.norm >= INSTANCE)
+                verify(problem);
+        }
+    print_worst_errors();
+}
+
+TEST(many_samples_and_long_statistics) {
+    verify((struct problem){LAYER, SHAPE(20000, 24)});
+    verify((struct problem){RMS, SHAPE(200, 5000), .type = NORMKIT_BF16, .options = NO_BIAS});
+    verify((struct problem){LAYER, SHAPE(600, 4100), .options = ACCUMULATE});
+    verify((struct problem){LAYER, SHAPE(1, 1 << 20), .distribution = OFFSET});
+    verify((struct problem){LAYER, SHAPE(1, 1 << 20), .type = NORMKIT_F64,
+                            .distribution = TWO_VALUED});
+    verify((struct problem){LAYER, SHAPE(5, 40, 50, 50), .axes = NORMKIT_AXIS(1),
+                            .type = NORMKIT_F64});
+    verify((struct problem){INSTANCE, SHAPE(300, 6, 8, 8), .options = RUNNING});
+    verify((struct problem){GROUP, SHAPE(4, 64, 36, 36), .groups = 8, .layout = CHANNELS_LAST});
+    verify((struct problem){BATCH, SHAPE(3, 3, 211, 211), .layout = CHANNELS_LAST,
+                            .distribution = PIXELS, .options = RUNNING});
+    verify((struct problem){BATCH, SHAPE(70, 2, 60, 60), .type = NORMKIT_F64,
+                            .distribution = DRIFTING});
+    print_worst_errors();
+}
+
+// Strides may choose the other walk, whose bits differ. These do not.
+TEST(strided_input_has_the_bits_of_packed_input) {
+    for (int w = 0; w < COUNT(walks); w++)
+        for (int t = 0; t < 2; t++) {
+            struct problem p = walks[w];
+            p.type = types[t];
+            p = complete(p);
+            struct inputs in = make_inputs(&p);
+            struct solution packed = solve(&p, &in, (struct setting){0});
+            const bool trailing = p.norm <= RMS && p.rank == 2, last = p.layout == CHANNELS_LAST;
+            for (enum layout layout = PADDED; layout < LAYOUTS; layout++) {
+                if (last ? layout != CHANNELS_LAST_PADDED
+                         : layout > (trailing ? TRANSPOSED : REVERSED))
+                    continue;
+                p.layout = p.out_layout = p.dy_layout = p.vector_layout = layout;
+                struct solution strided = solve(&p, &in, (struct setting){.offset = AT_END});
+                check_same(&p, &in, &strided, &packed, "when strided");
+                free_solution(&strided);
+            }
+            free_solution(&packed);
+            free_inputs(&in);
+        }
+}
+
+TEST(half_results_are_the_f32_results_rounded_once) {
+    for (int w = 0; w < COUNT(walks); w++)
+        for (int t = 1; t <= 2; t++) {
+            struct problem p = walks[w];
+            p.type = types[t];
+            p = complete(p);
+            struct inputs in = make_inputs(&p);
+            struct solution half = solve(&p, &in, (struct setting){0});
+            p.type = p.out_type = NORMKIT_F32;
+            struct solution single = solve(&p, &in, (struct setting){0});
+            for (int64_t i = 0; i < in.elements; i++)
+                for (enum result result = Y; result <= DX; result++)
+                    single.results[result][i] = round_to(types[t], single.results[result][i]);
+            check_same(&p, &in, &half, &single, "in 16 bits");
+            free_solution(&half);
+            free_solution(&single);
+            free_inputs(&in);
+        }
+}
+
+TEST(a_nan_or_infinity_spoils_only_its_own_statistic) {
+    for (int w = 0; w < COUNT(walks); w++)
+        for (int kind = 0; kind < 2; kind++) {
+            const struct problem p = complete(walks[w]);
+            struct inputs in = make_inputs(&p);
+            struct solution clean = solve(&p, &in, (struct setting){0});
+            const int64_t spoiled = random_below(in.elements);
+            in.x[spoiled] = kind ? NAN : INFINITY;
+            struct solution dirty = solve(&p, &in, (struct setting){.threads = 7});
+            CHECK(isnan(dirty.results[Y][spoiled]));
+            for (int64_t i = 0; i < in.elements; i++)
+                if (in.statistic_of[i] != in.statistic_of[spoiled])
+                    CHECK(dirty.results[Y][i] == clean.results[Y][i] &&
+                          dirty.results[DX][i] == clean.results[DX][i]);
+            free_solution(&clean);
+            free_solution(&dirty);
+            free_inputs(&in);
+        }
+}
+
+static struct problem random_problem(void) {
+    static const int64_t extents[] = {0, 1, 1,  2,  2,  3,  3,   4,   5,
+                                      7, 9, 16, 20, 33, 70, 130, 600, 4500};
+    struct problem p = {.norm = (enum norm_kind)random_below(NORM_KINDS)};
+    p.rank = (int)(p.norm <= RMS ? 1 + random_below(5) : 2 + random_below(4));
+    int64_t elements = INT64_MAX;
+    while (elements > 100000 || (elements == 0 && random_below(4) > 0)) {
+        elements = 1;
+        for (int axis = 0; axis < p.rank; axis++)
+            elements *= p.shape[axis] = extents[random_below(COUNT(extents))];
+    }
+    for (int axis = 0; elements == 0 && axis < p.rank; axis++)
+        p.shape[axis] %= 8;
+    const int channel = p.norm <= RMS ? 0 : (int)(1 + random_below(p.rank - 1));
+    p.axes = p.norm <= RMS ? (uint32_t)random_below(1 << p.rank) : NORMKIT_AXIS(channel);
+    if (p.norm == GROUP)
+        for (p.groups = 1 + random_below(p.shape[channel] + 1); p.shape[channel] % p.groups != 0;)
+            p.groups--;
+
+    normkit_dtype *chosen[] = {&p.type, &p.out_type, &p.parameter_type, &p.statistic_type};
+    enum layout *layouts[] = {&p.layout, &p.out_layout, &p.dy_layout, &p.vector_layout};
+    for (int i = 0; i < 4; i++) {
+        *chosen[i] = i == 0 || random_below(3) == 0 ? types[random_below(COUNT(types))] : 0;
+        *layouts[i] =
+            i == 0 || random_below(3) == 0 ? (enum layout)random_below(LAYOUTS) : SAME_AS_X;
+    }
+    p.distribution = (enum distribution)random_below(LOG_NORMAL + 1);
+    p.options = (unsigned)random_below(p.norm >= INSTANCE ? 2 * INFERENCE : RUNNING);
+    p.options &= (unsigned)random_bits();
+    if (elements == p.shape[channel] * (p.norm == INSTANCE ? p.shape[0] : 1) && p.options & RUNNING)
+        p.options |= BIASED_RUNNING;
+    return p;
+}
+
+TEST(random_problems) {
+    for (int i = 0; i < 600; i++)
+        verify(random_problem());
+    print_worst_errors();
+}

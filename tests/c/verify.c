@@ -1,0 +1,215 @@
+#include "verify.h"
+
+#include <inttypes.h>
+#include <stdio.h>
+#include <stdlib.h>
+
+#include "reference.h"
+
+static const char *const result_names[] = {"y",       "dx",    "mean",         "rstd",
+                                           "dweight", "dbias", "running_mean", "running_var"};
+static double worst[RESULTS];
+
+void print_worst_errors(void) {
+    if (!digest_only)
+        printf("       worst errors: y %.1fu, dx %.1fu, dweight %.1fu, dbias %.1fu\n", worst[Y],
+               worst[DX], worst[DWEIGHT], worst[DBIAS]);
+    memset(worst, 0, sizeof worst);
+}
+
+struct judge {
+    const struct problem *problem;
+    const struct inputs *in;
+    const struct solution *solution;
+    struct reference ref;
+    normkit_dtype arithmetic;
+};
+
+static normkit_dtype result_type(const struct problem *p, enum result result) {
+    return result == Y                            ? p->out_type
+           : result == DX                         ? p->type
+           : result == DWEIGHT || result == DBIAS ? p->parameter_type
+                                                  : p->statistic_type;
+}
+
+// The error beyond the smallest subnormal and the one rounding to a narrower type.
+static wide error_at(const struct judge *judge, enum result result, int64_t i) {
+    const normkit_dtype type = result_type(judge->problem, result);
+    const double value = judge->solution->results[result][i];
+    const wide exact = judge->ref.results[result][i];
+    const double rounded = round_to(type, (double)exact);
+    if (isnan(exact) || isinf(rounded))
+        return (isnan(exact) ? !isfinite(value)
+                             : !(fabs(value) < fabsl(exact) / 2) || !isfinite(value) ||
+                                   isinf(round_to(type, value * 1.01)))
+                   ? 0
+                   : INFINITY;
+    const wide allowed = (type == judge->arithmetic ? 0 : spacing_at(type, value) / 2) +
+                         (wide)spacing_at(judge->arithmetic, 0);
+    return isfinite(value) ? fmaxl(fabsl(value - exact) - allowed, 0) : INFINITY;
+}
+
+static void judge_error(const struct judge *judge, enum result result, int64_t index, wide error,
+                        wide unit, double limit) {
+    const wide u = judge->arithmetic == NORMKIT_F64 ? 0x1p-53 : 0x1p-24;
+    const double units = error == 0 ? 0 : (double)(error / (unit * u));
+    worst[result] = fmax(worst[result], units);
+    CHECK_THAT(units <= limit, "%s: %s[%" PRId64 "] is off by %.3gu, past %gu",
+               describe(judge->problem), result_names[result], index, units, limit);
+}
+
+static void judge_forward(const struct judge *judge) {
+    const struct inputs *in = judge->in;
+    const struct problem *p = judge->problem;
+    const bool ordinary = p->distribution == NORMAL && in->elements >= 32 * in->statistics;
+    for (int64_t i = 0; i < in->elements; i++) {
+        const int64_t c = in->parameter_of[i];
+        const wide unit =
+            fabs(in->weight[c]) * fmaxl(1, fabsl(judge->ref.normal[i])) + fabs(in->bias[c]);
+        judge_error(judge, Y, i, error_at(judge, Y, i), unit, ordinary ? 4 : 16);
+        if (p->distribution == CONSTANT && p->norm != RMS && p->eps > 0 &&
+            !(p->options & INFERENCE))
+            CHECK_THAT(judge->solution->results[Y][i] == round_to(p->out_type, in->bias[c]),
+                       "%s: constant input does not give the bias", describe(p));
+    }
+
+    wide *const *exact = judge->ref.results;
+    wide *mean_size = allocate(in->parameters, sizeof(wide));
+    for (int64_t s = 0; s < in->statistics; s++) {
+        const wide size = fabsl(exact[MEAN_OUT][s]) + 1 / exact[RSTD_OUT][s];
+        if (judge->solution->results[MEAN_OUT])
+            judge_error(judge, MEAN_OUT, s, error_at(judge, MEAN_OUT, s), size, 16);
+        if (judge->solution->results[RSTD_OUT])
+            judge_error(judge, RSTD_OUT, s, error_at(judge, RSTD_OUT, s), exact[RSTD_OUT][s], 16);
+        if (in->parameters > 0)
+            mean_size[s % in->parameters] = fmaxl(mean_size[s % in->parameters], size);
+    }
+    for (int64_t c = 0; judge->solution->results[RUNNING_MEAN] && c < in->parameters; c++) {
+        judge_error(judge, RUNNING_MEAN, c, error_at(judge, RUNNING_MEAN, c),
+                    fabs(in->running_mean[c]) + mean_size[c], 16);
+        judge_error(judge, RUNNING_VAR, c, error_at(judge, RUNNING_VAR, c), exact[RUNNING_VAR][c],
+                    32);
+    }
+    free(mean_size);
+}
+
+static void judge_dx(const struct judge *judge) {
+    const struct inputs *in = judge->in;
+    wide *errors = allocate(in->statistics, sizeof(wide)),
+         *sizes = allocate(in->statistics, sizeof(wide));
+    for (int64_t i = 0; i < in->elements; i++) {
+        const int64_t s = in->statistic_of[i];
+        const wide error = error_at(judge, DX, i);
+        const wide size =
+            judge->ref.results[RSTD_OUT][s] * in->dy[i] * in->weight[in->parameter_of[i]];
+        errors[s] += error * error;
+        sizes[s] += size * size + (wide)in->addend[i] * in->addend[i];
+    }
+    for (int64_t s = 0; s < in->statistics; s++)
+        judge_error(judge, DX, s, sqrtl(errors[s]), sqrtl(sizes[s]), 32);
+    free(errors);
+    free(sizes);
+}
+
+// The error is set against the gradient's norm. With few parameters that can cancel to nearly
+// nothing by chance, so it counts as at least the norm that a random dy gives on average.
+static void judge_parameter_gradient(const struct judge *judge, enum result result) {
+    const struct inputs *in = judge->in;
+    wide errors = 0, actual = 0, expected = 0;
+    for (int64_t c = 0; c < in->parameters; c++) {
+        const wide error = error_at(judge, result, c), exact = judge->ref.results[result][c];
+        errors += error * error;
+        actual += isfinite(exact) ? exact * exact : 0;
+    }
+    for (int64_t i = 0; i < in->elements; i++) {
+        const wide term = in->dy[i] * (result == DWEIGHT ? judge->ref.normal[i] : 1);
+        expected += isfinite(term) ? term * term : 0;
+    }
+    judge_error(judge, result, 0, sqrtl(errors), sqrtl(fmaxl(actual, expected)), 32);
+}
+
+static void check_accuracy(const struct problem *p, const struct inputs *in,
+                           const struct solution *solution) {
+    const bool wide_data = p->type == NORMKIT_F64 || p->out_type == NORMKIT_F64;
+    struct judge judge = {p, in, solution, compute_reference(p, in),
+                          wide_data ? NORMKIT_F64 : NORMKIT_F32};
+    judge_forward(&judge);
+    bool finite_statistics = true; // without them backward promises nothing
+    for (int64_t s = 0; solution->results[RSTD_OUT] && s < in->statistics; s++)
+        finite_statistics &= !isinf(solution->results[RSTD_OUT][s]);
+    if (finite_statistics && solution->results[DX])
+        judge_dx(&judge);
+    for (enum result result = DWEIGHT; result <= DBIAS; result++)
+        if (finite_statistics && solution->results[result] && !(p->options & HUGE_DY))
+            judge_parameter_gradient(&judge, result);
+    free_reference(&judge.ref);
+}
+
+void check_same(const struct problem *p, const struct inputs *in, const struct solution *a,
+                const struct solution *b, const char *difference) {
+    for (enum result result = 0; result < RESULTS; result++)
+        for (int64_t i = 0; a->results[result] && i < result_count(in, result); i++) {
+            const double left = a->results[result][i], right = b->results[result][i];
+            if (isnan(left) ? isnan(right) : left == right && !signbit(left) == !signbit(right))
+                continue;
+            CHECK_THAT(false, "%s: %s[%" PRId64 "] is %a, but %a %s", describe(p),
+                       result_names[result], i, right, left, difference);
+            break;
+        }
+}
+
+static void check_last_sample_alone(struct problem p, struct inputs in, struct solution batch) {
+    const bool depends_on_batch = p.norm == BATCH ? !(p.options & INFERENCE) : p.axes & 1;
+    if (p.shape[0] < 2 || in.elements == 0 || depends_on_batch || p.axes & 1)
+        return;
+    const int64_t skipped = in.elements - in.elements / p.shape[0];
+    in.elements -= skipped;
+    in.statistics /= p.norm == BATCH ? 1 : p.shape[0];
+    in.x += skipped;
+    in.dy += skipped;
+    in.addend += skipped;
+    p.shape[0] = 1;
+    struct solution alone = solve(&p, &in, (struct setting){.threads = 5});
+    const struct solution part = {{[Y] = batch.results[Y] + skipped,
+                                   [DX] = batch.results[DX] ? batch.results[DX] + skipped : NULL}};
+    check_same(&p, &in, &part, &alone, "in a batch");
+    free_solution(&alone);
+}
+
+struct solution verify_inputs(const struct problem *p, const struct inputs *in) {
+    static const struct setting settings[] = {
+        {.isa = 1, .threads = 3, .offset = AT_END, .tiny_cache = true},
+        {.isa = 2, .threads = 2, .offset = AT_END, .tiny_cache = true, .workspace = true},
+        {.isa = 3, .offset = AT_END},
+        {.threads = 64, .offset = 8, .tiny_cache = true, .workspace = true},
+        {.threads = 2, .offset = AT_END},
+        {.isa = 2, .offset = 1, .tiny_cache = true},
+    };
+    const struct solution solution = solve(p, in, (struct setting){0});
+    for (enum result result = 0; result < RESULTS; result++)
+        if (solution.results[result])
+            add_to_digest(solution.results[result], result_count(in, result));
+    if (!digest_only)
+        check_accuracy(p, in, &solution);
+
+    for (int i = 0; i < (digest_only ? 1 : COUNT(settings)); i++) {
+        struct setting setting = settings[i];
+        setting.isa = digest_only ? 0 : setting.isa % isa_count();
+        struct solution other = solve(p, in, setting);
+        char difference[48];
+        (void)snprintf(difference, sizeof difference, "in setting %d", i);
+        check_same(p, in, &other, &solution, difference);
+        free_solution(&other);
+    }
+    if (!digest_only)
+        check_last_sample_alone(*p, *in, solution);
+    return solution;
+}
+
+void verify(struct problem problem) {
+    problem = complete(problem);
+    struct inputs inputs = make_inputs(&problem);
+    struct solution solution = verify_inputs(&problem, &inputs);
+    free_solution(&solution);
+    free_inputs(&inputs);
+}
