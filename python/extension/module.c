@@ -1,0 +1,25 @@
+#include "module.h"
+
+#include "normkit.h"
+
+static PyObject *isa(PyObject *module, PyObject *args) {
+    return PyUnicode_FromString(normkit_isa());
+}
+static PyObject *version(PyObject *module, PyObject *args) {
+    return PyUnicode_FromString(normkit_version());
+}
+
+static PyMethodDef methods[] = {
+    {"isa", isa, METH_NOARGS, NULL},
+    {"version", version, METH_NOARGS, NULL},
+    {"make_pool", make_pool, METH_VARARGS, NULL},
+    {"run", run_on_arrays, METH_VARARGS, NULL},
+    {"torch_override", torch_override, METH_VARARGS, NULL},
+    {"torch_call_counts", torch_call_counts, METH_NOARGS, NULL},
+    {NULL, NULL, 0, NULL},
+};
+
+static struct PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "normkit._core",
+                                        .m_methods = methods};
+
+PyMODINIT_FUNC PyInit__core(void) { return PyModuleDef_Init(&definition); }

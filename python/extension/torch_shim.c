@@ -1,0 +1,64 @@
+#include "torch_shim.h"
+
+#include <dlfcn.h>
+#include <string.h>
+
+struct shim shim;
+
+struct loader {
+    void *library;
+    const char *missing;
+};
+
+// Through memcpy, since C has no cast from a data pointer to a function pointer.
+static void find(struct loader *loader, void *function, const char *name) {
+    void *symbol = dlsym(loader->library, name);
+    memcpy(function, &symbol, sizeof symbol);
+    loader->missing = symbol ? loader->missing : name;
+}
+
+static int32_t find_code(struct loader *loader, const char *name) {
+    int32_t (*get)(void);
+    find(loader, &get, name);
+    return get ? get() : 0;
+}
+
+const char *load_shim(void) {
+    static bool loaded;
+    if (loaded)
+        return NULL;
+    struct loader loader = {dlopen("libtorch_cpu.so", RTLD_NOW | RTLD_NOLOAD), NULL}, *l = &loader;
+    if (!loader.library)
+        return "libtorch_cpu.so";
+    find(l, &shim.library_init_impl, "aoti_torch_library_init_impl");
+    find(l, &shim.library_impl, "torch_library_impl");
+    find(l, &shim.delete_library, "aoti_torch_delete_library_object");
+    find(l, &shim.is_defined, "aoti_torch_is_defined");
+    find(l, &shim.get_dim, "aoti_torch_get_dim");
+    find(l, &shim.get_sizes, "aoti_torch_get_sizes");
+    find(l, &shim.get_strides, "aoti_torch_get_strides");
+    find(l, &shim.get_dtype, "aoti_torch_get_dtype");
+    find(l, &shim.get_const_data, "torch_get_const_data_ptr");
+    find(l, &shim.get_mutable_data, "torch_get_mutable_data_ptr");
+    find(l, &shim.empty_strided, "aoti_torch_empty_strided");
+    find(l, &shim.new_undefined, "aoti_torch_new_uninitialized_tensor");
+    find(l, &shim.copy, "aoti_torch_copy_");
+    find(l, &shim.delete_tensor, "aoti_torch_delete_tensor_object");
+    find(l, &shim.list_size, "torch_list_size");
+    find(l, &shim.list_get, "torch_list_get_item");
+    find(l, &shim.delete_list, "torch_delete_list");
+    find(l, &shim.parallel_for, "torch_parallel_for");
+    find(l, &shim.get_num_threads, "torch_get_num_threads");
+    find(l, &shim.check, "aoti_torch_check");
+    // Before 2.13, boxes are freed with C++'s operator delete.
+    const char *deleter = "torch_delete_stable_ivalue";
+    find(l, &shim.delete_box, dlsym(loader.library, deleter) ? deleter : "_ZdlPv");
+
+    shim.cpu = find_code(l, "aoti_torch_device_type_cpu");
+    shim.dtypes[NORMKIT_F32] = find_code(l, "aoti_torch_dtype_float32");
+    shim.dtypes[NORMKIT_F16] = find_code(l, "aoti_torch_dtype_float16");
+    shim.dtypes[NORMKIT_BF16] = find_code(l, "aoti_torch_dtype_bfloat16");
+    shim.dtypes[NORMKIT_F64] = find_code(l, "aoti_torch_dtype_float64");
+    loaded = !loader.missing;
+    return loader.missing;
+}

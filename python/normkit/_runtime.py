@@ -1,0 +1,40 @@
+"""Threads, and what the library runs on."""
+
+import operator
+from typing import TypedDict
+
+from . import _core
+
+pool, _threads = _core.make_pool(0)
+
+
+class Info(TypedDict):
+    """What `info` returns."""
+
+    version: str
+    isa: str
+    threads: int
+
+
+def set_num_threads(threads: int) -> None:
+    """Sets how many threads the NumPy functions may use. It starts as the number of CPUs.
+
+    Results do not depend on it. `normkit.torch` follows `torch.set_num_threads` instead.
+    """
+    global pool, _threads  # noqa: PLW0603
+    if operator.index(threads) < 1:
+        raise ValueError(f"threads is {threads}, but must be at least 1")
+    pool, _threads = _core.make_pool(threads)
+
+
+def get_num_threads() -> int:
+    """Returns how many threads the NumPy functions may use."""
+    return _threads
+
+
+def info() -> Info:
+    """Returns the version, the instruction set in use and the number of threads.
+
+    The environment variable NORMKIT_ISA (portable, avx2, avx512, neon) caps the instruction set.
+    """
+    return {"version": _core.version(), "isa": _core.isa(), "threads": _threads}

@@ -1,0 +1,97 @@
+"""Puts our kernels in the place of PyTorch's CPU kernels, and takes them out again."""
+
+import contextlib
+import threading
+import warnings
+from contextlib import AbstractContextManager
+
+import torch
+
+from .. import _core
+from ._instance_norm import instance_norm
+
+#: The C kernels read their arguments by position, so a changed schema must stop them.
+ARGUMENTS = {
+    "native_layer_norm": "Tensor List[int] Tensor? Tensor? float",
+    "native_layer_norm_backward": "Tensor Tensor List[int] Tensor Tensor Tensor? Tensor? List[bool]",
+    "_fused_rms_norm": "Tensor List[int] Tensor? float?",
+    "_fused_rms_norm_backward": "Tensor Tensor List[int] Tensor Tensor? List[bool]",
+    "native_group_norm": "Tensor Tensor? Tensor? int int int int float",
+    "native_group_norm_backward": "Tensor Tensor Tensor Tensor Tensor? int int int int List[bool]",
+    "native_batch_norm": "Tensor Tensor? Tensor? Tensor? Tensor? bool float float",
+    "native_batch_norm_backward": "Tensor Tensor" + " Tensor?" * 5 + " bool float List[bool]",
+}
+#: PyTorch has no CPU kernel for it, and a graph recorded before `disable` may still need one.
+PERMANENT = "_fused_rms_norm_backward"
+
+_lock = threading.Lock()
+_library: torch.library.Library | None = None
+
+
+def check_pytorch() -> None:
+    if torch.__version__ < "2.10.0.dev0":
+        raise RuntimeError(f"normkit needs PyTorch 2.10 or later, not {torch.__version__}")
+    for name, expected in ARGUMENTS.items():
+        schema = getattr(torch.ops.aten, name).default._schema
+        types = [argument.type for argument in schema.arguments]
+        names = [f"{t.getElementType()}?" if t.kind() == "OptionalType" else str(t) for t in types]
+        if names != expected.split():
+            raise RuntimeError(f"normkit does not know PyTorch {torch.__version__}'s {schema}")
+
+
+def spend_override_warning() -> None:
+    """PyTorch warns once of any override. From C the warning goes past Python's filters."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        library = torch.library.Library("aten", "IMPL")
+        # An operator that nothing uses, since other threads may be running.
+        library.impl("_test_optional_intlist", lambda *args: None, "CPU")
+        library._destroy()
+
+
+def enable() -> AbstractContextManager[object]:
+    """Runs PyTorch's five norms on CPU tensors through normkit, in the whole process.
+
+    As `with enable():`, it restores the earlier state at the end. Do not switch while another
+    thread is inside a norm: PyTorch does not guard its kernel table against that.
+    """
+    global _library  # noqa: PLW0603
+    scope = contextlib.ExitStack()
+    with _lock:
+        if _library is None:
+            check_pytorch()
+            spend_override_warning()
+            for name in ARGUMENTS:
+                _core.torch_override(name, True)
+            _library = torch.library.Library("aten", "IMPL")
+            # It is made of other operators, so autograd must see through it.
+            for key in ("AutogradCPU", "CPU"):
+                _library.impl("instance_norm", instance_norm, key)
+            scope.callback(disable)
+    return scope
+
+
+def disable() -> None:
+    """Brings PyTorch's own kernels back. Graphs that were recorded meanwhile still work."""
+    global _library  # noqa: PLW0603
+    with _lock:
+        if _library is not None:
+            for name in ARGUMENTS:
+                _core.torch_override(name, name == PERMANENT)
+            _library._destroy()
+            _library = None
+
+
+def is_enabled() -> bool:
+    """Returns whether `enable` is in force."""
+    return _library is not None
+
+
+def call_counts() -> dict[str, int]:
+    """Returns how many calls have reached our kernels, as in {"layer_norm": 13, ...}.
+
+    There is a key for each norm and for its backward. InstanceNorm counts as group_norm, or as
+    batch_norm when it uses running statistics.
+    """
+    counts = _core.torch_call_counts().items()
+    return {name.removeprefix("native_").removeprefix("_fused_"): count for name, count in counts}
