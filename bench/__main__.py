@@ -1,0 +1,163 @@
+"""Times normkit beside PyTorch, oneDNN and a streaming pass, interleaved in one run."""
+
+import argparse
+import ctypes
+import re
+import statistics
+import sys
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+
+import torch
+
+from . import contestants, native, timing
+from .workloads import SUITES, Case, Workload
+
+DTYPES = {"f32": torch.float32, "bf16": torch.bfloat16}
+#: Of the relative error in norm. normkit must meet it; a peer that does not is reported.
+TOLERANCES = {torch.float32: 1e-5, torch.bfloat16: 1e-2}
+PEERS = ("PyTorch", "oneDNN")
+
+
+@dataclass
+class Result:
+    case: str
+    seconds: dict[str, float]
+
+    @property
+    def speedup(self) -> float:
+        return (
+            min(self.seconds[peer] for peer in PEERS if peer in self.seconds)
+            / self.seconds["normkit"]
+        )
+
+    @property
+    def over_stream(self) -> float:
+        return self.seconds["normkit"] / self.seconds["stream"]
+
+
+def cases(workloads: Iterable[Workload], pattern: str) -> Iterator[Case]:
+    for workload in workloads:
+        for dtype_name, dtype in DTYPES.items():
+            for direction in ("fwd",) if workload.inference else ("fwd", "bwd"):
+                if re.search(pattern, f"{workload} {dtype_name} {direction}"):
+                    yield Case(workload, dtype, backward=direction == "bwd")
+
+
+def check(case: Case, field: dict[str, contestants.Contestant]) -> str:
+    """Returns a note on the peers whose output is inexact."""
+    expected = contestants.expected_results(case)
+    notes = []
+    for name, contestant in field.items():
+        error = float(torch.tensor(contestants.relative_errors(contestant, expected)).max())
+        if not error < (TOLERANCES[case.dtype] if name == "normkit" else 1):
+            sys.exit(f"{case}: {name} gave a wrong result, off by {error:.1e}")
+        if error >= TOLERANCES[case.dtype]:
+            notes.append(f"{name} is off by {error:.0e}")
+    return "; ".join(notes)
+
+
+def measure(case: Case, library: ctypes.CDLL, rounds: int) -> Result:
+    field = {"normkit": contestants.normkit(case, library), "PyTorch": contestants.pytorch(case)}
+    if hasattr(library, "bench_onednn") and (onednn := contestants.onednn(case, library)):
+        field["oneDNN"] = onednn
+    note = check(case, field)
+    runs = {name: contestant.run for name, contestant in field.items()}
+    runs["stream"] = contestants.stream(case, library, past_cache=False)
+    runs["stream past cache"] = contestants.stream(case, library, past_cache=True)
+    seconds = timing.race(runs, rounds)
+    seconds["stream"] = min(seconds["stream"], seconds.pop("stream past cache"))
+
+    result = Result(str(case), seconds)
+    times = "".join(
+        f"{seconds[name] * 1e6:11.2f}" if name in seconds else f"{'-':>11}"
+        for name in ("normkit", *PEERS, "stream")
+    )
+    print(
+        f"{case!s:38}{times}{result.speedup:9.2f}{result.over_stream:9.2f}  {note}".rstrip(),
+        flush=True,
+    )
+    return result
+
+
+def summarize(results: list[Result]) -> None:
+    worst = min(results, key=lambda result: result.speedup)
+    speedup = statistics.geometric_mean(result.speedup for result in results)
+    print(f"speedup: {speedup:.2f} (geometric mean); least {worst.speedup:.2f}, on {worst.case}")
+    for dtype in DTYPES:
+        if ratios := [result.over_stream for result in results if f" {dtype} " in result.case]:
+            print(f"{dtype}: {statistics.geometric_mean(ratios):.2f} times the streaming pass")
+
+
+def compare_off_centre(library: ctypes.CDLL, pattern: str, rounds: int) -> None:
+    print(f"{'normkit, time over centred input':38}{'after ReLU':>11}{'pixels':>11}")
+    for case in cases(SUITES["channels"], pattern):
+        inputs = {
+            "centred": case.x,
+            "ReLU": case.x.relu(),
+            "pixels": torch.randint_like(case.x, 256),
+        }
+        runs = {}
+        for name, case.x in inputs.items():  # noqa: B020
+            runs[name] = contestants.normkit(case, library).run
+        seconds = timing.race(runs, rounds)
+        ratios = "".join(
+            f"{seconds[name] / seconds['centred']:11.2f}" for name in ("ReLU", "pixels")
+        )
+        print(f"{case!s:38}{ratios}", flush=True)
+
+
+def compare_under_enable(pattern: str, rounds: int) -> None:
+    import normkit.torch  # noqa: PLC0415 (the other tables need only the C library)
+
+    print(f"{'through PyTorch, microseconds':38}{'its own':>11}{'enable()':>11}{'speedup':>9}")
+    for case in cases(SUITES["rows"] + SUITES["channels"], pattern):
+        if case.backward:
+            continue
+        run = contestants.pytorch(case).run
+        seconds = timing.race(
+            {"own": run, "enabled": run}, rounds, {"enabled": normkit.torch.enable}
+        )
+        own, enabled = seconds["own"] * 1e6, seconds["enabled"] * 1e6
+        print(f"{case!s:38}{own:11.2f}{enabled:11.2f}{own / enabled:9.2f}", flush=True)
+
+
+def main() -> None:
+    tables = [*SUITES, "off-centre", "enable"]
+    parser = argparse.ArgumentParser(prog="python -m bench", description=__doc__)
+    parser.add_argument("library", help="the built libnormkit_bench.so")
+    parser.add_argument("--tables", nargs="+", choices=tables, default=tables)
+    parser.add_argument("--only", default="", metavar="REGEX", help="the cases to run")
+    parser.add_argument("--threads", type=int, default=torch.get_num_threads())
+    parser.add_argument("--rounds", type=int, default=15)
+    options = parser.parse_args()
+
+    timing.keep_freed_memory()
+    library = native.load(options.library)
+    torch.set_num_threads(options.threads)
+    print(
+        f"normkit on {library.normkit_isa().decode()}, {options.threads} threads; PyTorch {torch.__version__}"
+    )
+    if hasattr(library, "bench_onednn"):
+        print(f"oneDNN {library.bench_onednn_version().decode()}")
+    else:
+        print("oneDNN 3 was not found and is skipped; `make bench ONEDNN=<its prefix>` adds it")
+
+    for table in options.tables:
+        print()
+        if table == "off-centre":
+            compare_off_centre(library, options.only, options.rounds)
+        elif table == "enable":
+            compare_under_enable(options.only, options.rounds)
+        else:
+            names = "".join(f"{name:>11}" for name in ("normkit", *PEERS, "stream"))
+            print(f"{table + ', microseconds':38}{names}{'speedup':>9}{'/stream':>9}")
+            if results := [
+                measure(case, library, options.rounds)
+                for case in cases(SUITES[table], options.only)
+            ]:
+                summarize(results)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,77 @@
+"""Loads the contestants that are written in C."""
+
+import ctypes
+from ctypes import POINTER, c_bool, c_char_p, c_double, c_int64, c_void_p
+
+import torch
+
+from .workloads import EPS, Case
+
+NORMS = ["layer", "rms", "group", "instance", "batch"]
+DTYPES = {torch.float32: 1, torch.float16: 2, torch.bfloat16: 3}
+NUMBERS = "norm backward inference dtype parameter_dtype rank axis groups statistics"
+POINTERS = "x dy out weight bias dweight dbias mean rstd running_mean running_var"
+
+
+class NativeWorkload(ctypes.Structure):
+    """`struct workload` of native.h, with buffers of its own for all but x, dy and out."""
+
+    _fields_ = (
+        *((name, c_int64) for name in NUMBERS.split()),
+        ("shape", c_int64 * 4),
+        ("strides", c_int64 * 4),
+        ("eps", c_double),
+        *((name, c_void_p) for name in POINTERS.split()),
+    )
+
+    def __init__(self, case: Case, parameter_dtype: torch.dtype) -> None:
+        work = case.workload
+        samples, width = work.shape[:2]
+        statistics = {"group": samples * work.groups, "instance": samples * width, "batch": width}
+        count = statistics.get(work.norm, case.x.numel() // width)
+        self.tensors = {"x": case.x, "dy": case.dy, "out": case.out}
+        self.tensors["weight"] = case.weight.to(parameter_dtype)
+        self.tensors["dweight"] = torch.zeros(width, dtype=parameter_dtype)
+        if not work.inference:
+            self.tensors["rstd"] = torch.zeros(count)
+        if work.norm != "rms":
+            self.tensors["bias"] = case.bias.to(parameter_dtype)
+            self.tensors["dbias"] = torch.zeros(width, dtype=parameter_dtype)
+        if work.norm != "rms" and not work.inference:
+            self.tensors["mean"] = torch.zeros(count)
+        if work.norm == "batch":
+            self.tensors["running_mean"], self.tensors["running_var"] = case.running_statistics()
+        super().__init__(
+            norm=NORMS.index(work.norm),
+            inference=work.inference,
+            dtype=DTYPES[case.dtype],
+            parameter_dtype=DTYPES[parameter_dtype],
+            rank=case.x.dim(),
+            axis=1,
+            groups=work.groups,
+            statistics=count,
+            shape=work.shape,
+            strides=case.x.stride(),
+            eps=EPS,
+            **{name: tensor.data_ptr() for name, tensor in self.tensors.items()},
+        )
+
+
+def load(path: str) -> ctypes.CDLL:
+    """Loaded after torch, the library shares its OpenMP threads."""
+    library = ctypes.CDLL(path)
+    workload = POINTER(NativeWorkload)
+    signatures: dict[str, tuple[type | None, list[type]]] = {
+        "normkit_isa": (c_char_p, []),
+        "bench_normkit": (c_char_p, [workload, c_int64]),
+        "bench_stream": (None, [workload, c_int64, c_bool]),
+        "bench_onednn_prepare": (c_void_p, [workload]),
+        "bench_onednn": (c_char_p, [c_void_p, c_int64]),
+        "bench_onednn_release": (None, [c_void_p]),
+        "bench_onednn_version": (c_char_p, []),
+    }
+    for name, (result, arguments) in signatures.items():
+        if hasattr(library, name):
+            getattr(library, name).restype = result
+            getattr(library, name).argtypes = arguments
+    return library

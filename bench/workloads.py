@@ -1,0 +1,89 @@
+"""The benchmark's shapes, and the tensors for one case."""
+
+from dataclasses import dataclass
+
+import torch
+
+EPS = 1e-5
+
+
+@dataclass(frozen=True)
+class Workload:
+    norm: str
+    shape: tuple[int, ...]
+    channels_last: bool = False
+    groups: int = 0
+    inference: bool = False
+
+    @property
+    def over_channels(self) -> bool:
+        """Whether this is LayerNorm over the channels of an image."""
+        return self.norm == "layer" and len(self.shape) == 4
+
+    def __str__(self) -> str:
+        notes = (
+            " nhwc" * self.channels_last + " eval" * self.inference + " over C" * self.over_channels
+        )
+        return f"{self.norm} {'x'.join(map(str, self.shape))}{notes}"
+
+
+SUITES = {
+    "rows": [
+        Workload("layer", (1, 768)),  # one token of GPT-2
+        Workload("layer", (128, 768)),  # a sentence in BERT
+        Workload("layer", (3136, 96)),  # Swin-T
+        Workload("layer", (65536, 32)),  # very short rows
+        Workload("layer", (2048, 768)),  # training GPT-2
+        Workload("layer", (1500, 1001)),  # no row is aligned
+        Workload("layer", (8192, 4096)),  # past the cache
+        Workload("rms", (1, 4096)),  # one token of Llama
+        Workload("rms", (512, 4096)),  # a prompt for Llama
+        Workload("rms", (16384, 128)),  # attention heads
+    ],
+    "channels": [
+        Workload("batch", (32, 64, 56, 56)),  # early in a ResNet
+        Workload("batch", (32, 64, 56, 56), channels_last=True),
+        Workload("batch", (32, 512, 7, 7)),  # late in a ResNet
+        Workload("batch", (32, 512, 7, 7), channels_last=True),
+        Workload("batch", (4096, 256)),  # an MLP
+        Workload("group", (2, 320, 64, 64), groups=32),  # Stable Diffusion's U-Net
+        Workload("group", (2, 320, 64, 64), channels_last=True, groups=32),
+        Workload("group", (1, 128, 256, 256), channels_last=True, groups=32),  # and its VAE
+        Workload("instance", (1, 128, 128, 128)),  # CycleGAN
+        Workload("instance", (4, 256, 32, 32), channels_last=True),  # PatchGAN
+    ],
+    "more": [
+        Workload("batch", (32, 64, 56, 56), inference=True),
+        Workload("batch", (32, 64, 56, 56), channels_last=True, inference=True),
+        Workload("batch", (32, 512, 7, 7), inference=True),
+        Workload("batch", (1, 256, 14, 14), channels_last=True, inference=True),
+        Workload("layer", (8, 96, 56, 56)),  # early in ConvNeXt
+        Workload("layer", (32, 768, 7, 7)),  # late in ConvNeXt
+        Workload("batch", (8, 3, 224, 224)),  # raw images
+        Workload("batch", (8, 3, 224, 224), channels_last=True),
+        Workload("group", (32, 512, 7, 7), groups=32),
+        Workload("instance", (32, 512, 7, 7)),
+    ],
+}
+
+
+class Case:
+    """The tensors that all contestants share."""
+
+    def __init__(self, workload: Workload, dtype: torch.dtype, backward: bool) -> None:
+        torch.manual_seed(0)
+        self.workload, self.dtype, self.backward = workload, dtype, backward
+        layout = torch.channels_last if workload.channels_last else torch.contiguous_format
+        self.x = torch.randn(workload.shape).to(dtype, memory_format=layout)
+        self.dy = torch.randn_like(self.x)
+        self.out = torch.zeros_like(self.x)
+        width = workload.shape[1]
+        self.weight = (1 + torch.randn(width) / 4).to(dtype)
+        self.bias = torch.randn(width).to(dtype)
+
+    def __str__(self) -> str:
+        dtype = {torch.float32: "f32", torch.bfloat16: "bf16", torch.float16: "f16"}[self.dtype]
+        return f"{self.workload} {dtype} {'bwd' if self.backward else 'fwd'}"
+
+    def running_statistics(self) -> tuple[torch.Tensor, torch.Tensor]:
+        return torch.full(self.weight.shape, 0.25), torch.full(self.weight.shape, 1.5)
