@@ -72,8 +72,12 @@ typedef struct normkit_tensor {
 } normkit_tensor;
 
 // A view with the given strides, or a row-major one if `strides` is NULL.
-static inline normkit_tensor normkit_make_tensor(normkit_dtype dtype, const void *data, int rank,
-                                                 const int64_t *shape, const int64_t *strides) {
+#if __GNUC__ >= 11
+__attribute__((access(none, 2))) // or gcc would warn that a new output is read uninitialized
+#endif
+static inline normkit_tensor
+normkit_make_tensor(normkit_dtype dtype, const void *data, int rank, const int64_t *shape,
+                    const int64_t *strides) {
     normkit_tensor tensor = {data, dtype, rank, {0}, {0}, NULL};
     uint64_t packed = 1; // unsigned, so that an absurd shape lives to be refused by the call
     for (int axis = rank <= NORMKIT_MAX_RANK ? rank : 0; axis-- > 0;) {
@@ -112,8 +116,8 @@ typedef void (*normkit_parallel_for)(void *host, int64_t count, normkit_task tas
 
 // A NULL context runs on the calling thread and allocates any scratch memory that it needs.
 //
-// Scratch memory is at most 1 MiB a thread plus an eighth of x's size, and usually far less: a
-// forward LayerNorm of packed f32 rows takes a few KiB a thread. GroupNorm adds 256 bytes a thread
+// Scratch memory is at most 4 MiB a thread plus a quarter of x's size, and usually far less: a
+// forward LayerNorm of packed f32 rows takes a few KiB a thread. GroupNorm adds 320 bytes a thread
 // for each channel of a group. Calls use up to 64 KiB of stack.
 typedef struct normkit_context {
     size_t size;                       // sizeof(normkit_context)

@@ -98,14 +98,16 @@ static int64_t axis_in_place(int64_t rank, int64_t place, bool channels_last) {
     return place == 0 ? 1 : rank - place;
 }
 
-bool is_contiguous(tensor t) {
+bool is_packed(tensor t, bool channels_last) {
     const struct dims dims = dims_of(t);
     const int64_t *strides = strides_of(t);
-    int64_t packed = 1;
-    for (int64_t axis = dims.rank; axis-- > 0; packed *= dims.sizes[axis])
-        if (dims.sizes[axis] != 1 && strides[axis] != packed)
-            return false;
-    return true;
+    bool packed = !channels_last || dims.rank == 4 || dims.rank == 5;
+    for (int64_t place = 0, covered = 1; packed && place < dims.rank; place++) {
+        const int64_t axis = axis_in_place(dims.rank, place, channels_last);
+        packed = dims.sizes[axis] == 1 || strides[axis] == covered;
+        covered *= dims.sizes[axis];
+    }
+    return packed;
 }
 
 bool looks_channels_last(tensor t) {
@@ -166,9 +168,9 @@ void view_tensor(struct call *call, const char *name, tensor t, enum role role,
         return;
     const struct dims dims = dims_of(t);
     view->dtype = dtype_of(call, name, t);
-    if (call->flat_rank > 0 && role == UPDATED_VECTOR && !is_contiguous(t))
+    if (call->flat_rank > 0 && role == UPDATED_VECTOR && !is_packed(t, false))
         fail_call(call, "%s must be contiguous when input has so many dimensions", name);
-    if (call->flat_rank > 0 && !is_contiguous(t)) {
+    if (call->flat_rank > 0 && !is_packed(t, false)) {
         int64_t strides[MOST_TORCH_RANK];
         tensor copy = allocate(call, dims, view->dtype, false, strides);
         if (!copy)
@@ -179,6 +181,8 @@ void view_tensor(struct call *call, const char *name, tensor t, enum role role,
     }
     if ((role == UPDATED_VECTOR ? shim.get_mutable_data : shim.get_const_data)(t, &view->data) != 0)
         fail_call(call, "%s has no data", name);
+    if (!view->data && role != OPERAND) // an empty tensor, which must not pass for an absent one
+        view->data = view;
     describe(call, role, dims, strides_of(t), view);
 }
 

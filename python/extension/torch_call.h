@@ -40,7 +40,7 @@ int64_t take_list(value argument, value *items, int64_t capacity);
 struct dims dims_of(tensor t);
 // Fails the call unless the tensor holds floating-point numbers.
 normkit_dtype dtype_of(struct call *call, const char *name, tensor t);
-bool is_contiguous(tensor t);
+bool is_packed(tensor t, bool channels_last);
 // As PyTorch's suggest_memory_format decides it.
 bool looks_channels_last(tensor t);
 

@@ -208,8 +208,10 @@ static struct image take_image(struct call *call, enum norm norm, value argument
         call->flat_shape[2] = product(dims.sizes, 2, dims.rank);
     }
     view_tensor(call, "input", x, OPERAND, view);
-    return (struct image){
-        dims, {1, dims.sizes + 1}, looks_channels_last(x) && !(norm == BATCH && is_contiguous(x))};
+    const bool channels_last =
+        norm == BATCH ? !is_packed(x, false) && (is_packed(x, true) || looks_channels_last(x))
+                      : looks_channels_last(x);
+    return (struct image){dims, {1, dims.sizes + 1}, channels_last};
 }
 
 // `sizes` holds N, C, HxW and group.

@@ -50,16 +50,22 @@ static void project_band(struct worker *worker, bool stored) {
         weigh_channels(worker, plan->pooled_lines, false);
 }
 
-// A sum of huge gradients may overflow although their mean, which is all that dx needs, does not.
+// Huge gradients may overflow in their sums, or times the weight, although dx fits.
 static __attribute__((cold)) void project_damped(struct worker *worker) {
     const struct plan *plan = worker->job->plan;
     const struct records sums = worker->band_records;
+    const struct factors *factors = &worker->factors;
     const int64_t lines = worker->band.count;
+    const double damping = plan->arithmetic == NORMKIT_F64 ? 0x1p-512 : 0x1p-64;
     normkit_allow_rescaling(worker);
-    for (int64_t i = 0; i < lines; i++)
-        if (!isfinite(field(sums, SUM_PRODUCT)[i]) ||
-            (plan->centred && !isfinite(field(sums, SUM_DY)[i])))
-            set_real(plan, worker->factors.damping, i, 0x1p-64);
+    for (int64_t i = 0; i < lines; i++) {
+        const double size =
+            fabs(field(sums, SUM_PRODUCT)[i]) + (plan->centred ? fabs(field(sums, SUM_DY)[i]) : 0);
+        if (size <= largest_gradient_sum(plan->arithmetic))
+            continue;
+        set_real(plan, factors->damping, i, damping);
+        set_real(plan, factors->rstd, i, get_real(plan, factors->rstd, i) / damping);
+    }
     normkit_replicate_factors(worker);
     project_band(worker, false);
     for (int64_t i = 0; !plan->parameters_by_position && i < lines; i++)

@@ -24,7 +24,7 @@ static void cut_positions(const struct plan *plan, struct schedule *s) {
                    32 * replicas <= plan->positions)
                 replicas *= 2;
         longest = replicas * COLUMN_LEAF_ROWS *
-                  (lines <= 128 / replicas && !plan->parameters_by_position ? 4 : 1);
+                  (lines <= 128 / replicas && !plan->parameters_by_position ? 2 : 1);
         grain = 16 * replicas;
         shortest_part = longest / 2 + 1;
     }
@@ -158,7 +158,10 @@ static void share_work(const struct plan *plan, struct schedule *s) {
                             (regions % s->workers != 0 || plan->walk == COLUMNS);
     // Whole rows of totals would rival a tensor of a few long lines.
     const bool long_totals = sums_positions && s->chunks == 1 && plan->positions > 16384;
-    s->split = (pieces > 1 && unbalanced) || long_totals;
+    // A split keeps some bytes for every line and part, which short lines would not repay.
+    const bool affordable = plan->lines * (32 * s->parts + 80) <=
+                            s->workers * BAND_BYTES + plan->lines * plan->positions / 16;
+    s->split = (pieces > 1 && unbalanced && affordable) || long_totals;
     s->workers = least(s->workers, s->split ? regions * pieces : regions);
 
     s->totals_type = sums_positions && plan->walk == ROWS ? plan->arithmetic : NORMKIT_F64;

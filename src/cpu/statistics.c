@@ -149,11 +149,19 @@ void normkit_allow_rescaling(struct worker *worker) {
     factors->rescaled = true;
 }
 
-static double choose_scale(const struct limits *limits, double mean, double m2, double rstd,
-                           bool measured) {
-    if (measured ? !isfinite(m2) || sqrt(m2) * limits->least_rstd > 1 : rstd < limits->least_rstd)
+static double scale_for_measured(const struct limits *limits, double mean, double m2, double rstd) {
+    if (!(sqrt(m2) * limits->least_rstd <= 1))
         return limits->down;
     return rstd > limits->most_rstd && fabs(mean) < limits->small_mean ? limits->up : 1;
+}
+
+// Given statistics need no squares. Only the gain must fit, and x - mean.
+static double scale_for_given(const struct limits *limits, double mean, double rstd) {
+    if (rstd < limits->least_rstd)
+        return limits->down;
+    if (rstd > limits->largest && fabs(mean) < limits->small_mean)
+        return limits->up;
+    return fabs(mean) > limits->largest * 0x1p-26 ? 0.5 : 1;
 }
 
 // Sets the factors so that other lines keep their bits. Leaves MEAN and RSTD unscaled.
@@ -167,7 +175,8 @@ static __attribute__((cold)) void rescale_band(struct worker *worker, bool measu
 
     normkit_allow_rescaling(worker);
     for (int64_t i = 0; i < lines; i++) {
-        const double scale = choose_scale(limits, mean[i], m2[i], rstd[i], measured);
+        const double scale = measured ? scale_for_measured(limits, mean[i], m2[i], rstd[i])
+                                      : scale_for_given(limits, mean[i], rstd[i]);
         set_real(plan, factors->scale, i, scale);
         mean[i] *= scale;
         rstd[i] /= scale;

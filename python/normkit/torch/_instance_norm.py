@@ -9,6 +9,38 @@ import torch
 from torch import Tensor
 
 
+def wide_dtype(input: Tensor) -> torch.dtype:
+    return torch.promote_types(input.dtype, torch.float32)
+
+
+def normalize(
+    input: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float
+) -> tuple[Tensor, Tensor, Tensor]:
+    samples, channels, *image = input.shape
+    sizes = samples, channels, math.prod(image), max(channels, 1)
+    return torch.native_group_norm(input, weight, bias, *sizes, eps)
+
+
+def check_running(input: Tensor, running: dict[str, Tensor]) -> None:
+    for name, tensor in running.items():
+        if tensor.shape != input.shape[1:2]:
+            raise RuntimeError(
+                f"instance_norm (normkit): {name} has shape {tuple(tensor.shape)}, "
+                f"but input has {input.shape[1]} channels"
+            )
+    if "running_var" in running and math.prod(input.shape[2:]) == 1:
+        raise RuntimeError("instance_norm (normkit): running_var needs more than one pixel")
+
+
+def batch_statistics(input: Tensor) -> dict[str, Tensor]:
+    """A call of its own: eps would hide a small variance, and 16-bit parameters would round it."""
+    ones = torch.ones(input.shape[1], dtype=wide_dtype(input))
+    _, mean, rstd = normalize(input.detach(), ones, None, eps=0)
+    pixels = math.prod(input.shape[2:])
+    variance = rstd.double() ** -2 * (pixels / max(pixels - 1, 1))
+    return {"running_mean": mean.double().mean(0), "running_var": variance.mean(0)}
+
+
 def instance_norm(
     input: Tensor,
     weight: Tensor | None,
@@ -21,35 +53,26 @@ def instance_norm(
     cudnn_enabled: bool,
 ) -> Tensor:
     if not use_input_stats:
+        vectors = [weight, bias, running_mean, running_var]
+        if len({vector.dtype for vector in vectors if vector is not None}) > 1:
+            vectors = [
+                None if vector is None else vector.to(wide_dtype(input)) for vector in vectors
+            ]
+        weight, bias, running_mean, running_var = vectors
         return torch.batch_norm(
             input, weight, bias, running_mean, running_var, False, 0, eps, False
         )
+
     if input.dim() < 2:
         raise RuntimeError("instance_norm (normkit): input must have at least 2 dimensions")
-    samples, channels, *image = input.shape
-    pixels = math.prod(image)
-    running = {"running_mean": running_mean, "running_var": running_var}
-    tracked = {name: tensor for name, tensor in running.items() if tensor is not None}
-    for name, tensor in tracked.items():
-        if tensor.shape != (channels,):
-            raise RuntimeError(
-                f"instance_norm (normkit): {name} has shape {tuple(tensor.shape)}, "
-                f"but input has {channels} channels"
-            )
-    if running_var is not None and pixels == 1:
-        raise RuntimeError("instance_norm (normkit): running_var needs more than one pixel")
-    if tracked and input.itemsize == 2:  # float32 parameters bring float32 statistics
-        weight = input.new_ones(channels).float() if weight is None else weight.float()
-        bias = None if bias is None else bias.float()
-
-    groups = max(channels, 1)
-    y, mean, rstd = torch.native_group_norm(
-        input, weight, bias, samples, channels, pixels, groups, eps
-    )
-    if tracked and input.numel() > 0:
-        variance = (rstd.detach().double() ** -2 - eps).clamp(min=0) * (pixels / max(pixels - 1, 1))
-        batch = {"running_mean": mean.detach().double(), "running_var": variance}
-        for name, tensor in tracked.items():
-            # Through .data, so that a graph that saved the buffer for inference stays valid.
-            tensor.data.copy_(torch.lerp(tensor.detach().double(), batch[name].mean(0), momentum))
+    given = {"running_mean": running_mean, "running_var": running_var}
+    running = {name: tensor for name, tensor in given.items() if tensor is not None}
+    check_running(input, running)
+    # Measured first, so that its unused output is freed; stored last, once nothing can fail.
+    batch = batch_statistics(input) if running and input.numel() > 0 else {}
+    y, _, _ = normalize(input, weight, bias, eps)
+    for name in running.keys() & batch.keys():
+        # Through .data, so that a graph that saved the buffer for inference stays valid.
+        buffer = running[name].data
+        buffer.copy_(torch.lerp(buffer.double(), batch[name], momentum))
     return y

@@ -58,7 +58,8 @@ INLINE void apply_vector(struct apply_job job, struct lanes lanes, int64_t row, 
         const vec dy = vec_load(v.type, input_at(job, tile->dy, row, column), n);
         sums->dweight = vec_fma(dy, normal, sums->dweight);
         sums->dbias = vec_add(sums->dbias, dy);
-        result = v.plain ? vec_mul(dy, lanes.weight) : vec_fma(dy, lanes.weight, lanes.level);
+        const vec g = v.rescaled ? vec_mul(dy, lanes.damping) : dy;
+        result = v.plain ? vec_mul(g, lanes.weight) : vec_fma(g, lanes.weight, lanes.level);
         result = vec_fma(normal, lanes.slope, result);
         if (v.rescaled)
             result = vec_mul(result, lanes.boost);

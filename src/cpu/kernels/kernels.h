@@ -30,14 +30,14 @@ enum { SPARE_LINES = 16 };
 //
 //     normal = (x * scale - shift) * gain + offset
 //     y      = normal * weight + bias
-//     dx     = (dy * weight + level + normal * slope) * boost * rstd + addend
+//     dx     = (dy * damping * weight + level + normal * slope) * boost * rstd + addend
 struct factors {
     void *shift, *gain, *offset, *level, *slope;
     const void *weight, *bias;
     bool by_position; // weight and bias have an element for each position, not for each line
     bool plain;       // shift, offset, level and bias are zero, and are not read
 
-    // Powers of two bring extreme lines into range. Sums of dy are taken over dy * damping.
+    // Powers of two bring extreme lines into range. rstd undoes boost and damping.
     // Unless `rescaled`, these arrays are not read: the powers are 1, and rstd is gain.
     bool rescaled;
     void *scale, *damping, *boost, *rstd;
@@ -61,6 +61,11 @@ static inline double *field(struct records records, int index) {
 
 static inline struct records records_from(struct records records, int64_t line) {
     return (struct records){records.data + line, records.pitch};
+}
+
+// Past this, a line's dy must be damped, or dx might overflow on its way.
+static inline double largest_gradient_sum(normkit_dtype arithmetic) {
+    return arithmetic == NORMKIT_F64 ? 0x1p996 : 0x1p100;
 }
 
 // What `normalize_rows` needs in order to find statistics, and where it leaves them.
@@ -98,7 +103,8 @@ struct kernels {
     // Sets RSTD, and makes MEAN the nearest double. `scale`, if given, is what x was multiplied by.
     void (*finish_moments)(struct records moments, int64_t lines, double count, double eps,
                            const void *scale);
-    // Sets shift, gain and offset. Returns false if an RSTD is outside [least, most].
+    // Sets shift, gain and offset. Returns false if an RSTD is outside [least, most], or a mean is
+    // huge.
     bool (*set_factors)(const struct factors *, struct records moments, int64_t lines, double least,
                         double most);
     void (*normalize)(const struct tile *, const struct factors *);
@@ -108,7 +114,7 @@ struct kernels {
     void (*project)(const struct tile *, const struct factors *, struct records sums);
     // Sums dy and dy * normal across the lines of a column walk, for each position.
     void (*project_positions)(const struct tile *, const struct factors *, struct records sums);
-    // From the sums of g, sets offset, level and slope. Returns false if a sum is not finite.
+    // From the sums of g, sets offset, level and slope. Returns false if sums are too large.
     bool (*set_gradient_factors)(const struct factors *, struct records sums, int64_t lines,
                                  double count, bool centred);
     // Writes dx. `totals` is for a row walk with parameters by position, and otherwise NULL.

@@ -164,6 +164,7 @@ static void finish_moments(struct records moments, int64_t lines, double count, 
 static bool set_factors(const struct factors *factors, struct records moments, int64_t lines,
                         double least_rstd, double most_rstd) {
     real *shift = factors->shift, *gain = factors->gain, *offset = factors->offset;
+    const double largest_mean = SIMD_F64 ? 0x1p997 : 0x1p101; // beyond it, x - mean may overflow
     int64_t outside = 0;
     INDEPENDENT_ITERATIONS
     for (int64_t i = 0; i < lines; i++) {
@@ -175,7 +176,7 @@ static bool set_factors(const struct factors *factors, struct records moments, i
         shift[i] = rounded;
         gain[i] = (real)rstd;
         offset[i] = (real)(-((mean - rounded) + mean_low) * rstd);
-        outside |= !((rstd >= least_rstd) & (rstd <= most_rstd));
+        outside |= !((rstd >= least_rstd) & (rstd <= most_rstd) & (fabs(mean) <= largest_mean));
     }
     return !outside;
 }

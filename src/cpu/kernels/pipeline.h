@@ -100,7 +100,7 @@ INLINE bool settle_gradients(const struct factors *factors, struct records sums,
     bool finite = true;
     for (; first < end; first += STEP_LINES) {
         const struct factors step = factors_from(factors, first);
-        finite &= set_slopes(&step, records_from(sums, first), STEP_LINES, count, centred, false);
+        finite &= set_slopes(&step, records_from(sums, first), STEP_LINES, count, centred);
     }
     return finite;
 }

@@ -7,7 +7,6 @@
 #ifndef NORMKIT_PROJECTIONS_H
 #define NORMKIT_PROJECTIONS_H
 
-#include <float.h>
 #include <math.h>
 
 #include "sums.h"
@@ -30,31 +29,27 @@ static void project_positions(const struct tile *tile, const struct factors *fac
 }
 
 INLINE bool set_slopes(const struct factors *factors, struct records sums, int64_t lines,
-                       double count, bool centred, bool rescaled) {
+                       double count, bool centred) {
     real *offset = factors->offset, *level = factors->level, *slope = factors->slope;
-    const real *damping = factors->damping;
-    const double share = 1 / count;
-    int64_t overflowed = 0;
+    const double share = 1 / count, largest = largest_gradient_sum(REAL_TYPE);
+    int64_t too_large = 0;
     INDEPENDENT_ITERATIONS
     for (int64_t i = 0; i < lines; i++) {
-        const double undamp = rescaled ? 1 / (double)damping[i] : 1;
+        const double product = field(sums, SUM_PRODUCT)[i],
+                     g = centred ? field(sums, SUM_DY)[i] : 0;
         const double drift = centred ? field(sums, SUM_NORMAL)[i] * share : 0;
-        const double mean_g = centred ? field(sums, SUM_DY)[i] * share : 0;
-        const double mean_product = field(sums, SUM_PRODUCT)[i] * share - drift * mean_g;
         offset[i] = (real)-drift;
-        level[i] = (real)(-mean_g * undamp);
-        slope[i] = (real)(-mean_product * undamp);
-        overflowed |= !(fabs(mean_product) <= DBL_MAX);
+        level[i] = (real)(-g * share);
+        slope[i] = (real)((drift * g - product) * share);
+        too_large |= !(fabs(product) + fabs(g) <= largest);
     }
-    return !overflowed;
+    return !too_large;
 }
 
 static bool set_gradient_factors(const struct factors *factors, struct records sums, int64_t lines,
                                  double count, bool centred) {
-    if (factors->rescaled)
-        return set_slopes(factors, sums, lines, count, centred, true);
-    return centred ? set_slopes(factors, sums, lines, count, true, false)
-                   : set_slopes(factors, sums, lines, count, false, false);
+    return centred ? set_slopes(factors, sums, lines, count, true)
+                   : set_slopes(factors, sums, lines, count, false);
 }
 
 #endif
