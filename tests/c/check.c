@@ -65,8 +65,14 @@ double random_normal(void) {
     return sum * 1.4142135623730951;
 }
 
+static void skip_tests(const char *part_of_name) {
+    for (int i = 0; i < test_count; i++)
+        if (strstr(tests[i].name, part_of_name))
+            tests[i].run = NULL;
+}
+
 int main(int argc, char **argv) {
-    const char *filter = "", *skip = NULL;
+    const char *filter = "";
     uint64_t seed = 1;
     for (int i = 1; i < argc; i++)
         if (strcmp(argv[i], "--digest") == 0)
@@ -74,14 +80,14 @@ int main(int argc, char **argv) {
         else if (strcmp(argv[i], "--seed") == 0 && i + 1 < argc)
             seed = strtoull(argv[++i], NULL, 10);
         else if (strcmp(argv[i], "--skip") == 0 && i + 1 < argc)
-            skip = argv[++i];
+            skip_tests(argv[++i]);
         else
             filter = argv[i];
 
     int passed = 0, failed = 0;
     printf("seed %" PRIu64 "\n", seed);
     for (int i = 0; i < test_count; i++) {
-        if (!strstr(tests[i].name, filter) || (skip && strstr(tests[i].name, skip)))
+        if (!strstr(tests[i].name, filter) || !tests[i].run)
             continue;
         random_state = mix(seed);
         digest = 0;

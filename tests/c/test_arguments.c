@@ -1,0 +1,225 @@
+// A refused call names the argument and the cause, and writes nothing.
+#include <stdlib.h>
+
+#include "check.h"
+#include "formats.h"
+
+enum { SAMPLES = 2, CHANNELS = 6, PIXELS = 4, ELEMENTS = SAMPLES * CHANNELS * PIXELS };
+
+static struct memory {
+    float x[ELEMENTS], y[ELEMENTS], dy[ELEMENTS], a[ELEMENTS], b[ELEMENTS];
+} memory, before;
+
+#define F32(data, ...) NORMKIT_TENSOR(NORMKIT_F32, data, __VA_ARGS__)
+#define IMAGE(data) F32(data, SAMPLES, CHANNELS, PIXELS)
+
+static normkit_forward_args forward_args(void) {
+    for (int i = 0; i < ELEMENTS; i++)
+        memory.x[i] = memory.y[i] = memory.dy[i] = memory.a[i] = memory.b[i] =
+            (float)(1 + i * i % 7);
+    before = memory;
+    return (normkit_forward_args){.size = sizeof(normkit_forward_args),
+                                  .eps = 1e-5,
+                                  .x = IMAGE(memory.x),
+                                  .y = IMAGE(memory.y)};
+}
+
+static normkit_backward_args backward_args(void) {
+    const normkit_forward_args forward = forward_args();
+    return (normkit_backward_args){.size = sizeof(normkit_backward_args),
+                                   .eps = 1e-5,
+                                   .x = forward.x,
+                                   .dy = IMAGE(memory.dy),
+                                   .dx = forward.y};
+}
+
+static bool nothing_written(void) {
+    return memcmp((const char *)&memory, (const char *)&before, sizeof memory) == 0;
+}
+
+static void check_refused(int line, normkit_status status, const char *text) {
+    if (status == NORMKIT_OK || !strstr(normkit_last_error(), text) || !nothing_written())
+        report_failure(__FILE__, line, "status %d and \"%s\", instead of a clean \"%s\"", status,
+                       normkit_last_error(), text);
+}
+
+// Changes good arguments, and expects an error that contains `text`.
+#define REFUSES(direction, function, text, ...)                                                    \
+    do {                                                                                           \
+        normkit_##direction##_args a = direction##_args();                                         \
+        __VA_ARGS__;                                                                               \
+        check_refused(__LINE__, normkit_##function(NULL, &a), text);                               \
+    } while (0)
+
+TEST(malformed_views_are_refused) {
+    REFUSES(forward, layer_norm, "x is required", a.x = (normkit_tensor){0});
+    REFUSES(forward, layer_norm, "y is required", a.y = (normkit_tensor){0});
+    REFUSES(forward, layer_norm, "x has elements, but its data is NULL", a.x.data = NULL);
+    REFUSES(forward, layer_norm, "y has dtype 9", a.y.dtype = 9);
+    REFUSES(forward, layer_norm, "x has rank 9", a.x = F32(memory.x, 1, 1, 1, 1, 1, 1, 1, 1, 1));
+    REFUSES(forward, layer_norm, "x has rank -1", a.x.rank = -1);
+    REFUSES(forward, layer_norm, "x has a negative extent", a.x.shape[0] = -2);
+    REFUSES(forward, layer_norm, "x is too large", a.x = F32(memory.x, INT64_MAX, INT64_MAX));
+    REFUSES(forward, layer_norm, "x is too large", a.x.strides[0] = INT64_MIN);
+    REFUSES(forward, layer_norm, "x has an extension", a.x.extension = &a);
+    REFUSES(backward, layer_norm_backward, "dy is required", a.dy = (normkit_tensor){0});
+}
+
+TEST(mismatched_shapes_are_refused) {
+    REFUSES(forward, layer_norm, "y has shape (2, 24), but x has shape (2, 6, 4)",
+            a.y = F32(memory.y, 2, 24));
+    REFUSES(forward, layer_norm, "weight has shape (5), but x of shape (2, 6, 4) needs (4)",
+            a.weight = F32(memory.a, 5));
+    REFUSES(forward, layer_norm, "bias has shape (4, 6)", a.axes = 6, a.bias = F32(memory.a, 4, 6));
+    REFUSES(forward, rms_norm, "rstd has shape (6, 2)", a.rstd = F32(memory.a, 6, 2));
+    REFUSES(forward, layer_norm, "axes names axis 3, but x has rank 3", a.axes = NORMKIT_AXIS(3));
+    REFUSES(forward, layer_norm, "x has no axis", a.x.rank = a.y.rank = 0);
+    REFUSES(forward, batch_norm, "x needs a sample axis and a channel axis",
+            a.x = a.y = F32(memory.x, 4));
+    REFUSES(forward, batch_norm, "axes must name one channel axis", a.axes = 6);
+    REFUSES(forward, instance_norm, "channel axis cannot be axis 0", a.axes = NORMKIT_AXIS(0));
+    REFUSES(forward, group_norm, "groups is 4, but must be a positive divisor of x's 6 channels",
+            a.groups = 4);
+    REFUSES(forward, group_norm, "groups is 0", a.groups = 0);
+    REFUSES(backward, group_norm_backward, "mean has shape (6)", a.groups = 2,
+            a.mean = F32(memory.a, 6));
+    REFUSES(backward, layer_norm_backward, "dbias has shape (6)", a.dweight = F32(memory.a, 4),
+            a.dbias = F32(memory.b, 6));
+}
+
+TEST(misplaced_options_are_refused) {
+    REFUSES(forward, layer_norm, "eps is -1", a.eps = -1);
+    REFUSES(forward, layer_norm, "eps is nan", a.eps = NAN);
+    REFUSES(forward, layer_norm, "flags is 0x100", a.flags = 0x100);
+    REFUSES(forward, layer_norm, "for backward only", a.flags = NORMKIT_ACCUMULATE);
+    REFUSES(forward, layer_norm, "only group norm has groups", a.groups = 2);
+    REFUSES(forward, rms_norm, "RMS norm has no mean", a.mean = F32(memory.a, 12));
+    REFUSES(forward, layer_norm, "only batch and instance norm", a.flags = NORMKIT_INFERENCE);
+    REFUSES(forward, layer_norm, "running_var is given", a.running_var = F32(memory.a, 4));
+    REFUSES(backward, batch_norm_backward, "only in inference", a.running_mean = F32(memory.a, 6));
+    REFUSES(backward, layer_norm_backward, "dx_addend is given, but dx is not", a.dx_addend = a.dx,
+            a.dx.data = NULL);
+}
+
+TEST(wrong_running_statistics_are_refused) {
+    REFUSES(forward, batch_norm, "running_mean is required in inference",
+            a.flags = NORMKIT_INFERENCE);
+    REFUSES(forward, batch_norm, "running_var is required in inference",
+            a.flags = NORMKIT_INFERENCE, a.running_mean = F32(memory.a, 6));
+    REFUSES(forward, batch_norm, "running_var has shape (5)", a.running_mean = F32(memory.a, 6),
+            a.running_var = F32(memory.b, 5));
+    REFUSES(forward, batch_norm, "momentum is inf", a.running_mean = F32(memory.a, 6),
+            a.momentum = INFINITY);
+    REFUSES(forward, batch_norm, "running_var needs more than one value",
+            a.x = a.y = F32(memory.x, 1, 6), a.running_var = F32(memory.a, 6));
+    REFUSES(forward, instance_norm, "running_var needs more than one value",
+            a.x = a.y = F32(memory.x, 2, 6, 1), a.running_var = F32(memory.a, 6));
+}
+
+TEST(overlaps_are_refused) {
+    REFUSES(forward, layer_norm, "y overlaps x without being the same view",
+            a.y = IMAGE(memory.x + 1));
+    REFUSES(forward, layer_norm, "y overlaps x", a.y = a.x, a.y.dtype = NORMKIT_BF16);
+    REFUSES(forward, layer_norm, "y overlaps weight", a.weight = F32(memory.y + 44, 4));
+    REFUSES(forward, layer_norm, "rstd overlaps mean", a.mean = a.rstd = F32(memory.a, 12));
+    REFUSES(forward, layer_norm, "y is an output, but its elements overlap", a.y.strides[0] = 0);
+    REFUSES(forward, layer_norm, "y is an output, but its elements overlap", a.y.strides[1] = 3);
+    REFUSES(backward, layer_norm_backward, "dweight overlaps weight",
+            a.weight = a.dweight = F32(memory.a, 4));
+}
+
+TEST(blocks_of_columns_may_interleave) {
+    normkit_forward_args a = forward_args();
+    a.x = a.y =
+        normkit_make_tensor(NORMKIT_F32, memory.x, 2, (int64_t[]){12, 2}, (int64_t[]){4, 1});
+    a.y.data = memory.x + 1;
+    check_refused(__LINE__, normkit_rms_norm(NULL, &a), "y overlaps x");
+    a.y.data = memory.x + 2;
+    CHECK(normkit_rms_norm(NULL, &a) == NORMKIT_OK);
+    CHECK(memory.x[1] == 2 && fabs(memory.x[3] - 2 / sqrt(2.5)) < 1e-5);
+}
+
+TEST(structs_from_older_and_newer_headers) {
+    struct {
+        normkit_forward_args known;
+        int64_t unknown;
+    } newer = {forward_args(), 1};
+    newer.known.size = sizeof newer;
+    CHECK(normkit_layer_norm(NULL, &newer.known) == NORMKIT_UNSUPPORTED && nothing_written());
+    newer.unknown = 0;
+    CHECK(normkit_layer_norm(NULL, &newer.known) == NORMKIT_OK && !nothing_written());
+    const float expected = memory.y[5];
+
+    normkit_forward_args older = forward_args();
+    older.size = offsetof(normkit_forward_args, weight);
+    older.weight = F32(memory.a, 1000); // past the end, so never read
+    CHECK(normkit_layer_norm(NULL, &older) == NORMKIT_OK && memory.y[5] == expected);
+
+    REFUSES(forward, layer_norm, "args->size is 0", a.size = 0);
+    check_refused(__LINE__, normkit_layer_norm(NULL, NULL), "args is NULL");
+    check_refused(__LINE__, normkit_layer_norm(&(normkit_context){0}, &older),
+                  "context->size is 0");
+    const normkit_context no_threads = normkit_make_context(normkit_pool_run, NULL, 0);
+    check_refused(__LINE__, normkit_layer_norm(&no_threads, &older), "context->threads is 0");
+}
+
+TEST(a_short_workspace_is_refused) {
+    enum { WIDTH = 16384 };
+    float *data = allocate(WIDTH, sizeof(float));
+    data[0] = 1;
+    normkit_forward_args a = normkit_make_forward_args(0);
+    a.x = a.y = F32(data, WIDTH);
+    size_t needed = 0;
+    normkit_context context = {.size = sizeof context, .workspace_query = &needed};
+    CHECK(normkit_layer_norm(&context, &a) == NORMKIT_OK && needed > 0);
+    context =
+        (normkit_context){.size = sizeof context, .workspace = data, .workspace_size = needed - 1};
+    CHECK(normkit_layer_norm(&context, &a) == NORMKIT_INVALID_ARGUMENT);
+    CHECK(strstr(normkit_last_error(), "workspace_size") && data[0] == 1);
+    free(data);
+}
+
+// Queries touch no data, so the tensors need not exist.
+static void check_scratch(int norm, int64_t groups, normkit_tensor x, uint32_t axes,
+                          int64_t threads) {
+    static normkit_status (*const calls[])(const normkit_context *,
+                                           const normkit_backward_args *) = {
+        normkit_layer_norm_backward, normkit_group_norm_backward, normkit_instance_norm_backward,
+        normkit_batch_norm_backward};
+    const int64_t width = x.shape[__builtin_ctz(axes)];
+    const int64_t bytes = x.shape[0] * x.shape[1] * x.shape[2] * format_of(x.dtype).bytes;
+    normkit_backward_args a = {
+        .size = sizeof a, .axes = axes, .groups = groups, .x = x, .dy = x, .dx = x, .dx_addend = x};
+    // NOLINTBEGIN(performance-no-int-to-ptr)
+    a.dweight = F32((void *)(UINT64_C(1) << 60), width);
+    if (random_below(2))
+        a.dy = normkit_make_tensor((normkit_dtype)(1 + random_below(4)),
+                                   (void *)(UINT64_C(1) << 61), 3, x.shape, NULL);
+    // NOLINTEND(performance-no-int-to-ptr)
+    size_t needed = 0;
+    normkit_context context = normkit_make_context(normkit_pool_run, NULL, threads);
+    context.workspace_query = &needed;
+    CHECK_THAT(calls[norm](&context, &a) == NORMKIT_OK, "%s", normkit_last_error());
+    const int64_t limit = threads * ((4 << 20) + (groups ? 320 * width / groups : 0)) + bytes / 4;
+    CHECK_THAT((int64_t)needed <= limit,
+               "norm %d of (%ld, %ld, %ld), axes 0x%x, needs %zu bytes for %ld threads", norm,
+               (long)x.shape[0], (long)x.shape[1], (long)x.shape[2], axes, needed, (long)threads);
+}
+
+TEST(scratch_memory_stays_within_the_stated_bound) {
+    for (int i = 0; i < 200000; i++) {
+        int64_t shape[3], strides[3], stride = 1 + random_below(2);
+        const int fastest = (int)random_below(3), norm = (int)random_below(4);
+        for (int place = 0; place < 3; place++) {
+            const int axis = (fastest + 3 - place) % 3;
+            shape[axis] = 1 + random_below(INT64_C(1) << random_below(place == 0 ? 23 : 14));
+            strides[axis] = stride;
+            stride *= shape[axis];
+        }
+        check_scratch(
+            norm, norm == 1 ? random_below(2) ? 1 : shape[1] : 0,
+            normkit_make_tensor((normkit_dtype)(1 + random_below(4)), memory.x, 3, shape, strides),
+            NORMKIT_AXIS(norm == 0 ? 1 + random_below(2) : 1),
+            1 + random_below(1 << random_below(7)));
+    }
+}

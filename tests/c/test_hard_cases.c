@@ -1,0 +1,161 @@
+// Small inputs that other libraries get wrong, with values worked out by hand.
+#include <stdlib.h>
+
+#include "verify.h"
+
+// Values that repeat to fill an array.
+struct pattern {
+    int count;
+    const double *values;
+};
+
+#define REPEAT(...)                                                                                \
+    ((struct pattern){COUNT(((double[]){__VA_ARGS__})), (const double[]){__VA_ARGS__}})
+
+struct example {
+    struct pattern x, dy, weight, bias, results[RESULTS];
+};
+
+static void fill(double *array, int64_t count, struct pattern pattern, double otherwise) {
+    for (int64_t i = 0; i < count; i++)
+        array[i] = pattern.count ? pattern.values[i % pattern.count] : otherwise;
+}
+
+static void check_example(struct problem problem, struct example example) {
+    problem = complete(problem);
+    struct inputs in = make_inputs(&problem);
+    fill(in.x, in.elements, example.x, 0);
+    fill(in.dy, in.elements, example.dy, 1);
+    fill(in.weight, in.parameters, example.weight, 1);
+    fill(in.bias, in.parameters, example.bias, 0);
+    for (int64_t i = 0; i < in.elements; i++)
+        in.x[i] = round_to(problem.type, in.x[i]);
+    struct solution solution = verify_inputs(&problem, &in);
+    for (enum result result = 0; result < RESULTS; result++) {
+        const struct pattern expected = example.results[result];
+        for (int64_t i = 0; expected.count && i < result_count(&in, result); i++) {
+            const double actual = solution.results[result][i],
+                         exact = expected.values[i % expected.count];
+            CHECK_THAT(fabs(actual - exact) <= 1e-5 * fabs(exact), "%s: result %d has %g, not %g",
+                       describe(&problem), result, actual, exact);
+        }
+    }
+    free_solution(&solution);
+    free_inputs(&in);
+}
+
+TEST(a_large_mean_costs_no_digits) {
+    check_example((struct problem){LAYER, SHAPE(1, 4)},
+                  (struct example){REPEAT(50000, 50002, 50004, 50006),
+                                   .results[Y] = REPEAT(-1.34164, -0.447213, 0.447213, 1.34164)});
+    for (enum norm_kind norm = GROUP; norm <= BATCH; norm++)
+        for (enum layout layout = PACKED; layout < LAYOUTS; layout++)
+            check_example(
+                (struct problem){norm, SHAPE(1, 4, 2, 2), .groups = norm == GROUP ? 2 : 0,
+                                 .layout = layout},
+                (struct example){REPEAT(5000, 5001, 5002, 5003),
+                                 .results[Y] = REPEAT(-1.341635, -0.447212, 0.447212, 1.341635)});
+}
+
+TEST(a_large_constant_gives_zero) {
+    for (enum norm_kind norm = GROUP; norm <= BATCH; norm++)
+        for (enum layout layout = PACKED; layout < LAYOUTS; layout++)
+            check_example((struct problem){norm, SHAPE(2, 4, 10, 10),
+                                           .groups = norm == GROUP ? 2 : 0, .layout = layout},
+                          (struct example){REPEAT(12345678), .results[Y] = REPEAT(0)});
+}
+
+TEST(one_value_gives_the_bias_and_no_weight_gradient) {
+    for (enum norm_kind norm = LAYER; norm <= BATCH; norm += norm == LAYER ? 2 : 1)
+        check_example((struct problem){norm, SHAPE(1, 1), .groups = norm == GROUP},
+                      (struct example){
+                          REPEAT(777777), .weight = REPEAT(2), .bias = REPEAT(0.5),
+                          .results = {[Y] = REPEAT(0.5), [DX] = REPEAT(0), [DWEIGHT] = REPEAT(0)}});
+}
+
+TEST(squares_that_overflow) {
+    for (enum norm_kind norm = LAYER; norm <= BATCH; norm++)
+        check_example((struct problem){norm, SHAPE(1, 1, 4), .groups = norm == GROUP},
+                      (struct example){REPEAT(1e20, -1e20), .results[Y] = REPEAT(1, -1)});
+}
+
+TEST(bf16_sums_are_not_kept_in_bf16) {
+    for (enum norm_kind norm = LAYER; norm <= RMS; norm++)
+        check_example(
+            (struct problem){norm, SHAPE(4096, 64), .type = NORMKIT_BF16},
+            (struct example){REPEAT(1, -1),
+                             .results = {[DWEIGHT] = REPEAT(4096, -4096), [DBIAS] = REPEAT(4096)}});
+    for (enum norm_kind norm = INSTANCE; norm <= BATCH; norm++)
+        check_example((struct problem){norm, SHAPE(1, 1, 2), .type = NORMKIT_BF16,
+                                       .options = NO_WEIGHT | NO_BIAS},
+                      (struct example){REPEAT(100, 100.5), .results[Y] = REPEAT(-1, 1)});
+}
+
+TEST(dy_in_another_layout_than_x) {
+    check_example((struct problem){INSTANCE, SHAPE(1, 2, 2, 2), .dy_layout = CHANNELS_LAST},
+                  (struct example){REPEAT(0, 1, 2, 3), REPEAT(0, 1, 0, 0, 0, 0, 0, 0),
+                                   .results[DX] = REPEAT(-0.357769, 0.626097, -0.178885, -0.0894429,
+                                                         0, 0, 0, 0)});
+}
+
+TEST(a_zero_weight_keeps_its_gradient) {
+    check_example(
+        (struct problem){RMS, SHAPE(1, 2), .eps = ZERO_EPS, .options = NO_BIAS},
+        (struct example){
+            REPEAT(3, 4), .weight = REPEAT(0, 1),
+            .results = {
+                [DX] = REPEAT(-0.135765, 0.101823), [DWEIGHT] = REPEAT(0.848528, 1.131371)}});
+}
+
+TEST(empty_input_gives_zero_gradients_and_keeps_running_statistics) {
+    const struct example zeros = {.results = {[DWEIGHT] = REPEAT(0), [DBIAS] = REPEAT(0)}};
+    check_example((struct problem){LAYER, SHAPE(0, 4)}, zeros);
+    check_example((struct problem){GROUP, SHAPE(2, 4, 0, 5), .groups = 2}, zeros);
+    check_example((struct problem){INSTANCE, SHAPE(0, 4, 5, 5), .options = RUNNING}, zeros);
+    check_example((struct problem){BATCH, SHAPE(0, 4, 5, 5), .options = RUNNING}, zeros);
+}
+
+TEST(zero_variance_without_eps_gives_nan) {
+    for (enum norm_kind norm = LAYER; norm <= BATCH; norm++) {
+        const struct problem p = complete(
+            (struct problem){norm, SHAPE(2, 3, 40), .groups = norm == GROUP, .eps = ZERO_EPS});
+        struct inputs in = make_inputs(&p);
+        fill(in.x, in.elements, REPEAT(norm == RMS ? 0 : 3), 0);
+        struct solution solution = solve(&p, &in, (struct setting){0});
+        for (int64_t i = 0; i < in.elements; i++)
+            CHECK(isnan(solution.results[Y][i]));
+        free_solution(&solution);
+        free_inputs(&in);
+    }
+}
+
+TEST(gradients_that_overflow_before_rstd_brings_them_back) {
+    for (enum norm_kind norm = LAYER; norm <= BATCH; norm++) {
+        const struct problem problem = {norm, SHAPE(1, 1, 4), .groups = norm == GROUP,
+                                        .options = NO_DWEIGHT | HUGE_DY};
+        const struct pattern x = REPEAT(0x1p40, 0x1p40, -0x1p40, -0x1p40);
+        check_example(problem,
+                      (struct example){x, REPEAT(0x1p70, 0, 0x1p70, 0), REPEAT(0x1p70),
+                                       .results[DX] = norm == RMS ? REPEAT(0x1p100, 0, 0x1p100, 0)
+                                                                  : REPEAT(0x1p99, -0x1p99)});
+    }
+}
+
+TEST(inference_with_extreme_running_statistics) {
+    float data[] = {1e12F, 3e38F}, mean[] = {0, -3e38F}, variance[] = {1e-36F, 100};
+    normkit_forward_args args = normkit_make_forward_args(0);
+    args.flags = NORMKIT_INFERENCE;
+    args.x = args.y = NORMKIT_TENSOR(NORMKIT_F32, data, 1, 2);
+    args.running_mean = NORMKIT_TENSOR(NORMKIT_F32, mean, 2);
+    args.running_var = NORMKIT_TENSOR(NORMKIT_F32, variance, 2);
+    CHECK(normkit_batch_norm(NULL, &args) == NORMKIT_OK);
+    CHECK(fabs(data[0] / 1e30 - 1) < 1e-6 && fabs(data[1] / 6e37 - 1) < 1e-6);
+}
+
+TEST(awkward_widths_and_many_rows) {
+    static const int64_t widths[] = {3, 33, 267, 3584, 12289, 16383, 16384, 16385, 70001};
+    for (int i = 0; i < COUNT(widths); i++)
+        verify((struct problem){i % 2 ? RMS : LAYER, SHAPE(3, widths[i]), .layout = PADDED});
+    check_example((struct problem){LAYER, SHAPE(65536, 2)},
+                  (struct example){REPEAT(1, 3), .results[Y] = REPEAT(-0.999995, 0.999995)});
+}

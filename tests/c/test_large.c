@@ -1,0 +1,75 @@
+// Sizes and offsets past 32 bits, and sums long enough to expose a growing error.
+#include <stdlib.h>
+#include <sys/mman.h>
+
+#include "verify.h"
+
+static void *reserve(int64_t bytes) {
+    void *memory = mmap(NULL, (size_t)bytes, PROT_READ | PROT_WRITE,
+                        MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+    if (memory == MAP_FAILED)
+        abort();
+    return memory;
+}
+
+TEST(rows_that_lie_two_to_the_31_elements_apart) {
+    const int64_t apart = INT64_C(1) << 31, bytes = (apart + 2) * (int64_t)sizeof(float);
+    float *data = reserve(bytes);
+    data[0] = data[apart] = 1;
+    data[1] = data[apart + 1] = 3;
+    normkit_forward_args args = normkit_make_forward_args(0);
+    args.x = args.y =
+        normkit_make_tensor(NORMKIT_F32, data, 2, (int64_t[]){2, 2}, (int64_t[]){apart, 1});
+    CHECK(normkit_layer_norm(NULL, &args) == NORMKIT_OK);
+    CHECK(data[0] == -1 && data[1] == 1 && data[apart] == -1 && data[apart + 1] == 1);
+    munmap(data, (size_t)bytes);
+}
+
+// Every norm of alternating 1 and -1 is itself, so one 4 GiB buffer serves all the calls.
+TEST(large_tensor_past_two_to_the_31_elements) {
+    enum { WIDTH = 256, ONE = 0x3f80, MINUS_ONE = 0xbf80, THREE = 0x4040 };
+    const int64_t rows = (1 << 23) + 2, count = rows * WIDTH;
+    uint16_t *data = reserve(count * 2);
+    for (int64_t i = 0; i < count; i++)
+        data[i] = (i + i / WIDTH) % 2 ? THREE : ONE;
+    normkit_pool *pool = normkit_pool_create(0);
+    const normkit_context context = normkit_make_pool_context(pool);
+
+    for (int round = 0; round < 3; round++) {
+        normkit_forward_args args = normkit_make_forward_args(0);
+        args.x = args.y = round == 1 ? NORMKIT_TENSOR(NORMKIT_BF16, data, count)
+                                     : NORMKIT_TENSOR(NORMKIT_BF16, data, rows, WIDTH);
+        CHECK((round == 2 ? normkit_batch_norm : normkit_layer_norm)(&context, &args) ==
+              NORMKIT_OK);
+        int64_t wrong = 0;
+        for (int64_t i = 0; i < count; i++) {
+            const bool high = (i + i / WIDTH) % 2;
+            wrong += data[i] != (high ? ONE : MINUS_ONE);
+            data[i] = round == 2 ? data[i] : high ? THREE : ONE;
+        }
+        CHECK_THAT(wrong == 0, "round %d has wrong elements", round);
+    }
+
+    // With dy = x, each row adds 1 to dweight.
+    float dweight[WIDTH];
+    normkit_backward_args args = normkit_make_backward_args(0);
+    args.x = args.dy = args.dx = NORMKIT_TENSOR(NORMKIT_BF16, data, rows, WIDTH);
+    args.dweight = NORMKIT_TENSOR(NORMKIT_F32, dweight, WIDTH);
+    CHECK(normkit_layer_norm_backward(&context, &args) == NORMKIT_OK);
+    CHECK(dweight[0] == (float)rows && dweight[WIDTH - 1] == (float)rows);
+    CHECK((data[0] & 0x7fff) == 0 && (data[count - 1] & 0x7fff) == 0);
+    normkit_pool_destroy(pool);
+    munmap(data, (size_t)count * 2);
+}
+
+TEST(large_batch_of_off_centre_channels) {
+    const struct problem problem =
+        complete((struct problem){BATCH, SHAPE(1 << 21, 4), .options = RUNNING});
+    struct inputs in = make_inputs(&problem);
+    for (int64_t i = 0; i < in.elements; i++)
+        in.x[i] = (float)(in.x[i] + 10);
+    struct solution solution = verify_inputs(&problem, &in);
+    print_worst_errors();
+    free_solution(&solution);
+    free_inputs(&in);
+}
