@@ -1,0 +1,71 @@
+# make run     builds the library and runs the C example; needs no network or Python
+# make test    runs the C and Python tests
+# make gpt2    runs a real model with and without normkit
+# make bench   times normkit beside PyTorch and oneDNN; ARGS=--help lists the options
+# make lint    checks format, lints and types
+#
+# PYTHON= names an interpreter that already has the packages of requirements.txt.
+# ONEDNN= names the prefix of oneDNN 3; by default micromamba, if present, fetches it.
+
+BUILD ?= build
+JOBS ?= $(shell getconf _NPROCESSORS_ONLN)
+VENV ?= .venv
+ONEDNN ?= $(abspath $(BUILD))/onednn
+ifndef PYTHON
+PYTHON := $(VENV)/bin/python
+ENVIRONMENT := $(VENV)/requirements.txt
+endif
+
+configure = cmake -S . -B $(BUILD)/c --log-level=WARNING $(CMAKE_ARGS)
+compile = cmake --build $(BUILD)/c --parallel $(JOBS)
+C_FILES = $(shell find include src python tests bench examples -name '*.[ch]' -o -name '*.cpp')
+
+.PHONY: run test test-c test-python package gpt2 bench lint clean
+.NOTPARALLEL:
+MAKEFLAGS += --no-print-directory
+
+run:
+	$(configure)
+	$(compile) --target layer_norm_example normkit_shared
+	$(BUILD)/c/examples/layer_norm_example
+
+test: test-c test-python
+
+test-c:
+	$(configure) -DNORMKIT_TESTS=ON
+	$(compile)
+	ctest --test-dir $(BUILD)/c --output-on-failure
+
+test-python: package
+	$(PYTHON) -m pytest -q
+
+$(VENV)/requirements.txt: requirements.txt
+	python3 -m venv $(VENV)
+	$(VENV)/bin/python -m pip install --quiet -r requirements.txt
+	cp requirements.txt $@
+
+package: $(ENVIRONMENT)
+	CMAKE_BUILD_PARALLEL_LEVEL=$(JOBS) SKBUILD_BUILD_DIR=$(BUILD)/wheel CMAKE_ARGS="$(CMAKE_ARGS)" \
+	    $(PYTHON) -m pip install --quiet --no-build-isolation --no-deps .
+
+gpt2: package
+	$(PYTHON) examples/gpt2.py
+
+# conda-forge's oneDNN needs the C++ library that comes with it, hence the library path.
+bench: package
+	-test -d $(ONEDNN) || ! command -v micromamba >/dev/null || \
+	    micromamba create --quiet --yes --prefix $(ONEDNN) --channel conda-forge 'onednn>=3.13'
+	$(configure) -DNORMKIT_BENCH=ON -DONEDNN=$(ONEDNN)
+	$(compile) --target normkit_bench
+	LD_LIBRARY_PATH=$(ONEDNN)/lib$${LD_LIBRARY_PATH:+:$$LD_LIBRARY_PATH} \
+	    $(PYTHON) -m bench $(BUILD)/c/bench/libnormkit_bench.so $(ARGS)
+
+lint: $(ENVIRONMENT)
+	clang-format --dry-run --Werror $(C_FILES)
+	PYTHON=$(PYTHON) ONEDNN=$(ONEDNN) JOBS=$(JOBS) .ci/clang-tidy
+	$(PYTHON) -m ruff format --check
+	$(PYTHON) -m ruff check
+	$(PYTHON) -m mypy
+
+clean:
+	rm -rf $(BUILD)
