@@ -71,11 +71,9 @@ typedef struct normkit_tensor {
     const void *extension;             // NULL
 } normkit_tensor;
 
-// A view with the given strides, or a row-major one if `strides` is NULL.
-#if __GNUC__ >= 11
-__attribute__((access(none, 2))) // or gcc would warn that a new output is read uninitialized
-#endif
-static inline normkit_tensor
+// A view with the given strides, or a row-major one if `strides` is NULL. Always inlined, or gcc
+// would warn that a new output is read uninitialized.
+__attribute__((always_inline)) static inline normkit_tensor
 normkit_make_tensor(normkit_dtype dtype, const void *data, int rank, const int64_t *shape,
                     const int64_t *strides) {
     normkit_tensor tensor = {data, dtype, rank, {0}, {0}, NULL};
@@ -91,8 +89,8 @@ normkit_make_tensor(normkit_dtype dtype, const void *data, int rank, const int64
 // NORMKIT_TENSOR(dtype, data, extents...) is a row-major view, in C and in C++.
 #ifdef __cplusplus
 extern "C++" template <typename... Extents>
-inline normkit_tensor normkit_make_row_major(normkit_dtype dtype, const void *data,
-                                             Extents... extents) {
+__attribute__((always_inline)) inline normkit_tensor
+normkit_make_row_major(normkit_dtype dtype, const void *data, Extents... extents) {
     const int64_t shape[] = {static_cast<int64_t>(extents)...};
     return normkit_make_tensor(dtype, data, sizeof...(extents), shape, nullptr);
 }

@@ -4,6 +4,7 @@
 
 #include <float.h>
 #include <stdatomic.h>
+#include <string.h>
 
 #include "norms.h"
 #include "torch_call.h"

@@ -26,7 +26,7 @@ TEST(rows_that_lie_two_to_the_31_elements_apart) {
 }
 
 // Every norm of alternating 1 and -1 is itself, so one 4 GiB buffer serves all the calls.
-TEST(large_tensor_past_two_to_the_31_elements) {
+TEST(slow_tensor_past_two_to_the_31_elements) {
     enum { WIDTH = 256, ONE = 0x3f80, MINUS_ONE = 0xbf80, THREE = 0x4040 };
     const int64_t rows = (1 << 23) + 2, count = rows * WIDTH;
     uint16_t *data = reserve(count * 2);
@@ -62,7 +62,7 @@ TEST(large_tensor_past_two_to_the_31_elements) {
     munmap(data, (size_t)count * 2);
 }
 
-TEST(large_batch_of_off_centre_channels) {
+TEST(slow_batch_of_off_centre_channels) {
     const struct problem problem =
         complete((struct problem){BATCH, SHAPE(1 << 21, 4), .options = RUNNING});
     struct inputs in = make_inputs(&problem);
