@@ -16,7 +16,7 @@ struct apply_job {
     real *dweight, *dbias;
 };
 
-enum { MANY_ROWS = 0 };
+enum { MANY_ROWS = 0, CACHE_LINE = 64 };
 
 INLINE bool sums_columns(struct apply_job job) {
     return job.backward && job.v.walk == ROWS && job.v.by_position;
@@ -104,6 +104,17 @@ INLINE void apply_strip(struct apply_job job, struct lanes upper, struct lanes l
         vec_store(REAL_TYPE, job.dbias + column, sums.dbias, n);
 }
 
+// Writes columns [column, stop) through the cache.
+INLINE void apply_edge(struct apply_job job, struct lanes upper, struct lanes lower, int64_t first,
+                       int64_t end, int64_t column, int64_t stop) {
+    const bool has_vectors = job.stream && VEC_LANES * dtype_size(job.v.type) < CACHE_LINE;
+    job.stream = false;
+    for (; has_vectors && column + VEC_LANES <= stop; column += VEC_LANES)
+        apply_strip(job, upper, lower, first, end, column, VEC_LANES);
+    if (column < stop)
+        apply_strip(job, upper, lower, first, end, column, (int)(stop - column) & (VEC_LANES - 1));
+}
+
 INLINE void apply_group(struct apply_job job, int64_t first, int64_t end) {
     const int64_t columns = job.tile->columns;
     struct lanes upper = {0}, lower = {0};
@@ -112,19 +123,17 @@ INLINE void apply_group(struct apply_job job, int64_t first, int64_t end) {
     if (job.group == 2)
         lower = fetch_factors(job, DOWN, first + 1, VEC_LANES, lower);
 
-    int64_t column = 0;
-    if (job.stream) { // streaming stores must be aligned
-        const uintptr_t gap =
-            -(uintptr_t)address(job.v, job.tile->out, first, 0) % SIMD_REGISTER_BYTES;
+    int64_t column = 0, whole = columns & -VEC_LANES;
+    if (job.stream) { // only whole cache lines, since one that is written both ways is very slow
+        const int64_t line = CACHE_LINE / dtype_size(job.v.type);
+        const uintptr_t gap = -(uintptr_t)address(job.v, job.tile->out, first, 0) % CACHE_LINE;
         column = least((int64_t)gap / dtype_size(job.v.type), columns);
-        if (column > 0)
-            apply_strip(job, upper, lower, first, end, 0, (int)(column & (VEC_LANES - 1)));
+        whole = column + ((columns - column) & -line);
+        apply_edge(job, upper, lower, first, end, 0, column);
     }
-    for (const int64_t last = columns - VEC_LANES; column <= last; column += VEC_LANES)
+    for (; column < whole; column += VEC_LANES)
         apply_strip(job, upper, lower, first, end, column, VEC_LANES);
-    if (column < columns)
-        apply_strip(job, upper, lower, first, end, column,
-                    (int)((columns - column) & (VEC_LANES - 1)));
+    apply_edge(job, upper, lower, first, end, column, columns);
 }
 
 // Returns the first row that is left, if the groups do not divide them.
@@ -145,14 +154,16 @@ INLINE void apply_rows(struct apply_job job, bool stream, int64_t first, int64_t
     job.stream = stream;
 
     // A group repays what is loaded per column, and must be small enough that memory is still
-    // written nearly in order. Short rows go in groups to keep the loop over them tight.
-    const bool one_alignment = !stream || tile.out.stride % SIMD_REGISTER_BYTES == 0;
-    const bool is_short = !stream && tile.columns <= 96;
+    // written nearly in order. Short rows go in groups to keep the loop over them tight, and
+    // pairs share the loads and stores of dweight. Both pay only with 32 wide registers, and two
+    // streams a power of two apart are several times slower than one.
+    const bool one_alignment = !stream || tile.out.stride % CACHE_LINE == 0;
+    const bool is_short = !stream && SIMD_REGISTER_BYTES == 64 && tile.columns <= 96;
     if (job.v.rescaled || job.v.walk == COLUMNS || is_short) {
         apply_groups(job, MANY_ROWS, !one_alignment ? 1 : is_short ? 16 : 4, first, end);
         return;
     }
-    if (sums_columns(job) && one_alignment)
+    if (sums_columns(job) && SIMD_REGISTER_BYTES == 64 && !stream)
         first = apply_groups(job, 2, 2, first, end);
     apply_groups(job, 1, 1, first, end);
 }

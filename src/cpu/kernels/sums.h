@@ -160,15 +160,13 @@ INLINE struct sums sum_row_lanes(struct sum_job job, int64_t row, int lane,
     return sums;
 }
 
-INLINE reg add_neighbours(reg a, reg b) { return reg_add(reg_evens(a, b), reg_odds(a, b)); }
-
 // Halves `count` registers down to one by adding neighbouring lanes.
 INLINE reg fold_registers(reg *regs, int count) {
 #pragma GCC unroll 4
     for (; count > 1; count /= 2)
 #pragma GCC unroll 8
         for (int i = 0; i < count / 2; i++)
-            regs[i] = add_neighbours(regs[2 * i], regs[2 * i + 1]);
+            regs[i] = reg_add_neighbours(regs[2 * i], regs[2 * i + 1]);
     return regs[0];
 }
 
@@ -176,6 +174,7 @@ INLINE reg fold_registers(reg *regs, int count) {
 INLINE void sum_row(struct sum_job job, int64_t row, enum row_length length, reg *folded,
                     int spacing) {
     reg regs[SUMS][ROW_REGS];
+#pragma GCC unroll 2
     for (int i = 0; i < ROW_REGS; i += 2) {
         const struct sums sums = sum_row_lanes(job, row, i * REG_LANES, length);
         for (int term = 0; term < term_count(job); term++) {
@@ -199,12 +198,12 @@ INLINE reg add_few_lanes(reg *regs, int count) {
                 few[i] = regs[i < count ? i : 0];
             reg all = fold_registers(few, width);
             for (int done = width; done < REG_LANES; done *= 2)
-                all = add_neighbours(all, all);
+                all = reg_add_neighbours(all, all);
             return all;
         }
     reg all = regs[0];
     for (int done = 1; done < REG_LANES; done *= 2)
-        all = add_neighbours(all, all);
+        all = reg_add_neighbours(all, all);
     return all;
 }
 

@@ -37,6 +37,11 @@ INLINE reg reg_odds(reg a, reg b) {
     return (reg)order_quarters((__m256i)OP(shuffle)(a, b, ODD_LANES));
 }
 
+INLINE reg reg_add_neighbours(reg a, reg b) {
+    return (reg)order_quarters(
+        (__m256i)reg_add(OP(shuffle)(a, b, EVEN_LANES), OP(shuffle)(a, b, ODD_LANES)));
+}
+
 // Selects the 32-bit words that lie wholly within the first `bytes`.
 INLINE __m256i first_words(int bytes) {
     return _mm256_cmpgt_epi32(_mm256_set1_epi32(bytes),
@@ -121,16 +126,32 @@ INLINE void vec_store_all(normkit_dtype type, void *to, vec a, bool stream) {
     }
 }
 
-INLINE void vec_store_first(normkit_dtype type, void *to, vec a, int n) {
-    char *bytes = to;
-    const int size = n * (int)dtype_size(type);
-    const __m256i bits = type == REAL_TYPE ? (__m256i)a.lo : narrow_to_halves(type, a);
-    _mm256_maskstore_epi32(to, first_words(size), bits);
-    if (type == REAL_TYPE) {
-        _mm256_maskstore_epi32((void *)(bytes + 32), first_words(size - 32), (__m256i)a.hi);
-    } else if (n % 2 != 0) {
-        const uint16_t last = (uint16_t)_mm256_cvtsi256_si32(
-            _mm256_permutevar8x32_epi32(bits, _mm256_set1_epi32(n / 2)));
-        memcpy(bytes + size - 2, &last, 2);
+// Stores an even size under 32. In pieces, because masked stores are microcoded on AMD.
+INLINE void store_first_bytes(char *to, __m256i bits, int size) {
+    __m128i half = _mm256_castsi256_si128(bits);
+    if (size & 16) {
+        _mm_storeu_si128((void *)to, half);
+        half = _mm256_extracti128_si256(bits, 1);
     }
+    if (size & 8) {
+        _mm_storel_epi64((void *)(to + (size & 16)), half);
+        half = _mm_unpackhi_epi64(half, half);
+    }
+    uint64_t rest = (uint64_t)_mm_cvtsi128_si64(half);
+    if (size & 4) {
+        memcpy(to + (size & 24), &rest, 4);
+        rest >>= 32;
+    }
+    if (size & 2)
+        memcpy(to + (size & 28), &rest, 2);
+}
+
+INLINE void vec_store_first(normkit_dtype type, void *to, vec a, int n) {
+    const int size = n * (int)dtype_size(type);
+    __m256i bits = type == REAL_TYPE ? (__m256i)a.lo : narrow_to_halves(type, a);
+    if (type == REAL_TYPE && size & 32) {
+        store_bits(to, bits, false);
+        bits = (__m256i)a.hi;
+    }
+    store_first_bytes((char *)to + (size & 32), bits, size & 31);
 }

@@ -28,6 +28,7 @@ INLINE reg reg_mul(reg a, reg b) { return OP(mul)(a, b); }
 INLINE reg reg_fma(reg a, reg b, reg c) { return OP(fmadd)(a, b, c); }
 INLINE reg reg_evens(reg a, reg b) { return OP(permutex2var)(a, EVEN_LANES, b); }
 INLINE reg reg_odds(reg a, reg b) { return OP(permutex2var)(a, ODD_LANES, b); }
+INLINE reg reg_add_neighbours(reg a, reg b) { return reg_add(reg_evens(a, b), reg_odds(a, b)); }
 INLINE void simd_fence(void) { _mm_sfence(); }
 
 INLINE uint32_t first_bits(int n) { return n <= 0 ? 0 : (UINT32_C(1) << n) - 1; }

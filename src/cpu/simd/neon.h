@@ -22,6 +22,7 @@ INLINE reg reg_mul(reg a, reg b) { return OP(vmulq)(a, b); }
 INLINE reg reg_fma(reg a, reg b, reg c) { return OP(vfmaq)(c, a, b); }
 INLINE reg reg_evens(reg a, reg b) { return OP(vuzp1q)(a, b); }
 INLINE reg reg_odds(reg a, reg b) { return OP(vuzp2q)(a, b); }
+INLINE reg reg_add_neighbours(reg a, reg b) { return OP(vpaddq)(a, b); }
 INLINE void simd_fence(void) {}
 
 INLINE reg reg_first(reg a, int n) {

@@ -30,6 +30,7 @@ INLINE void simd_fence(void) {}
 INLINE real lane_of(reg a, reg b, int i) { return i < REG_LANES ? a.at[i] : b.at[i - REG_LANES]; }
 INLINE reg reg_evens(reg a, reg b) { RETURN_LANES(lane_of(a, b, 2 * i)); }
 INLINE reg reg_odds(reg a, reg b) { RETURN_LANES(lane_of(a, b, 2 * i + 1)); }
+INLINE reg reg_add_neighbours(reg a, reg b) { return reg_add(reg_evens(a, b), reg_odds(a, b)); }
 
 INLINE reg load_lanes(normkit_dtype type, const char *from) {
     RETURN_LANES(element_load(type, from + i * dtype_size(type)));

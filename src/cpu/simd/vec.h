@@ -6,6 +6,7 @@
 //
 //     reg_splat, reg_add, reg_sub, reg_mul, reg_fma    exactly rounded, lane by lane
 //     reg_evens, reg_odds (a, b)        every other lane of a, then of b
+//     reg_add_neighbours (a, b)         the sum of those two
 //     reg_first (a, n)                  lanes from n on set to 0; n may be out of range
 //     vec_load_all, vec_store_all       convert from and to storage, rounding to nearest even
 //     vec_load_first, vec_store_first   touch only n < VEC_LANES elements; other lanes load as 0
