@@ -98,7 +98,7 @@ def compare_off_centre(library: ctypes.CDLL, pattern: str, rounds: int) -> None:
             "pixels": torch.randint_like(case.x, 256),
         }
         runs = {}
-        for name, case.x in inputs.items():  # noqa: B020
+        for name, case.x in inputs.items():
             runs[name] = contestants.normkit(case, library).run
         seconds = timing.race(runs, rounds)
         ratios = "".join(
@@ -135,9 +135,8 @@ def main() -> None:
     timing.keep_freed_memory()
     library = native.load(options.library)
     torch.set_num_threads(options.threads)
-    print(
-        f"normkit on {library.normkit_isa().decode()}, {options.threads} threads; PyTorch {torch.__version__}"
-    )
+    isa = library.normkit_isa().decode()
+    print(f"normkit on {isa}, {options.threads} threads; PyTorch {torch.__version__}")
     if hasattr(library, "bench_onednn"):
         print(f"oneDNN {library.bench_onednn_version().decode()}")
     else:

@@ -21,7 +21,7 @@ def set_num_threads(threads: int) -> None:
 
     Results do not depend on it. `normkit.torch` follows `torch.set_num_threads` instead.
     """
-    global pool, _threads  # noqa: PLW0603
+    global pool, _threads
     if operator.index(threads) < 1:
         raise ValueError(f"threads is {threads}, but must be at least 1")
     pool, _threads = _core.make_pool(threads)

@@ -11,11 +11,11 @@ static int field_count(const struct worker *worker, enum reduction reduction) {
 static void join_replicas(const struct worker *worker, enum reduction reduction,
                           const struct slice *slice, struct records records) {
     const int64_t lines = slice->lines.count;
-    double count = (double)slice->tile.rows;
+    int64_t count = slice->tile.rows;
     for (int64_t half = slice->tile.columns / 2; half >= lines; half /= 2, count *= 2) {
         const struct records upper = records_from(records, half);
         if (reduction == MOMENTS)
-            worker->job->kernels->merge_moments(records, count, upper, count, half);
+            worker->job->kernels->merge_moments(records, (double)count, upper, (double)count, half);
         for (int term = 0; reduction == PROJECTIONS && term < SUMS; term++)
             for (int64_t i = 0; i < half; i++)
                 field(records, term)[i] += field(upper, term)[i];

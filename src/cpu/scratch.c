@@ -64,7 +64,8 @@ int64_t normkit_place_scratch(struct job *job, char *memory) {
         place_worker(&worker, job, &arena);
         job->scratch_bytes = arena.used;
     }
-    struct arena arena = {memory, 0};
+    struct arena arena = {0};
+    arena.memory = memory;
     job->scratch = take(&arena, s->workers * job->scratch_bytes);
     job->progress = take(&arena, s->workers * (int64_t)sizeof(struct progress));
     if (s->has_totals && s->chunks > 1)

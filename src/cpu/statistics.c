@@ -122,7 +122,7 @@ static void load_band(const struct worker *worker) {
 
 static void add_to_running(struct worker *worker) {
     const struct plan *plan = worker->job->plan;
-    const double instances = (double)(plan->lines / plan->parameters);
+    const double instances = (double)plan->lines / (double)plan->parameters;
     const double divisor = (double)(plan->positions - plan->unbiased_variance);
     double *mean = field(worker->leaf_records, 0), *variance = field(worker->leaf_records, 1);
     for (int64_t i = 0; i < worker->band.count; i++) {

@@ -13,7 +13,9 @@ from ._instance_norm import instance_norm
 #: The C kernels read their arguments by position, so a changed schema must stop them.
 ARGUMENTS = {
     "native_layer_norm": "Tensor List[int] Tensor? Tensor? float",
-    "native_layer_norm_backward": "Tensor Tensor List[int] Tensor Tensor Tensor? Tensor? List[bool]",
+    "native_layer_norm_backward": (
+        "Tensor Tensor List[int] Tensor Tensor Tensor? Tensor? List[bool]"
+    ),
     "_fused_rms_norm": "Tensor List[int] Tensor? float?",
     "_fused_rms_norm_backward": "Tensor Tensor List[int] Tensor Tensor? List[bool]",
     "native_group_norm": "Tensor Tensor? Tensor? int int int int float",

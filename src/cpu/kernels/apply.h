@@ -125,10 +125,10 @@ INLINE void apply_group(struct apply_job job, int64_t first, int64_t end) {
 
     int64_t column = 0, whole = columns & -VEC_LANES;
     if (job.stream) { // only whole cache lines, since one that is written both ways is very slow
-        const int64_t line = CACHE_LINE / dtype_size(job.v.type);
+        const int64_t grain = most(CACHE_LINE / dtype_size(job.v.type), VEC_LANES);
         const uintptr_t gap = -(uintptr_t)address(job.v, job.tile->out, first, 0) % CACHE_LINE;
         column = least((int64_t)gap / dtype_size(job.v.type), columns);
-        whole = column + ((columns - column) & -line);
+        whole = column + ((columns - column) & -grain);
         apply_edge(job, upper, lower, first, end, 0, column);
     }
     for (; column < whole; column += VEC_LANES)
