@@ -91,7 +91,8 @@ static void take_normalized_shape(struct call *call, value argument, tensor x,
     shapes->statistics.sizes = shapes->statistic_sizes;
     shapes->parameters = (struct dims){count, dims.sizes + first};
     if (dims.rank <= NORMKIT_MAX_RANK) {
-        shapes->axes = (NORMKIT_AXIS(count) - 1) << first;
+        for (int64_t axis = first; axis < dims.rank; axis++)
+            shapes->axes |= NORMKIT_AXIS(axis);
     } else {
         call->flat_rank = 2;
         call->flat_shape[0] = product(dims.sizes, 0, first);
