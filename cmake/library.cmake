@@ -41,6 +41,17 @@ normkit_add_objects(normkit_core
     src/cpu/apply.c src/cpu/cpu.c src/cpu/gradients.c src/cpu/machine.c src/cpu/passes.c
     src/cpu/pool.c src/cpu/reduce.c src/cpu/schedule.c src/cpu/scratch.c src/cpu/staging.c
     src/cpu/statistics.c src/cpu/totals.c)
+set(cpu_objects ${objects})
+
+set(cuda_host_sources devices.c gpu.c schedule.c)
+list(TRANSFORM cuda_host_sources PREPEND ${PROJECT_SOURCE_DIR}/src/cuda/)
+set(cuda_types f32 f16 bf16 f64)
+set(cuda_storage float __half __nv_bfloat16 double)
+if(NORMKIT_CUDA)
+    include(${CMAKE_CURRENT_LIST_DIR}/cuda.cmake)
+else()
+    normkit_add_objects(normkit_no_cuda src/cuda/absent.c)
+endif()
 
 foreach(kind static shared)
     string(TOUPPER ${kind} upper_kind)
@@ -48,7 +59,9 @@ foreach(kind static shared)
     add_library(normkit::${kind} ALIAS normkit_${kind})
     set_target_properties(normkit_${kind} PROPERTIES OUTPUT_NAME normkit)
     target_include_directories(normkit_${kind} PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>)
-    target_link_libraries(normkit_${kind} PRIVATE Threads::Threads m)
+    target_link_libraries(normkit_${kind} PRIVATE Threads::Threads m ${cuda_runtime})
+    set_target_properties(normkit_${kind} PROPERTIES LINKER_LANGUAGE C)
 endforeach()
+target_link_options(normkit_shared PRIVATE $<$<PLATFORM_ID:Linux>:LINKER:--exclude-libs,ALL,--as-needed>)
 set_target_properties(normkit_shared PROPERTIES
     VERSION ${PROJECT_VERSION} SOVERSION ${PROJECT_VERSION_MAJOR})

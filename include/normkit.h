@@ -14,7 +14,7 @@
 //         puts(normkit_last_error());
 //
 // Calls are thread-safe and work after fork(). They never print or abort, and a refused call
-// writes nothing. Results have the same bits for any thread count, alignment and instruction set.
+// writes nothing. CPU results have the same bits for any thread count, alignment and instruction set.
 #ifndef NORMKIT_H
 #define NORMKIT_H
 
@@ -37,7 +37,8 @@ typedef enum normkit_status {
     NORMKIT_OK = 0,
     NORMKIT_INVALID_ARGUMENT = 1,
     NORMKIT_OUT_OF_MEMORY = 2,
-    NORMKIT_UNSUPPORTED = 3, // a field or flag that only a newer library knows
+    NORMKIT_UNSUPPORTED = 3, // a field or flag that only a newer library, or another build, knows
+    NORMKIT_DEVICE_ERROR = 4, // from CUDA; earlier kernels of the call may have been launched
 } normkit_status;
 
 // Which argument of this thread's last refused call was wrong, and why. The text lasts until the
@@ -112,9 +113,14 @@ typedef void (*normkit_task)(int64_t begin, int64_t end, void *arg);
 // when all have finished. `count` is at most the context's `threads`.
 typedef void (*normkit_parallel_for)(void *host, int64_t count, normkit_task task, void *arg);
 
+typedef enum normkit_backend {
+    NORMKIT_CPU = 0,
+    NORMKIT_CUDA = 1,
+} normkit_backend;
+
 // A NULL context runs on the calling thread and allocates any scratch memory that it needs.
 //
-// Scratch memory is at most 4 MiB a thread plus a quarter of x's size, and usually far less: a
+// On a CPU, scratch memory is at most 4 MiB a thread plus a quarter of x's size, and usually far less: a
 // forward LayerNorm of packed f32 rows takes a few KiB a thread. GroupNorm adds 320 bytes a thread
 // for each channel of a group. Calls use up to 64 KiB of stack.
 typedef struct normkit_context {
@@ -126,11 +132,30 @@ typedef struct normkit_context {
     size_t workspace_size;             //     allocates nothing. One call may use it at a time.
     size_t *workspace_query;           // if set, the call only checks its arguments and stores here
                                        //     the workspace_size that they need, which may be 0
+    int64_t backend; // a normkit_backend
+    void *stream; // CUDA: a cudaStream_t of the operands' GPU; NULL is its default stream
 } normkit_context;
 
 static inline normkit_context normkit_make_context(normkit_parallel_for parallel_for, void *host,
                                                    int64_t threads) {
-    normkit_context context = {sizeof(normkit_context), parallel_for, host, threads, NULL, 0, NULL};
+    normkit_context context = {sizeof(normkit_context), parallel_for, host, threads, NULL, 0, NULL, NORMKIT_CPU, NULL};
+    return context;
+}
+
+// With CUDA, the operands and the workspace lie on one GPU, or in managed memory. A call launches
+// its kernels there and returns. It never allocates or waits, so a graph can capture it, and it is
+// refused if it needs more workspace than it has. The workspace needs no clearing, and is in use
+// until the stream has passed the call.
+//
+// A forward LayerNorm of rows up to 8192 long needs no workspace. No call needs more than 40 MiB
+// plus a quarter of x's size, plus 192 bytes for each statistic or, in GroupNorm, each channel of
+// each sample.
+static inline normkit_context normkit_make_cuda_context(void *stream, void *workspace, size_t workspace_size) {
+    normkit_context context = normkit_make_context(NULL, NULL, 1);
+    context.workspace = workspace;
+    context.workspace_size = workspace_size;
+    context.backend = NORMKIT_CUDA;
+    context.stream = stream;
     return context;
 }
 
@@ -287,6 +312,10 @@ NORMKIT_API const char *normkit_version(void);
 // The instruction set in use: "avx512", "avx2", "neon" or "portable". It is the best that the CPU
 // has, capped by the environment variable NORMKIT_ISA if that holds one of these names.
 NORMKIT_API const char *normkit_isa(void);
+
+// NORMKIT_OK if this build has CUDA and the machine has a GPU. Otherwise normkit_last_error() says
+// what is missing.
+NORMKIT_API normkit_status normkit_check_cuda(void);
 
 #ifdef __cplusplus
 }

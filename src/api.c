@@ -3,6 +3,7 @@
 #include <string.h>
 
 #include "cpu/cpu.h"
+#include "cuda/gpu.h"
 #include "error.h"
 #include "plan.h"
 
@@ -32,6 +33,12 @@ static normkit_status run(const normkit_context *given, const struct plan *plan)
     else if (given)
         TRY(convert_struct("context", given, given->size, offsetof(normkit_context, workspace),
                            &context, sizeof context));
+    if (context.backend == NORMKIT_CUDA)
+        return normkit_gpu_run(&context, plan);
+    if (context.backend != NORMKIT_CPU)
+        return FAIL(NORMKIT_UNSUPPORTED,
+                    "context->backend is %" PRId64 ", which this version does not know",
+                    context.backend);
     if (!context.parallel_for)
         context.threads = 1;
     else if (context.threads < 1)

@@ -3,9 +3,16 @@
 
 #include <stdint.h>
 
-static inline int64_t least(int64_t a, int64_t b) { return a < b ? a : b; }
-static inline int64_t most(int64_t a, int64_t b) { return a > b ? a : b; }
-static inline int64_t clamp(int64_t a, int64_t low, int64_t high) {
+// For the helpers that GPU kernels use too.
+#ifdef __CUDACC__
+#define EVERYWHERE static inline __host__ __device__
+#else
+#define EVERYWHERE static inline
+#endif
+
+EVERYWHERE int64_t least(int64_t a, int64_t b) { return a < b ? a : b; }
+EVERYWHERE int64_t most(int64_t a, int64_t b) { return a > b ? a : b; }
+EVERYWHERE int64_t clamp(int64_t a, int64_t low, int64_t high) {
     return least(most(a, low), high);
 }
 
@@ -15,6 +22,7 @@ static inline int64_t round_up(int64_t a, int64_t b) { return (a + b - 1) / b * 
 static inline int64_t power_of_two_below(int64_t a) {
     return INT64_C(1) << (63 - __builtin_clzll((uint64_t)a));
 }
+static inline int64_t power_of_two_above(int64_t a) { return power_of_two_below(2 * a - 1); }
 
 // The indices [first, first + count).
 struct range {

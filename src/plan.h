@@ -13,6 +13,7 @@
 
 #include <stdbool.h>
 
+#include "integers.h"
 #include "normkit.h"
 
 static inline int64_t dtype_size(normkit_dtype type) {
@@ -28,7 +29,7 @@ struct axes {
     } at[NORMKIT_MAX_RANK];
 };
 
-static inline int64_t axes_offset(const struct axes *axes, int64_t index) {
+EVERYWHERE int64_t axes_offset(const struct axes *axes, int64_t index) {
     int64_t offset = 0;
     int axis = 0;
     for (; axis + 1 < axes->rank; axis++) {
@@ -84,6 +85,25 @@ struct plan {
     double totals_keep, totals_gain;
     bool unbiased_variance;
 };
+
+enum operand_index { X, DY, ADDEND, OUT, OPERANDS };
+
+EVERYWHERE const struct operand *operand_at(const struct plan *plan, enum operand_index index) {
+    return index == X     ? &plan->x
+           : index == DY  ? &plan->dy
+           : index == OUT ? &plan->out
+                          : &plan->addend;
+}
+
+EVERYWHERE bool has_totals(const struct plan *plan) {
+    return plan->totals[0].data || plan->totals[1].data;
+}
+
+// Whether statistics must be measured, as they are not given.
+static inline bool needs_moments(const struct plan *plan) {
+    return !plan->inference &&
+           !(plan->backward && plan->rstd.data && (plan->mean.data || !plan->centred));
+}
 
 enum norm { LAYER_NORM, RMS_NORM, GROUP_NORM, INSTANCE_NORM, BATCH_NORM };
 

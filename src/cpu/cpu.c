@@ -11,7 +11,7 @@
 #include "passes.h"
 
 // Enough that a small call, such as one token's, never reaches the allocator.
-enum { STACK_SCRATCH = 36 << 10, ALIGNMENT = 64 };
+enum { STACK_SCRATCH = 36 << 10 };
 
 static void fill(const struct kernels *f64_kernels, const struct vector *vector, int64_t count,
                  double value) {
@@ -30,7 +30,7 @@ static __attribute__((noinline)) void finish_empty(const struct kernels *f64_ker
 }
 
 static void run_in(const normkit_context *context, struct job *job, char *memory) {
-    normkit_place_scratch(job, memory + -(uintptr_t)memory % ALIGNMENT);
+    normkit_place_scratch(job, make_arena(memory));
     normkit_run_passes(context, job);
 }
 
@@ -50,7 +50,7 @@ normkit_status normkit_cpu_run(const normkit_context *context, const struct plan
     size_t bytes = 0;
     if (!empty) {
         normkit_schedule(plan, context->threads, machine->cache_bytes, &job.schedule);
-        bytes = (size_t)normkit_place_scratch(&job, NULL) + ALIGNMENT;
+        bytes = (size_t)normkit_place_scratch(&job, (struct arena){0}) + ARENA_ALIGNMENT;
     }
 
     if (context->workspace_query) {

@@ -204,7 +204,7 @@ void normkit_schedule(const struct plan *plan, int64_t threads, int64_t cache_by
                       struct schedule *s) {
     s->workers = clamp(plan->lines * plan->positions / ELEMENTS_PER_WORKER, 1, threads);
     s->pipelined = false;
-    s->has_totals = plan->totals[0].data || plan->totals[1].data ||
+    s->has_totals = has_totals(plan) ||
                     (plan->backward && plan->parameters_by_position && plan->walk == ROWS);
     cut_positions(plan, s);
     const bool transposed = choose_staging(plan, s);

@@ -12,15 +12,6 @@
 #include "integers.h"
 #include "plan.h"
 
-enum operand_index { X, DY, ADDEND, OUT, OPERANDS };
-
-static inline const struct operand *operand_at(const struct plan *plan, enum operand_index index) {
-    return index == X     ? &plan->x
-           : index == DY  ? &plan->dy
-           : index == OUT ? &plan->out
-                          : &plan->addend;
-}
-
 // RMSNorm as models use it has kernels of its own.
 static inline bool is_plain(const struct plan *plan) {
     return !plan->centred && plan->walk == ROWS && !plan->bias.data && !plan->totals[1].data;

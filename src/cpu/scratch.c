@@ -1,16 +1,5 @@
-// Divides a call's scratch memory. The same code measures it and places it.
+// Divides a call's scratch memory among its workers and their arrays.
 #include "worker.h"
-
-struct arena {
-    char *memory;
-    int64_t used;
-};
-
-static inline void *take(struct arena *arena, int64_t bytes) {
-    char *taken = arena->memory ? arena->memory + arena->used : NULL;
-    arena->used += round_up(bytes, 64);
-    return taken;
-}
 
 static inline struct records take_records(struct arena *arena, int fields, int64_t pitch) {
     return (struct records){take(arena, fields * pitch * (int64_t)sizeof(double)), pitch};
@@ -55,17 +44,15 @@ static inline void place_worker(struct worker *worker, const struct job *job, st
         worker->position_sums = take_records(arena, SUMS, s->leaf_positions + SPARE_LINES);
 }
 
-int64_t normkit_place_scratch(struct job *job, char *memory) {
+int64_t normkit_place_scratch(struct job *job, struct arena arena) {
     const struct plan *plan = job->plan;
     const struct schedule *s = &job->schedule;
-    if (!memory) {
+    if (!arena.memory) {
         struct worker worker;
-        struct arena arena = {NULL, 0};
-        place_worker(&worker, job, &arena);
-        job->scratch_bytes = arena.used;
+        struct arena own = {NULL, 0};
+        place_worker(&worker, job, &own);
+        job->scratch_bytes = own.used;
     }
-    struct arena arena = {0};
-    arena.memory = memory;
     job->scratch = take(&arena, s->workers * job->scratch_bytes);
     job->progress = take(&arena, s->workers * (int64_t)sizeof(struct progress));
     if (s->has_totals && s->chunks > 1)

@@ -4,6 +4,7 @@
 
 #include <stdatomic.h>
 
+#include "arena.h"
 #include "kernels/kernels.h"
 #include "schedule.h"
 
@@ -70,8 +71,8 @@ static inline bool converts(const struct job *job, const struct vector *paramete
 
 // ---- scratch.c ----
 
-// Places the job's arrays in `memory` and returns their size. With NULL it only measures.
-int64_t normkit_place_scratch(struct job *job, char *memory);
+// Places the job's arrays and returns their size.
+int64_t normkit_place_scratch(struct job *job, struct arena arena);
 void normkit_start_worker(struct worker *worker, const struct job *job, int64_t index);
 
 // ---- staging.c ----
@@ -110,11 +111,6 @@ void normkit_store_part(struct worker *worker, enum reduction reduction, int64_t
 void normkit_reduce_band(struct worker *worker, enum reduction reduction, bool stored);
 
 // ---- statistics.c ----
-
-static inline bool needs_moments(const struct plan *plan) {
-    return !plan->inference &&
-           !(plan->backward && plan->rstd.data && (plan->mean.data || !plan->centred));
-}
 
 // Sets the band's shift, gain and offset, and writes the statistics that the call returns.
 void normkit_find_statistics(struct worker *worker);

@@ -2,8 +2,6 @@
 
 #include <stdlib.h>
 
-#include "cpu/machine.h"
-
 static const struct {
     normkit_status (*forward)(const normkit_context *, const normkit_forward_args *);
     normkit_status (*backward)(const normkit_context *, const normkit_backward_args *);
@@ -13,48 +11,11 @@ static const struct {
              {normkit_instance_norm, normkit_instance_norm_backward},
              {normkit_batch_norm, normkit_batch_norm_backward}};
 
-int isa_count(void) { return normkit_machine()->isa_count; }
-
-static void run_in_reverse(void *host, int64_t count, normkit_task task, void *arg) {
-    CHECK(count <= *(const int *)host);
-    for (int64_t end = count; end > 0; end -= 1 + end % 2)
-        task(end - 1 - (end > 1 && end % 2), end, arg);
-}
-
-static normkit_status call_once(const struct problem *p, const normkit_context *context,
-                                const normkit_forward_args *forward,
-                                const normkit_backward_args *backward) {
-    return forward ? norms[p->norm].forward(context, forward)
-                   : norms[p->norm].backward(context, backward);
-}
-
-static void call(const struct problem *p, struct setting setting,
-                 const normkit_forward_args *forward, const normkit_backward_args *backward) {
-    static normkit_pool *pool;
-    pool = pool ? pool : normkit_pool_create(2);
-    normkit_context context = setting.threads == 2
-                                  ? normkit_make_pool_context(pool)
-                                  : normkit_make_context(setting.threads ? run_in_reverse : NULL,
-                                                         &setting.threads, setting.threads);
-    struct machine *machine = normkit_machine();
-    const struct machine detected = *machine;
-    machine->isa = &machine->isas[machine->isa_count - 1 - setting.isa];
-    machine->cache_bytes = setting.tiny_cache ? 0 : machine->cache_bytes;
-
-    struct buffer workspace = {0};
-    if (setting.workspace) {
-        context.workspace_query = &context.workspace_size;
-        CHECK(call_once(p, &context, forward, backward) == NORMKIT_OK);
-        context.workspace_query = NULL;
-        workspace = make_buffer(NORMKIT_F16, 1, &(int64_t){(int64_t)context.workspace_size / 2},
-                                PACKED, setting.offset, NULL);
-        context.workspace = (void *)workspace.tensor.data;
-    }
-    const bool has_context = setting.threads || setting.workspace;
-    CHECK_THAT(call_once(p, has_context ? &context : NULL, forward, backward) == NORMKIT_OK,
-               "%s: %s", describe(p), normkit_last_error());
-    free_buffer(&workspace);
-    *machine = detected;
+void call_in(const normkit_context *context, const struct problem *p,
+             const normkit_forward_args *forward, const normkit_backward_args *backward) {
+    const normkit_status status = forward ? norms[p->norm].forward(context, forward)
+                                          : norms[p->norm].backward(context, backward);
+    CHECK_THAT(status == NORMKIT_OK, "%s: %s", describe(p), normkit_last_error());
 }
 
 struct solver {

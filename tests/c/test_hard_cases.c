@@ -142,14 +142,17 @@ TEST(gradients_that_overflow_before_rstd_brings_them_back) {
 }
 
 TEST(inference_with_extreme_running_statistics) {
-    float data[] = {1e12F, 3e38F}, mean[] = {0, -3e38F}, variance[] = {1e-36F, 100};
-    normkit_forward_args args = normkit_make_forward_args(0);
-    args.flags = NORMKIT_INFERENCE;
-    args.x = args.y = NORMKIT_TENSOR(NORMKIT_F32, data, 1, 2);
-    args.running_mean = NORMKIT_TENSOR(NORMKIT_F32, mean, 2);
-    args.running_var = NORMKIT_TENSOR(NORMKIT_F32, variance, 2);
-    CHECK(normkit_batch_norm(NULL, &args) == NORMKIT_OK);
-    CHECK(fabs(data[0] / 1e30 - 1) < 1e-6 && fabs(data[1] / 6e37 - 1) < 1e-6);
+    const struct problem p = complete((struct problem){
+        BATCH, SHAPE(1, 2), .eps = ZERO_EPS, .options = INFERENCE | NO_WEIGHT | NO_BIAS});
+    struct inputs in = make_inputs(&p);
+    fill(in.x, 2, REPEAT(1e12F, 3e38F), 0);
+    fill(in.running_mean, 2, REPEAT(0, -3e38F), 0);
+    fill(in.running_var, 2, REPEAT(1e-36F, 100), 0);
+    struct solution solution = solve(&p, &in, (struct setting){0});
+    const double *y = solution.results[Y];
+    CHECK(fabs(y[0] / 1e30 - 1) < 1e-6 && fabs(y[1] / 6e37 - 1) < 1e-6);
+    free_solution(&solution);
+    free_inputs(&in);
 }
 
 TEST(awkward_widths_and_many_rows) {

@@ -164,6 +164,7 @@ TEST(strided_input_has_the_bits_of_packed_input) {
         }
 }
 
+#ifndef ON_GPU // where the size of the type decides the order of additions
 TEST(half_results_are_the_f32_results_rounded_once) {
     for (int w = 0; w < COUNT(walks); w++)
         for (int t = 1; t <= 2; t++) {
@@ -183,6 +184,7 @@ TEST(half_results_are_the_f32_results_rounded_once) {
             free_inputs(&in);
         }
 }
+#endif
 
 TEST(a_nan_or_infinity_spoils_only_its_own_statistic) {
     for (int w = 0; w < COUNT(walks); w++)

@@ -177,14 +177,6 @@ static void check_last_sample_alone(struct problem p, struct inputs in, struct s
 }
 
 struct solution verify_inputs(const struct problem *p, const struct inputs *in) {
-    static const struct setting settings[] = {
-        {.isa = 1, .threads = 3, .offset = AT_END, .tiny_cache = true},
-        {.isa = 2, .threads = 2, .offset = AT_END, .tiny_cache = true, .workspace = true},
-        {.isa = 3, .offset = AT_END},
-        {.threads = 64, .offset = 8, .tiny_cache = true, .workspace = true},
-        {.threads = 2, .offset = AT_END},
-        {.isa = 2, .offset = 1, .tiny_cache = true},
-    };
     const struct solution solution = solve(p, in, (struct setting){0});
     for (enum result result = 0; result < RESULTS; result++)
         if (solution.results[result])
@@ -192,9 +184,9 @@ struct solution verify_inputs(const struct problem *p, const struct inputs *in) 
     if (!digest_only)
         check_accuracy(p, in, &solution);
 
-    for (int i = 0; i < (digest_only ? 1 : COUNT(settings)); i++) {
+    for (int i = 0; i < (digest_only ? 1 : setting_count); i++) {
         struct setting setting = settings[i];
-        setting.isa = digest_only ? 0 : setting.isa % isa_count();
+        setting.isa = digest_only ? 0 : setting.isa;
         struct solution other = solve(p, in, setting);
         char difference[48];
         (void)snprintf(difference, sizeof difference, "in setting %d", i);

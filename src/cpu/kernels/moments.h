@@ -9,7 +9,7 @@
 
 #include <math.h>
 
-#include "../exact.h"
+#include "exact.h"
 #include "sums.h"
 
 // A constant line takes the most: one pass to come near, one to hit the value, one to confirm.

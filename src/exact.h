@@ -4,8 +4,10 @@
 
 #include <stdbool.h>
 
+#include "integers.h"
+
 // Knuth's two-sum: returns a + b rounded, and stores what the rounding lost.
-static inline double add_exactly(double a, double b, double *lost) {
+EVERYWHERE double add_exactly(double a, double b, double *lost) {
     const double sum = a + b, b_part = sum - a;
     *lost = (a - (sum - b_part)) + (b - b_part);
     return sum;
@@ -16,7 +18,7 @@ struct tally {
     double sum, lost;
 };
 
-static inline void tally_add(struct tally *tally, double value, bool precise) {
+EVERYWHERE void tally_add(struct tally *tally, double value, bool precise) {
     tally->sum =
         precise ? add_exactly(tally->sum, value + tally->lost, &tally->lost) : tally->sum + value;
 }

@@ -1,0 +1,57 @@
+#include "devices.h"
+
+#include "error.h"
+
+normkit_status normkit_cuda_status(cudaError_t error, const char *action) {
+    if (error == cudaSuccess)
+        return NORMKIT_OK;
+    (void)cudaGetLastError(); // or a host that shares the runtime would take it for its own
+    return FAIL(NORMKIT_DEVICE_ERROR, "CUDA could not %s: %s", action, cudaGetErrorString(error));
+}
+
+normkit_status normkit_check_cuda(void) {
+    int count = 0;
+    return normkit_cuda_status(cudaGetDeviceCount(&count), "find a GPU");
+}
+
+normkit_status normkit_find_device(const struct plan *plan, const void *workspace, int *device) {
+    const bool backward = plan->backward;
+    const int64_t elements = plan->lines * plan->positions;
+    const struct {
+        const char *name;
+        const void *data;
+        int64_t count;
+    } operands[] = {
+        {"x", plan->x.data, elements},
+        {"dy", plan->dy.data, elements},
+        {"dx_addend", plan->addend.data, elements},
+        {backward ? "dx" : "y", plan->out.data, elements},
+        {"weight", plan->weight.data, plan->parameters},
+        {"bias", plan->bias.data, plan->parameters},
+        {"mean", plan->mean.data, plan->statistics},
+        {"rstd", plan->rstd.data, plan->statistics},
+        {"running_mean", plan->running_mean.data, plan->parameters},
+        {"running_var", plan->running_var.data, plan->parameters},
+        {backward ? "dweight" : "running_mean", plan->totals[0].data, plan->parameters},
+        {backward ? "dbias" : "running_var", plan->totals[1].data, plan->parameters},
+        {"context->workspace", workspace, 1},
+    };
+    const char *first = NULL;
+    for (size_t i = 0; i < sizeof operands / sizeof *operands; i++) {
+        struct cudaPointerAttributes where;
+        if (!operands[i].data || operands[i].count == 0)
+            continue;
+        TRY(normkit_cuda_status(cudaPointerGetAttributes(&where, operands[i].data),
+                                "locate an operand"));
+        if (where.type == cudaMemoryTypeManaged) // any GPU reaches it
+            continue;
+        if (where.type != cudaMemoryTypeDevice)
+            return REFUSE("%s is in host memory, but the context asks for CUDA", operands[i].name);
+        if (first && where.device != *device)
+            return REFUSE("%s is on GPU %d, but %s is on GPU %d", operands[i].name, where.device,
+                          first, *device);
+        first = first ? first : operands[i].name;
+        *device = where.device;
+    }
+    return NORMKIT_OK;
+}

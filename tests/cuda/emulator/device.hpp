@@ -1,0 +1,44 @@
+// What nvcc gives device code, for a C++ compiler. The build includes it ahead of each .cu file.
+// NOLINTBEGIN(bugprone-reserved-identifier, cert-dcl37-c, cert-dcl51-cpp): the names are CUDA's
+#pragma once
+
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
+
+#include <algorithm>
+#include <cmath>
+#include <cstring>
+
+#include "grid.h"
+
+#undef __forceinline__
+#undef __grid_constant__
+#define __forceinline__ inline
+#define __noinline__
+#define __grid_constant__
+#define __launch_bounds__(...)
+
+using std::fabs, std::fma, std::fmax;
+
+inline double rsqrt(double a) { return static_cast<double>(1 / sqrtl(a)); }
+inline uint32_t __umulhi(uint32_t a, uint32_t b) { return static_cast<uint32_t>(uint64_t{a} * b >> 32); }
+
+inline void __syncthreads(int line = __builtin_LINE()) { wait_for_block(false, line); }
+inline bool __syncthreads_or(bool vote, int line = __builtin_LINE()) {
+    return wait_for_block(vote, line);
+}
+
+// All lanes take part, whatever the mask.
+template <typename T> T __shfl_xor_sync(unsigned mask, T value, int bits, int line = __builtin_LINE()) {
+    const unsigned lane = (threadIdx.y * blockDim.x + threadIdx.x) % 32;
+    uint64_t word = 0;
+    memcpy(&word, &value, sizeof value);
+    memcpy(&value, wait_for_warp(word, line) + (lane ^ bits), sizeof value);
+    return value;
+}
+
+inline bool __any_sync(unsigned mask, bool vote, int line = __builtin_LINE()) {
+    const uint64_t *votes = wait_for_warp(vote, line);
+    return std::find(votes, votes + 32, 1) != votes + 32;
+}
+// NOLINTEND(bugprone-reserved-identifier, cert-dcl37-c, cert-dcl51-cpp)

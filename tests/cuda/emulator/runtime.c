@@ -1,0 +1,192 @@
+// The part of the CUDA runtime that the library and its tests call, for a machine of two GPUs.
+// A launch runs at once, unless its stream is being captured.
+#include <cuda_runtime_api.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "cuda/job.h"
+#include "grid.h"
+
+enum { DEVICES = 2, MOST_ALLOCATIONS = 64, MOST_LAUNCHES = 16, SHARED_BYTES = 48 << 10 };
+
+static int current_device;
+static cudaError_t last_error;
+
+static cudaError_t fail(cudaError_t error) { return last_error = error; }
+
+cudaError_t cudaGetLastError(void) {
+    const cudaError_t error = last_error;
+    last_error = cudaSuccess;
+    return error;
+}
+
+const char *cudaGetErrorString(cudaError_t error) {
+    return error == cudaErrorInvalidResourceHandle ? "invalid resource handle" : "emulated error";
+}
+
+cudaError_t cudaGetDeviceCount(int *count) {
+    *count = DEVICES;
+    return cudaSuccess;
+}
+
+cudaError_t cudaGetDevice(int *device) {
+    *device = current_device;
+    return cudaSuccess;
+}
+
+cudaError_t cudaSetDevice(int device) {
+    if (device < 0 || device >= DEVICES)
+        return fail(cudaErrorInvalidDevice);
+    current_device = device;
+    return cudaSuccess;
+}
+
+// ---- Streams and graphs ----
+
+struct launch {
+    void (*kernel)(struct gpu_job);
+    dim3 grid, block;
+    size_t shared_bytes;
+    struct gpu_job job;
+};
+
+struct CUgraph_st {
+    int count;
+    struct launch launches[MOST_LAUNCHES];
+};
+
+struct CUstream_st {
+    int device;
+};
+
+static struct {
+    cudaStream_t stream;
+    cudaGraph_t graph;
+} capture;
+
+static void run_thread(void *arg) {
+    const struct launch *launch = arg;
+    launch->kernel(launch->job);
+}
+
+static void run(struct launch *launch) {
+    run_grid(launch->grid, launch->block, launch->shared_bytes, run_thread, launch);
+}
+
+cudaError_t cudaLaunchKernel(const void *kernel, dim3 grid, dim3 block, void **args,
+                             size_t shared_bytes, cudaStream_t stream) {
+    if (grid.x == 0 || grid.x > INT32_MAX || block.x * block.y == 0 || shared_bytes > SHARED_BYTES)
+        return fail(cudaErrorInvalidConfiguration);
+    if (stream && stream->device != current_device)
+        return fail(cudaErrorInvalidResourceHandle);
+    if (capture.stream && stream != capture.stream)
+        return fail(cudaErrorStreamCaptureImplicit);
+    struct launch launch = {NULL, grid, block, shared_bytes, *(struct gpu_job *)args[0]};
+    memcpy(&launch.kernel, &kernel, sizeof kernel);
+    if (capture.stream)
+        capture.graph->launches[capture.graph->count++] = launch;
+    else
+        run(&launch);
+    return cudaSuccess;
+}
+
+cudaError_t cudaStreamCreate(cudaStream_t *stream) {
+    *stream = malloc(sizeof **stream);
+    (*stream)->device = current_device;
+    return cudaSuccess;
+}
+
+cudaError_t cudaStreamDestroy(cudaStream_t stream) {
+    free(stream);
+    return cudaSuccess;
+}
+
+// As on a GPU, whatever waits or allocates is refused during a capture.
+cudaError_t cudaStreamSynchronize(cudaStream_t stream) {
+    return capture.stream ? fail(cudaErrorStreamCaptureUnsupported) : cudaSuccess;
+}
+
+cudaError_t cudaStreamBeginCapture(cudaStream_t stream, enum cudaStreamCaptureMode mode) {
+    capture.stream = stream;
+    capture.graph = calloc(1, sizeof *capture.graph);
+    return cudaSuccess;
+}
+
+cudaError_t cudaStreamEndCapture(cudaStream_t stream, cudaGraph_t *graph) {
+    capture.stream = NULL;
+    *graph = capture.graph;
+    return cudaSuccess;
+}
+
+cudaError_t cudaGraphInstantiate(cudaGraphExec_t *executable, cudaGraph_t graph,
+                                 unsigned long long flags) {
+    *executable = memcpy(malloc(sizeof *graph), graph, sizeof *graph);
+    return cudaSuccess;
+}
+
+cudaError_t cudaGraphLaunch(cudaGraphExec_t executable, cudaStream_t stream) {
+    cudaGraph_t graph = (cudaGraph_t)executable;
+    for (int i = 0; i < graph->count; i++)
+        run(&graph->launches[i]);
+    return cudaSuccess;
+}
+
+cudaError_t cudaGraphDestroy(cudaGraph_t graph) {
+    free(graph);
+    return cudaSuccess;
+}
+
+cudaError_t cudaGraphExecDestroy(cudaGraphExec_t executable) {
+    free(executable);
+    return cudaSuccess;
+}
+
+// ---- Memory: of its exact size, so that ASan sees overruns ----
+
+static struct allocation {
+    void *data;
+    size_t size;
+    struct cudaPointerAttributes attributes;
+} allocations[MOST_ALLOCATIONS];
+
+static cudaError_t allocate(void **data, size_t size, enum cudaMemoryType type) {
+    if (capture.stream)
+        return fail(cudaErrorStreamCaptureUnsupported);
+    for (struct allocation *a = allocations; a < allocations + MOST_ALLOCATIONS; a++)
+        if (!a->data && posix_memalign(data, 256, size) == 0) {
+            *a = (struct allocation){*data, size, {.type = type, .device = current_device}};
+            if (size < 1 << 30) // a larger one is a sparse tensor's, whose pages stay untouched
+                memset(*data, 0xff, size);
+            return cudaSuccess;
+        }
+    return fail(cudaErrorMemoryAllocation);
+}
+
+cudaError_t cudaMalloc(void **data, size_t size) {
+    return allocate(data, size, cudaMemoryTypeDevice);
+}
+
+cudaError_t cudaMallocManaged(void **data, size_t size, unsigned flags) {
+    return allocate(data, size, cudaMemoryTypeManaged);
+}
+
+cudaError_t cudaFree(void *data) {
+    for (struct allocation *a = allocations; a < allocations + MOST_ALLOCATIONS; a++)
+        if (a->data == data)
+            *a = (struct allocation){0};
+    free(data);
+    return cudaSuccess;
+}
+
+cudaError_t cudaMemcpy(void *to, const void *from, size_t size, enum cudaMemcpyKind kind) {
+    memcpy(to, from, size);
+    return cudaStreamSynchronize(NULL);
+}
+
+cudaError_t cudaPointerGetAttributes(struct cudaPointerAttributes *attributes, const void *data) {
+    *attributes = (struct cudaPointerAttributes){.type = cudaMemoryTypeUnregistered};
+    for (const struct allocation *a = allocations; a < allocations + MOST_ALLOCATIONS; a++)
+        if ((uintptr_t)data - (uintptr_t)a->data < a->size)
+            *attributes = a->attributes;
+    return cudaSuccess;
+}
