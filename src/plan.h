@@ -29,7 +29,7 @@ struct axes {
     } at[NORMKIT_MAX_RANK];
 };
 
-EVERYWHERE int64_t axes_offset(const struct axes *axes, int64_t index) {
+static inline int64_t axes_offset(const struct axes *axes, int64_t index) {
     int64_t offset = 0;
     int axis = 0;
     for (; axis + 1 < axes->rank; axis++) {

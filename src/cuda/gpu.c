@@ -65,14 +65,13 @@ static int64_t place_workspace(struct call *call, struct arena arena) {
 struct launch {
     const void *kernel;
     int64_t blocks, width, height;
-    int64_t shared_per_thread; // in bytes
+    int64_t shared_bytes;
 };
 
 static normkit_status launch(struct gpu_job *job, cudaStream_t stream, struct launch l) {
     const dim3 grid = {(unsigned)l.blocks, 1, 1}, block = {(unsigned)l.width, (unsigned)l.height, 1};
-    const size_t shared = (size_t)(l.width * l.height * l.shared_per_thread);
     return normkit_cuda_status(
-        cudaLaunchKernel(l.kernel, grid, block, (void *[]){job}, shared, stream),
+        cudaLaunchKernel(l.kernel, grid, block, (void *[]){job}, (size_t)l.shared_bytes, stream),
         "launch a kernel");
 }
 
@@ -84,7 +83,7 @@ static normkit_status launch_tiles(struct gpu_job *job, cudaStream_t stream, enu
     job->stage = stage;
     return launch(job, stream,
                   (struct launch){kernel, s->blocks, s->width, s->height,
-                                  MOST_SUMS * s->lanes * dtype_size(plan->arithmetic)});
+                                  s->shared_bytes});
 }
 
 // A block for each statistic: its lines run down, and their chunks across.
@@ -94,7 +93,7 @@ static normkit_status launch_merge(struct gpu_job *job, cudaStream_t stream) {
     const int64_t height = least(power_of_two_above(plan->pooled_lines), MOST_THREADS / wanted);
     return launch(job, stream,
                   (struct launch){kernels_of(job)->merge[plan->backward], plan->statistics,
-                                  most(wanted, WARP / height), height, MOST_SUMS * sizeof(double)});
+                                  most(wanted, WARP / height), height, sizeof(double[MOST_THREADS][MOST_SUMS])});
 }
 
 // Parameters run across a block, and their partial sums down.
@@ -106,7 +105,7 @@ static normkit_status launch_totals(struct gpu_job *job, cudaStream_t stream) {
     return launch(job, stream,
                   (struct launch){kernels_of(job)->finish_totals,
                                   divide_up(job->plan.parameters, width), width, height,
-                                  TOTALS * sizeof(double)});
+                                  sizeof(double[MOST_THREADS][TOTALS])});
 }
 
 static normkit_status launch_job(struct gpu_job *job, cudaStream_t stream) {

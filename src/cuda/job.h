@@ -13,12 +13,12 @@
 
 enum { WARP = 32, PACK_BYTES = 16, MOST_ROW_THREADS = 512, MOST_THREADS = 256 };
 
-// Shared memory holds this many sums for each lane of each thread.
-enum { MOST_SUMS = 3 };
+// What shared memory holds for a line: sums from each warp, and numbers for the threads to share.
+enum { MOST_SUMS = 3, MOST_SHARED_REALS = 12 };
 
-// How many packs a thread holds. Backward holds two tensors and its sums for dweight and dbias.
-#define PACKS_PER_THREAD(walk, backward, lanes)                                                    \
-    (((lanes) == 1 ? 16 : (walk) == ROWS ? 32 / (lanes) : 8) / ((backward) ? 2 : 1))
+// Backward holds two tensors, and in a row with parameters by position their gradients too.
+#define PACKS_PER_THREAD(backward, row_by_position, lanes) \
+    ((lanes) == 1 ? ((backward) ? 8 : 16) : !(backward) ? 8 : (row_by_position) ? 16 / (lanes) : 4)
 
 // All but `blocks` and `tiles_per_block` depend on one sample's shape and types alone, so neither
 // strides, alignment, the batch nor the GPU can change a sample's bits.
@@ -26,6 +26,7 @@ struct gpu_schedule {
     normkit_dtype type; // of the packs
     int lanes;          // elements in a pack: 1 if the shape does not allow PACK_BYTES
     int width, height;
+    int64_t shared_bytes;
     bool whole;     // a tile holds whole statistics
     int64_t chunks, chunk_positions; // of each line
     double share; // of one value in its statistic

@@ -21,7 +21,7 @@ static void choose_packs(const struct plan *plan, struct gpu_schedule *s) {
 
 static void shape_row_tiles(const struct plan *plan, int64_t steps, struct gpu_schedule *s) {
     const int64_t packs = plan->positions / s->lanes;
-    const int64_t fewest = least(packs, 2 * SECTOR_BYTES / (s->lanes * dtype_size(s->type)));
+    const int64_t fewest = least(packs, SECTOR_BYTES / (s->lanes * dtype_size(s->type)));
     const int64_t needed = most(divide_up(packs, steps), fewest);
     const int64_t chunks = needed <= MOST_ROW_THREADS ? 1 : divide_up(needed, MOST_THREADS);
     const int64_t width = divide_up(needed, chunks);
@@ -29,6 +29,9 @@ static void shape_row_tiles(const struct plan *plan, int64_t steps, struct gpu_s
     s->height = (int)most((plan->backward ? MOST_THREADS : MOST_THREADS / 2) / s->width, 1);
     s->chunk_positions = s->width * steps * s->lanes;
     s->tiles = divide_up(plan->lines, s->height);
+    const bool adds_teams = plan->parameters_by_position && has_totals(plan) && s->height > 1;
+    const int64_t per_warp = adds_teams ? WARP * TOTALS * s->lanes : MOST_SUMS;
+    s->shared_bytes = s->width * s->height / WARP * per_warp * dtype_size(plan->arithmetic);
 }
 
 static void shape_column_tiles(const struct plan *plan, int64_t steps, struct gpu_schedule *s) {
@@ -36,11 +39,14 @@ static void shape_column_tiles(const struct plan *plan, int64_t steps, struct gp
     const int64_t sector = SECTOR_BYTES / (s->lanes * dtype_size(s->type));
     int64_t height = power_of_two_above(divide_up(plan->positions, steps));
     if (height * least(span, sector) > MOST_THREADS)
-        height = MOST_THREADS / least(span, 2 * sector);
+        height = MOST_THREADS / least(span, 4 * sector);
+    height = most(height, s->lanes); // a thread for each line of a pack
     s->height = (int)height;
     s->width = (int)least(MOST_THREADS / height, WARP);
     s->chunk_positions = height * steps;
     s->tiles = divide_up(plan->lines, s->width * s->lanes);
+    const int64_t warps = s->width * height / WARP;
+    s->shared_bytes = (warps * MOST_SUMS + MOST_SHARED_REALS) * s->width * s->lanes * dtype_size(plan->arithmetic);
 }
 
 static void share_tiles(const struct plan *plan, struct gpu_schedule *s) {
@@ -90,7 +96,7 @@ void normkit_gpu_schedule(struct gpu_job *job) {
     const struct plan *plan = &job->plan;
     struct gpu_schedule *s = &job->schedule;
     choose_packs(plan, s);
-    const int64_t steps = PACKS_PER_THREAD(plan->walk, plan->backward, s->lanes);
+    const int64_t steps = PACKS_PER_THREAD(plan->backward, plan->walk == ROWS && plan->parameters_by_position, s->lanes);
     (plan->walk == ROWS ? shape_row_tiles : shape_column_tiles)(plan, steps, s);
     s->chunks = divide_up(plan->positions, s->chunk_positions);
     s->share = 1 / (double)(plan->positions * plan->pooled_lines);

@@ -10,7 +10,7 @@ static const normkit_dtype types[] = {NORMKIT_F32, NORMKIT_BF16, NORMKIT_F16};
 static const struct problem packed[] = {
     {LAYER, SHAPE(37, 96)},
     {RMS, SHAPE(5, 1544)},
-    {LAYER, SHAPE(2, 16392)},
+    {LAYER, SHAPE(2, 32776)},
     {LAYER, SHAPE(2, 40, 4, 6), .axes = NORMKIT_AXIS(1)},
     {LAYER, SHAPE(1, 1100, 16), .axes = NORMKIT_AXIS(1)},
     {INSTANCE, SHAPE(2, 3, 8, 9)},
@@ -29,6 +29,8 @@ TEST(hard_distributions_in_packs) {
             problem.type = types[(d + i) % 2];
             problem.eps = d >= TINY_VALUES && i % 3 != 0 ? ZERO_EPS : 0;
             problem.options = (d + i) % 3 == 0 ? NO_SAVED_STATISTICS : 0;
+            if (d == SUBNORMAL && problem.eps == 0) // then the normalized values are subnormal too
+                problem.options |= NO_DWEIGHT;
             verify(problem);
         }
     print_worst_errors();

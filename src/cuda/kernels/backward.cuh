@@ -10,6 +10,8 @@
 #include "statistics.cuh"
 #include "tile.cuh"
 
+namespace {
+
 // Huge gradients may overflow in their sums, or times the weight, although dx fits.
 constexpr real LARGEST_SUM = IS_F64 ? 0x1p996 : 0x1p100, DAMPING = IS_F64 ? 0x1p-512 : 0x1p-64;
 
@@ -29,7 +31,7 @@ struct alignas(PACK_BYTES) slopes {
 };
 
 // The sums are over a whole statistic, and include the weight.
-static DEVICE slopes make_slopes(const plan &plan, const factors &f, real damping, double product,
+DEVICE slopes make_slopes(const plan &plan, const factors &f, real damping, double product,
                                  double g, double normal, double share) {
     if (plan.inference)
         return {damping, f.offset, 0, 0};
@@ -38,171 +40,167 @@ static DEVICE slopes make_slopes(const plan &plan, const factors &f, real dampin
             static_cast<real>(drift * mean_g - product * share)};
 }
 
-static DEVICE real undamping(real damping) { return damping == 1 ? 1 : 1 / DAMPING; }
+DEVICE real undamping(real damping) { return damping == 1 ? 1 : 1 / DAMPING; }
 
 // For parameters by line, from a line's own sums.
-static DEVICE void put_line_gradients(const gpu_job &job, int64_t line, const slopes &s,
+DEVICE void put_line_gradients(const gpu_job &job, int64_t line, const slopes &s,
                                       double product, double dy) {
     const real back = undamping(s.damping);
     put_line_totals(job, line, (product + s.offset * dy) * back, dy * back);
 }
 
 template <typename Tile> struct gradient_tile {
-    static constexpr int LINES = Tile::LINES, LANES = Tile::LANES, STEPS = Tile::STEPS;
     static constexpr bool BY_POSITION = Tile::BY_POSITION;
     // dweight and dbias for a thread's positions.
-    using position_sums = real[STEPS][TOTALS * Tile::SPOTS];
+    using position_sums = array<real, TOTALS * Tile::SPOTS>[Tile::STEPS];
 
     const Tile &t;
-    typename Tile::packed x[STEPS], dy[STEPS];
-    typename Tile::parameter weight;
-    factors f[LINES];
-    slopes s[LINES];
+    typename Tile::packs x, dy;
+    factors f;        // of the thread's own line,
+    real line_weight; // which is 1 if weights go by position
 
-    DEVICE explicit gradient_tile(const Tile &tile) : t(tile), weight(tile, tile.job.plan.weight, 1) {
-        t.load_all(X, x);
-        t.load_all(DY, dy);
-        UNROLL for (int i = 0; i < LINES; i++)
-            f[i] = load_factors<BY_POSITION>(t.job, t.readable_line() + i);
+    DEVICE explicit gradient_tile(const Tile &tile) : t(tile) {
+        t.load(X, x);
+        t.load(DY, dy);
+        f = load_factors<BY_POSITION>(t.job, t.own_line());
+        line_weight = t.of_own_line(t.job.plan.weight, 1);
     }
 
-    DEVICE real line_weight(int line) const { return BY_POSITION ? 1 : weight[line]; }
-
-    DEVICE void project_damped(projections (&p)[LINES]) {
-        real sums[MOST_SUMS * LINES] = {};
-        UNROLL for (int step = 0; step < STEPS; step++) {
-            if (!t.has(step))
-                continue;
-            weight.move_to(t, step);
-            UNROLL for (int i = 0; i < LANES; i++) {
-                const int line = i % LINES;
-                const real normal = f[line].deviation(x[step].at[i]) * f[line].gain;
-                real g = static_cast<real>(dy[step].at[i]) * p[line].damping;
-                g = BY_POSITION ? g * weight[i] : g;
-                sums[line] = fma(g, normal, sums[line]);
-                sums[LINES + line] += g;
-                sums[2 * LINES + line] += normal;
-            }
-        }
-        t.sum_over_team(sums);
-        UNROLL for (int i = 0; i < LINES; i++)
-            p[i] = {p[i].damping, sums[i], sums[LINES + i], sums[2 * LINES + i]};
+    DEVICE projections project_damped(real damping) {
+        const auto lines = t.share(array<real, 4>{{f.scale, f.shift, f.gain, damping}});
+        typename Tile::by_position weight(t, t.job.plan.weight, 1);
+        t.forget_uses(x);
+        t.forget_uses(dy);
+        const auto enter = [&](int step) { weight.enter(step); };
+        const auto total = t.template sum<3>(enter, [&](int step, int lane, real *sums) {
+            const auto &[scale, shift, gain, factor] = lines[lane].at;
+            const real normal = fma(x[step][lane], scale, -shift) * gain;
+            const real g = dy[step][lane] * factor * (BY_POSITION ? weight.at(step, lane) : 1);
+            sums[0] = fma(g, normal, sums[0]);
+            sums[1] += g;
+            sums[2] += normal;
+        });
+        return {damping, total.at[0], total.at[1], total.at[2]};
     }
 
     // Projects a second time if some line needs damping. The others come out the same.
-    DEVICE void project(projections (&p)[LINES]) {
-        UNROLL for (projections &line : p)
-            line.damping = 1;
-        for (bool first = true;; first = false) {
-            project_damped(p);
-            if (!first)
-                return;
-            bool extreme = false;
-            UNROLL for (int i = 0; i < LINES; i++)
-                if (p[i].too_large(line_weight(i))) {
-                    p[i].damping = DAMPING;
-                    extreme = true;
-                }
-            if (!any_thread(extreme))
-                return;
+    DEVICE projections project() {
+        real damping = 1;
+        ROLLED for (bool again = false;; again = true) {
+            const projections p = project_damped(damping);
+            damping = p.too_large(line_weight) ? DAMPING : 1;
+            if (again || !t.any(damping != 1))
+                return p;
         }
     }
 
-    DEVICE void find_slopes() {
+    DEVICE slopes find_slopes() {
         const gpu_job &job = t.job;
-        if (job.stage == APPLY) {
-            UNROLL for (int i = 0; i < LINES; i++)
-                s[i] = job.slopes ? static_cast<const slopes *>(job.slopes)[t.readable_line() + i]
-                                  : slopes{1, 0, 0, 0};
-            return;
-        }
-        projections p[LINES];
-        project(p);
-        UNROLL for (int i = 0; i < LINES; i++) {
-            const double w = line_weight(i);
-            s[i] = make_slopes(job.plan, f[i], p[i].damping, p[i].product * w, p[i].g * w,
-                               p[i].normal, job.schedule.share);
-            if (job.stage == REDUCE && t.leads())
-                record_at<projections>(job, t.line + i, t.chunk) = p[i];
-            else if (!BY_POSITION && t.leads() && has_totals(&job.plan))
-                put_line_gradients(job, t.line + i, s[i], p[i].product, p[i].g);
-        }
+        if (job.stage == APPLY)
+            return job.slopes ? static_cast<const slopes *>(job.slopes)[t.own_line()] : slopes{1, f.offset, 0, 0};
+        const projections p = project();
+        const double w = line_weight;
+        const slopes s = make_slopes(job.plan, f, p.damping, p.product * w, p.g * w, p.normal, job.schedule.share);
+        if (job.stage == REDUCE && t.leads())
+            record_at<projections>(job, t.own_line(), t.chunk) = p;
+        else if (!BY_POSITION && t.leads() && has_totals(&job.plan))
+            put_line_gradients(job, t.own_line(), s, p.product, p.g);
+        return s;
     }
 
-    DEVICE void differentiate(position_sums &totals) {
+    DEVICE void differentiate(const slopes &s, position_sums &totals) {
         const plan &plan = t.job.plan;
-        // rstd / damping, as two factors in case it does not fit in one.
-        real rstd[LINES], boost[LINES];
-        UNROLL for (int i = 0; i < LINES; i++) {
-            const bool fits = f[i].scale <= 1;
-            rstd[i] = f[i].gain * (fits ? f[i].scale * undamping(s[i].damping) : undamping(s[i].damping));
-            boost[i] = fits ? 1 : f[i].scale;
-            f[i].offset = s[i].offset;
-        }
-        UNROLL for (int step = 0; step < STEPS; step++) {
-            if (!t.has(step))
-                continue;
-            weight.move_to(t, step);
-            real dx[LANES];
-            UNROLL for (int i = 0; i < LANES; i++) {
-                const int line = i % LINES, spot = i % Tile::SPOTS;
-                const real normal = f[line].normal(x[step].at[i]), given = dy[step].at[i];
-                if constexpr (BY_POSITION) {
-                    totals[step][TOTALS * spot] = fma(given, normal, totals[step][TOTALS * spot]);
-                    totals[step][TOTALS * spot + 1] += given;
-                }
-                dx[i] = fma(given * s[line].damping, weight[i], s[line].level);
-                if (BY_POSITION || !plan.inference) // where x's NaNs must not spread
-                    dx[i] = fma(normal, s[line].slope, dx[i]);
-                dx[i] = dx[i] * rstd[line] * boost[line];
+        struct line_numbers {
+            factors f;
+            slopes s;
+            real weight, rstd, boost; // rstd / damping is two factors, in case it does not fit in one
+        };
+        const bool fits = f.scale <= 1;
+        const auto lines = t.share(line_numbers{{f.scale, f.shift, f.gain, s.offset}, s, line_weight,
+            f.gain * ((fits ? f.scale : 1) * undamping(s.damping)), fits ? 1 : f.scale});
+        typename Tile::by_position weight(t, plan.weight, 1);
+        real dx[Tile::STEPS][Tile::LANES] = {};
+        t.forget_uses(x);
+        t.forget_uses(dy);
+        const auto enter = [&](int step) { weight.enter(step); };
+        t.each_element(enter, [&](int step, int lane) {
+            const line_numbers &line = lines[lane];
+            const real normal = line.f.normal(x[step][lane]), given = dy[step][lane];
+            if constexpr (BY_POSITION) {
+                real *sums = totals[step].at + TOTALS * (lane % Tile::SPOTS);
+                sums[0] = fma(given, normal, sums[0]);
+                sums[1] += given;
             }
-            if (plan.addend.data) {
-                const auto addend = t.load_step(ADDEND, step, t.job.routes[ADDEND].direct);
-                UNROLL for (int i = 0; i < LANES; i++)
-                    dx[i] += static_cast<real>(addend.at[i]);
-            }
-            typename Tile::packed result;
-            UNROLL for (int i = 0; i < LANES; i++)
-                result.at[i] = dx[i];
-            if (plan.out.data)
-                t.store_step(step, result);
+            const real w = BY_POSITION ? weight.at(step, lane) : line.weight;
+            real centred = fma(given * line.s.damping, w, line.s.level);
+            if (BY_POSITION || !plan.inference) // where x's NaNs must not spread
+                centred = fma(normal, line.s.slope, centred);
+            dx[step][lane] = centred * line.rstd * line.boost;
+        });
+        if (plan.out.data)
+            store(dx);
+    }
+
+    DEVICE void store(real (&dx)[Tile::STEPS][Tile::LANES]) const {
+        typename Tile::packs packs = {};
+        if (t.job.plan.addend.data) {
+            t.load(ADDEND, packs);
+            t.each_element(nothing{}, [&](int step, int lane) { dx[step][lane] += packs[step][lane]; });
         }
+        t.each_word(nothing{}, [&](int step, int word) {
+            packs[step].set_word(word, [&](int lane) { return dx[step][lane]; });
+        });
+        t.store(packs);
     }
 };
 
+// Adds up the teams' sums, and passes them on one at a time.
 template <typename Tile>
-static DEVICE void put_position_sums(const Tile &t,
-                                     typename gradient_tile<Tile>::position_sums &totals) {
-    UNROLL for (int step = 0; step < Tile::STEPS; step++) {
-        t.sum_over_teams(totals[step]);
-        if (step < t.steps && t.team() == 0)
-            UNROLL for (int i = 0; i < TOTALS * Tile::SPOTS; i++)
-                put_partial(t.job, t.run, i % TOTALS, t.position_at(step) + i / TOTALS, totals[step][i]);
+DEVICE void put_position_sums(const Tile &t, typename gradient_tile<Tile>::position_sums &totals) {
+    constexpr int COUNT = TOTALS * Tile::SPOTS;
+    ROLLED for (int step = 0; step < Tile::STEPS; step++) {
+        real(&sums)[COUNT] = totals[0].at;
+        if constexpr (Tile::IN_ROWS)
+            sum_down(sums);
+        else
+            sum_across(sums);
+        const bool puts = step < t.steps && t.team() == 0;
+        if (puts && t.job.partials) {
+            UNROLL for (int total = 0; total < TOTALS; total++) {
+                array<real, Tile::SPOTS> row;
+                UNROLL for (int spot = 0; spot < Tile::SPOTS; spot++)
+                    row.at[spot] = sums[TOTALS * spot + total];
+                reinterpret_cast<decltype(row) &>(partial<real>(t.job, t.run, total, t.position_at(step))) = row;
+            }
+        } else if (puts) {
+            ROLLED for (int i = 0; i < COUNT; i++)
+                write_total(t.job.plan, i % TOTALS, t.position_at(step) + i / TOTALS, take_first(sums));
+        }
+        take_first(totals);
     }
 }
 
 template <typename Tile>
-static __global__ void __launch_bounds__(Tile::THREADS)
-    backward(const __grid_constant__ gpu_job job) {
+__global__ void __launch_bounds__(Tile::THREADS, Tile::BLOCKS) backward(const __grid_constant__ gpu_job job) {
     Tile t(job);
     typename gradient_tile<Tile>::position_sums totals = {};
     const int tiles = Tile::BY_POSITION ? static_cast<int>(job.schedule.tiles_per_block) : 1;
-    for (int done = 0; done < tiles; done++, t.line += t.tile_lines()) {
+    ROLLED for (int done = 0; done < tiles; done++, t.line += t.tile_lines()) {
         gradient_tile<Tile> gradients(t);
         if (done + 1 < tiles) {
             t.prefetch_next_tile(X);
             t.prefetch_next_tile(DY);
         }
-        gradients.find_slopes();
+        const slopes s = gradients.find_slopes();
         if (job.stage != REDUCE)
-            gradients.differentiate(totals);
+            gradients.differentiate(s, totals);
     }
     if (Tile::BY_POSITION && job.stage != REDUCE && has_totals(&job.plan))
         put_position_sums(t, totals);
 }
 
 // Adds up a statistic's projections, all damped if any needs it.
-static __global__ void __launch_bounds__(MOST_THREADS)
+__global__ void __launch_bounds__(MOST_THREADS)
     merge_projections(const __grid_constant__ gpu_job job) {
     const plan &plan = job.plan;
     const bool weighs = !plan.parameters_by_position && plan.weight.data;
@@ -212,12 +210,12 @@ static __global__ void __launch_bounds__(MOST_THREADS)
     };
     double damped[1], sums[3];
     sum_records<projections>(job, damped, [&](const projections &p, int64_t, int64_t) {
-        return pack<double, 1>{{p.damping < 1 ? 1.0 : 0.0}};
+        return array<double, 1>{{p.damping < 1 ? 1.0 : 0.0}};
     });
     const real damping = damped[0] > 0 ? DAMPING : 1;
     const auto terms = [&](const projections &p, double weight) {
         const double factor = weight * (p.damping < 1 ? 1 : damping);
-        return pack<double, 3>{{p.product * factor, p.g * factor, p.normal}};
+        return array<double, 3>{{p.product * factor, p.g * factor, p.normal}};
     };
     sum_records<projections>(job, sums, [&](const projections &p, int64_t line, int64_t) {
         return terms(p, weight_of(line));
@@ -241,3 +239,5 @@ static __global__ void __launch_bounds__(MOST_THREADS)
             put_line_gradients(job, line, s, own[0], own[1]);
     }
 }
+
+} // namespace

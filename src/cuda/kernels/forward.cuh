@@ -5,6 +5,8 @@
 #include "statistics.cuh"
 #include "tile.cuh"
 
+namespace {
+
 // The sum of x * scale - shift over a chunk of a line, and of its square.
 struct alignas(PACK_BYTES) moments {
     real scale, shift, sum, squares;
@@ -16,124 +18,94 @@ struct alignas(PACK_BYTES) moments {
     }
 };
 
-// Adds the `terms(x, line)` of a thread's elements, a pack at a time, and then those of its team.
-template <int TERMS, typename Tile, typename Terms>
-static DEVICE void sum_moments(const Tile &t, const typename Tile::packed (&x)[Tile::STEPS],
-                               real (&sums)[TERMS * Tile::LINES], Terms terms) {
-    UNROLL for (real &sum : sums)
-        sum = 0;
-    UNROLL for (int step = 0; step < Tile::STEPS; step++) {
-        if (!t.has(step))
-            continue;
-        UNROLL for (int line = 0; line < Tile::LINES; line++) {
-            real own[TERMS] = {};
-            real *into = Tile::SPOTS > 1 ? own : sums + line * TERMS;
-            UNROLL for (int spot = 0; spot < Tile::SPOTS; spot++)
-                terms(static_cast<real>(x[step].at[line + spot]), line, into);
-            UNROLL for (int term = 0; term < TERMS; term++)
-                if (Tile::SPOTS > 1)
-                    sums[term] += own[term];
-        }
-    }
-    t.sum_over_team(sums);
-}
-
 // The mean first, then the deviations from it, whose sum is what its rounding lost.
 template <typename Tile>
-static DEVICE void measure_scaled(const Tile &t, const typename Tile::packed (&x)[Tile::STEPS],
-                                  moments (&m)[Tile::LINES]) {
+DEVICE moments measure_scaled(const Tile &t, typename Tile::packs &x, real scale) {
     const bool centred = t.job.plan.centred;
-    real totals[Tile::LINES] = {}, sums[2 * Tile::LINES];
-    if (centred)
-        sum_moments<1>(t, x, totals, [&](real value, int line, real *into) {
-            into[0] = fma(value, m[line].scale, into[0]);
+    real shift = 0;
+    if (centred) {
+        const auto scales = t.share(scale);
+        t.forget_uses(x);
+        const auto total = t.template sum<1>(nothing{}, [&](int step, int lane, real *sums) {
+            sums[0] = fma(x[step][lane], scales[lane], sums[0]);
         });
-    const real share = 1 / static_cast<real>(t.count());
-    UNROLL for (int line = 0; line < Tile::LINES; line++)
-        m[line].shift = totals[line] * share;
-    sum_moments<2>(t, x, sums, [&](real value, int line, real *into) {
-        const real deviation = fma(value, m[line].scale, -m[line].shift);
-        into[0] += deviation;
-        into[1] = fma(deviation, deviation, into[1]);
-    });
-    UNROLL for (int line = 0; line < Tile::LINES; line++) {
-        m[line].sum = centred ? sums[2 * line] : 0;
-        m[line].squares = sums[2 * line + 1];
+        shift = total.at[0] * (1 / static_cast<real>(t.count()));
     }
+    const auto f = t.share(factors{scale, shift, 1, 0});
+    t.forget_uses(x);
+    const auto total = t.template sum<2>(nothing{}, [&](int step, int lane, real *sums) {
+        const real deviation = f[lane].deviation(x[step][lane]);
+        sums[0] += deviation;
+        sums[1] = fma(deviation, deviation, sums[1]);
+    });
+    return {scale, shift, centred ? total.at[0] : 0, total.at[1]};
 }
 
 // Measures a second time if some line needs a scale. The others come out the same.
-template <typename Tile>
-static DEVICE void measure(const Tile &t, const typename Tile::packed (&x)[Tile::STEPS],
-                           moments (&m)[Tile::LINES]) {
+template <typename Tile> DEVICE moments measure(const Tile &t, typename Tile::packs &x) {
     const auto count = static_cast<real>(t.count());
-    UNROLL for (moments &line : m)
-        line.scale = 1;
-    for (bool first = true;; first = false) {
-        measure_scaled(t, x, m);
-        if (!first)
-            return;
-        bool extreme = false;
-        UNROLL for (moments &line : m) {
-            const real squares = fma(line.shift * count, line.shift, line.squares);
-            if (t.has_lines() && !(squares >= LEAST_SQUARE * count && squares <= MOST_SQUARE * count)) {
-                line.scale = squares < 1 ? UP : DOWN;
-                extreme = true;
-            }
-        }
-        if (!any_thread(extreme))
-            return;
+    real scale = 1;
+    ROLLED for (bool again = false;; again = true) {
+        const moments m = measure_scaled(t, x, scale);
+        const real squares = fma(m.shift * count, m.shift, m.squares);
+        if (t.has_lines() && !(squares >= LEAST_SQUARE * count && squares <= MOST_SQUARE * count))
+            scale = squares < 1 ? UP : DOWN;
+        if (again || !t.any(scale != 1))
+            return m;
     }
 }
 
 template <typename Tile>
-static DEVICE void normalize(const Tile &t, const typename Tile::packed (&x)[Tile::STEPS],
-                             const factors (&f)[Tile::LINES]) {
-    // Adding -0 changes nothing, not even the sign of a zero.
-    typename Tile::parameter weight(t, t.job.plan.weight, 1), bias(t, t.job.plan.bias, -real{0});
-    UNROLL for (int step = 0; step < Tile::STEPS; step++) {
-        if (!t.has(step))
-            continue;
-        weight.move_to(t, step);
-        bias.move_to(t, step);
-        typename Tile::packed y;
-        UNROLL for (int i = 0; i < Tile::LANES; i++)
-            y.at[i] = fma(f[i % Tile::LINES].normal(x[step].at[i]), weight[i], bias[i]);
-        t.store_step(step, y);
-    }
+DEVICE void normalize(const Tile &t, typename Tile::packs &x, const factors &own) {
+    const plan &plan = t.job.plan;
+    constexpr real NO_BIAS = -real{0}; // changes nothing, not even the sign of a zero
+    struct line_numbers {
+        factors f;
+        real weight, bias;
+    };
+    const auto lines = t.share(line_numbers{own, t.of_own_line(plan.weight, 1), t.of_own_line(plan.bias, NO_BIAS)});
+    typename Tile::by_position weight(t, plan.weight, 1), bias(t, plan.bias, NO_BIAS);
+    const auto enter = [&](int step) {
+        weight.enter(step);
+        bias.enter(step);
+    };
+    t.forget_uses(x);
+    t.each_word(enter, [&](int step, int word) {
+        x[step].set_word(word, [&](int lane) {
+            const line_numbers &line = lines[lane];
+            const real normal = line.f.normal(x[step][lane]);
+            return Tile::BY_POSITION ? fma(normal, weight.at(step, lane), bias.at(step, lane))
+                                     : fma(normal, line.weight, line.bias);
+        });
+    });
+    t.store(x);
 }
 
 template <typename Tile>
-static __global__ void __launch_bounds__(Tile::THREADS)
-    forward(const __grid_constant__ gpu_job job) {
+__global__ void __launch_bounds__(Tile::THREADS, Tile::BLOCKS) forward(const __grid_constant__ gpu_job job) {
     const Tile t(job);
-    typename Tile::packed x[Tile::STEPS];
-    factors f[Tile::LINES];
-    t.load_all(X, x);
+    typename Tile::packs x;
+    t.load(X, x);
+    factors f;
     if (job.stage == APPLY) {
-        UNROLL for (int i = 0; i < Tile::LINES; i++)
-            f[i] = load_factors<Tile::BY_POSITION>(job, t.readable_line() + i);
+        f = load_factors<Tile::BY_POSITION>(job, t.own_line());
     } else {
-        moments m[Tile::LINES];
-        measure(t, x, m);
+        const moments m = measure(t, x);
         if (job.stage == REDUCE) {
-            UNROLL for (int i = 0; i < Tile::LINES; i++)
-                if (t.leads())
-                    record_at<moments>(job, t.line + i, t.chunk) = m[i];
+            if (t.leads())
+                record_at<moments>(job, t.own_line(), t.chunk) = m;
             return;
         }
-        UNROLL for (int i = 0; i < Tile::LINES; i++) {
-            f[i] = settle_statistic(job, m[i].over(t.count()), t.line + i, t.leads());
-            if (job.factors && t.leads())
-                static_cast<factors *>(job.factors)[t.line + i] = f[i];
-        }
+        f = settle_statistic(job, m.over(t.count()), t.own_line(), t.leads());
+        if (job.factors && t.leads())
+            static_cast<factors *>(job.factors)[t.own_line()] = f;
     }
     if (job.plan.out.data)
         normalize(t, x, f);
 }
 
 // Chan's formula for many chunks at once, in the least of their scales.
-static __global__ void __launch_bounds__(MOST_THREADS)
+__global__ void __launch_bounds__(MOST_THREADS)
     merge_moments(const __grid_constant__ gpu_job job) {
     const int64_t longest = job.schedule.chunk_positions;
     const auto total = static_cast<double>(job.plan.positions * job.plan.pooled_lines);
@@ -142,7 +114,7 @@ static __global__ void __launch_bounds__(MOST_THREADS)
     };
     double votes[2];
     sum_records<moments>(job, votes, [](const moments &m, int64_t, int64_t) {
-        return pack<double, 2>{{m.scale < 1 ? 1.0 : 0.0, m.scale <= 1 ? 1.0 : 0.0}};
+        return array<double, 2>{{m.scale < 1 ? 1.0 : 0.0, m.scale <= 1 ? 1.0 : 0.0}};
     });
     const double scale = votes[0] > 0 ? DOWN : votes[1] > 0 ? 1 : UP;
 
@@ -155,10 +127,12 @@ static __global__ void __launch_bounds__(MOST_THREADS)
             const double count = count_of(chunk), ratio = scale * inverse(m.scale);
             const statistic s = m.over(count);
             const double gap = (s.mean * ratio - mean) + s.mean_low * ratio;
-            return pack<double, 2>{{gap * count, (s.variance * ratio * ratio + gap * gap) * count}};
+            return array<double, 2>{{gap * count, (s.variance * ratio * ratio + gap * gap) * count}};
         });
     }
     const double distance = sums[0] / total, spread = sums[1] / total - distance * distance;
     const statistic merged = {scale, mean, distance, spread < 0 ? 0 : spread};
     put_for_lines(job, job.factors, settle_statistic(job, merged, blockIdx.x, thread_rank() == 0));
 }
+
+} // namespace

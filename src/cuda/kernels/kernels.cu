@@ -1,5 +1,5 @@
 // The one kernel source. The build compiles it for each STORAGE type, and names each table in
-// KERNEL_TABLE.
+// KERNEL_TABLE. All else is in an unnamed namespace, as it differs from one compilation to the next.
 #include "backward.cuh"
 #include "forward.cuh"
 

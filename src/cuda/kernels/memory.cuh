@@ -1,21 +1,9 @@
-// The types that the kernels are compiled for, and access to elements of any type.
+// Access to elements of any type, at any address.
 #pragma once
 
-#include <cuda_bf16.h>
-#include <cuda_fp16.h>
+#include "elements.cuh"
 
-#include <cstring>
-#include <type_traits>
-
-#include "../job.h"
-
-#define DEVICE __device__ __forceinline__
-#define RARE __device__ __noinline__
-#define UNROLL _Pragma("unroll")
-
-using stored = STORAGE;
-constexpr bool IS_F64 = std::is_same_v<stored, double>;
-using real = std::conditional_t<IS_F64, double, float>;
+namespace {
 
 template <typename T>
 constexpr normkit_dtype DTYPE = std::is_same_v<T, float>    ? NORMKIT_F32
@@ -23,64 +11,51 @@ constexpr normkit_dtype DTYPE = std::is_same_v<T, float>    ? NORMKIT_F32
                                 : std::is_same_v<T, __half> ? NORMKIT_F16
                                                             : NORMKIT_BF16;
 
-template <typename T, int LANES>
-struct alignas(LANES * sizeof(T) < PACK_BYTES ? LANES * sizeof(T) : PACK_BYTES) pack {
-    T at[LANES];
-};
-
-// Through words, or the compiler would give each 16-bit element a load and a register.
-template <typename Pack> static DEVICE Pack load(const void *from) {
-    using bits = std::conditional_t<sizeof(Pack) == PACK_BYTES, uint4, Pack>;
-    const bits value = *static_cast<const bits *>(from);
-    Pack result;
-    memcpy(static_cast<void *>(&result), &value, sizeof result);
-    return result;
-}
-
-template <typename Pack> static DEVICE void store(void *to, const Pack &pack) {
-    std::conditional_t<sizeof(Pack) == PACK_BYTES, uint4, Pack> value;
-    memcpy(static_cast<void *>(&value), &pack, sizeof pack);
-    *static_cast<decltype(value) *>(to) = value;
-}
-
-static DEVICE void prefetch(const void *address) {
+DEVICE void prefetch(const void *address) {
 #ifdef __CUDA_ARCH__
     asm volatile("prefetch.global.L2 [%0];" : : "l"(address));
 #endif
 }
 
-// ---- Any type, at any address ----
-
-static DEVICE bool is_aligned(const void *address, size_t bytes) {
-    return reinterpret_cast<uintptr_t>(address) % bytes == 0;
+template <typename T> DEVICE bool is_aligned(const void *address) {
+    return reinterpret_cast<uintptr_t>(address) % alignof(T) == 0;
 }
 
-template <typename T> static DEVICE T read_as(const char *from) {
-    if (is_aligned(from, sizeof(T)))
-        return load<T>(from);
+template <typename T> DEVICE T read_as(const char *from) {
+    if (is_aligned<T>(from))
+        return *reinterpret_cast<const T *>(from);
     T value;
     memcpy(static_cast<void *>(&value), from, sizeof value);
     return value;
 }
 
-template <typename T> static DEVICE void write_as(char *to, T value) {
-    if (is_aligned(to, sizeof(T)))
-        store(to, value);
+template <typename T> DEVICE void write_as(char *to, T value) {
+    if (is_aligned<T>(to))
+        *reinterpret_cast<T *>(to) = value;
     else
         memcpy(to, &value, sizeof value);
 }
 
-static RARE double read_any(const char *base, normkit_dtype type, const axes &axes, int64_t index) {
-    const char *from = base + axes_offset(&axes, index);
+// As axes_offset, in the fewest registers: every kernel that might call it must set them aside.
+RARE int64_t offset_along(const axes &axes, uint64_t index) {
+    int64_t offset = 0;
+    auto *axis = axes.at;
+    ROLLED for (; axis < axes.at + axes.rank - 1; axis++) {
+        const uint64_t rest = index / axis->extent;
+        offset += static_cast<int64_t>(index - rest * axis->extent) * axis->stride;
+        index = rest;
+    }
+    return offset + static_cast<int64_t>(index) * axis->stride;
+}
+
+RARE double read_any(const char *from, normkit_dtype type) {
     return type == NORMKIT_F64   ? read_as<double>(from)
            : type == NORMKIT_F32 ? read_as<float>(from)
            : type == NORMKIT_F16 ? __half2float(read_as<__half>(from))
                                  : __bfloat162float(read_as<__nv_bfloat16>(from));
 }
 
-static RARE void write_any(char *base, normkit_dtype type, const axes &axes, int64_t index,
-                           double value) {
-    char *to = base + axes_offset(&axes, index);
+RARE void write_any(char *to, normkit_dtype type, double value) {
     if (type == NORMKIT_F64)
         write_as(to, value);
     else if (type == NORMKIT_F32)
@@ -91,49 +66,88 @@ static RARE void write_any(char *base, normkit_dtype type, const axes &axes, int
         write_as(to, __double2bfloat16(value));
 }
 
+// Lets a loop go through an array without being unrolled, and yet leaves the array in registers.
+template <typename T, int N> DEVICE T take_first(T (&values)[N]) {
+    const T first = values[0];
+    UNROLL for (int i = 1; i < N; i++)
+        values[i - 1] = values[i];
+    return first;
+}
+
+template <typename T, int N, typename Value> DEVICE void fill_slowly(T (&values)[N], Value value) {
+    ROLLED for (int i = 0; i < N; i++) {
+        take_first(values);
+        values[N - 1] = value(i);
+    }
+}
+
+// Where a pack's elements lie, if not side by side.
+struct scattered {
+    char *base;
+    normkit_dtype type;
+    const axes &across;
+    int64_t first;
+
+    DEVICE char *address(int lane) const { return base + offset_along(across, first + lane); }
+    DEVICE real read(int lane) const { return static_cast<real>(read_any(address(lane), type)); }
+
+    template <int LANES> DEVICE pack<LANES> gather() const {
+        pack<LANES> values = {}, one;
+        fill_slowly(values.words, [&](int word) {
+            one.set_word(0, [&](int lane) { return read(word * one.PER_WORD + lane); });
+            return one.words[0];
+        });
+        return values;
+    }
+
+    template <int LANES> DEVICE void scatter(pack<LANES> values) const {
+        ROLLED for (int first_lane = 0; first_lane < LANES; first_lane += values.PER_WORD) {
+            UNROLL for (int lane = 0; lane < values.PER_WORD; lane++)
+                write_any(address(first_lane + lane), type, values[lane]);
+            take_first(values.words);
+        }
+    }
+};
+
 // ---- Vectors: quick if they are dense, and of the packs' type or the arithmetic's ----
 
-template <typename T, int LANES = 1> static DEVICE bool is_dense(const vector &v) {
+template <typename T, int N = 1> DEVICE bool is_dense(const vector &v) {
     return v.type == DTYPE<T> && v.axes.rank == 1 && v.axes.at[0].stride == sizeof(T) &&
-           is_aligned(v.data, alignof(pack<T, LANES>));
+           is_aligned<array<T, N>>(v.data);
 }
 
-template <typename Result> static DEVICE Result read(const vector &v, int64_t index) {
-    if (is_dense<real>(v))
-        return load<real>(v.data + index * sizeof(real));
-    return static_cast<Result>(read_any(v.data, v.type, v.axes, index));
+DEVICE double read(const vector &v, int64_t index) {
+    return is_dense<real>(v) ? reinterpret_cast<const real *>(v.data)[index]
+                             : read_any(v.data + offset_along(v.axes, index), v.type);
 }
 
-static DEVICE void write(const vector &v, int64_t index, double value) {
+DEVICE void write(const vector &v, int64_t index, double value) {
     if (is_dense<real>(v))
-        store(v.data + index * sizeof(real), static_cast<real>(value));
+        reinterpret_cast<real *>(v.data)[index] = static_cast<real>(value);
     else
-        write_any(v.data, v.type, v.axes, index, value);
+        write_any(v.data + offset_along(v.axes, index), v.type, value);
 }
 
-template <int LANES>
-static RARE pack<real, LANES> gather_parameters(const vector &v, int64_t first) {
-    pack<real, LANES> values;
-    UNROLL for (int i = 0; i < LANES; i++)
-        values.at[i] = static_cast<real>(read_any(v.data, v.type, v.axes, first + i));
-    return values;
-}
+// For parameters by line.
+DEVICE int64_t channel_of(const plan &plan, int64_t line) { return line % plan.parameters; }
 
-// `first` is a multiple of LANES.
-template <int LANES>
-static DEVICE pack<real, LANES> read_parameters(const vector &v, int64_t first, real if_absent) {
-    pack<real, LANES> values;
-    if (!v.data) {
-        UNROLL for (real &value : values.at)
-            value = if_absent;
-    } else if (is_dense<stored, LANES>(v)) {
-        const auto narrow = load<pack<stored, LANES>>(v.data + first * sizeof(stored));
-        UNROLL for (int i = 0; i < LANES; i++)
-            values.at[i] = narrow.at[i];
-    } else if (is_dense<real, LANES>(v)) {
-        values = load<pack<real, LANES>>(v.data + first * sizeof(real));
+// `first` is a multiple of N.
+template <int N> DEVICE array<real, N> read_parameters(const vector &v, int64_t first, real if_absent) {
+    array<real, N> values;
+    UNROLL for (real &value : values.at)
+        value = if_absent;
+    if (!v.data)
+        return values;
+    if (IS_HALF && is_dense<stored, N>(v)) {
+        const auto narrow = pack<N>::load(v.data + first * sizeof(stored));
+        UNROLL for (int i = 0; i < N; i++)
+            values.at[i] = narrow[i];
+    } else if (is_dense<real, N>(v)) {
+        values = *reinterpret_cast<const array<real, N> *>(v.data + first * sizeof(real));
     } else {
-        values = gather_parameters<LANES>(v, first);
+        fill_slowly(values.at, [&](int i) { return scattered{v.data, v.type, v.axes, first}.read(i); });
     }
     return values;
 }
+
+} // namespace

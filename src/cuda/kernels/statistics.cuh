@@ -5,6 +5,8 @@
 
 #include "totals.cuh"
 
+namespace {
+
 // Lines whose mean square is outside [LEAST_SQUARE, MOST_SQUARE] are multiplied by UP or DOWN, so
 // that the squares of their deviations neither underflow nor overflow.
 constexpr real LEAST_SQUARE = IS_F64 ? 0x1p-880 : 0x1p-70, UP = IS_F64 ? 0x1p600 : 0x1p88;
@@ -26,7 +28,7 @@ struct statistic {
 };
 
 // A shift of 0 spares centred lines a rounding. It would make a constant line inexact.
-static DEVICE factors make_factors(const statistic &s, double rstd) {
+DEVICE factors make_factors(const statistic &s, double rstd) {
     const double mean = s.mean + s.mean_low;
     const auto shift = static_cast<real>(s.variance > 0 && fabs(mean * rstd) < 0.5 ? 0 : mean);
     // A gain past the largest multiplies only zeros.
@@ -35,17 +37,17 @@ static DEVICE factors make_factors(const statistic &s, double rstd) {
             static_cast<real>(((shift - s.mean) - s.mean_low) * rstd)};
 }
 
-static DEVICE double inverse(double scale) {
+DEVICE double inverse(double scale) {
     return scale == 1 ? 1 : scale < 1 ? 1 / double{DOWN} : 1 / double{UP};
 }
 
-static DEVICE statistic unscaled(const statistic &s) {
+DEVICE statistic unscaled(const statistic &s) {
     const double back = inverse(s.scale);
     return {1, s.mean * back, s.mean_low * back, s.variance * back * back};
 }
 
 // Returns the factors. If `reports`, also writes what the call returns for statistic `index`.
-static DEVICE factors settle_statistic(const gpu_job &job, statistic s, int64_t index, bool reports) {
+DEVICE factors settle_statistic(const gpu_job &job, statistic s, int64_t index, bool reports) {
     const plan &plan = job.plan;
     // Where eps is all that counts, it is eps that must stay in range.
     if (s.scale != 1 && (s.variance == 0 || (s.scale > 1 && plan.eps > (IS_F64 ? 0x1p-900 : 0x1p-200))))
@@ -66,7 +68,7 @@ static DEVICE factors settle_statistic(const gpu_job &job, statistic s, int64_t 
 }
 
 // Given statistics need no squares. Only the gain must fit, and x - mean.
-static DEVICE factors given_factors(double mean, double rstd, double variance) {
+DEVICE factors given_factors(double mean, double rstd, double variance) {
     const bool wide = rstd < (IS_F64 ? 0x1p-480 : 0x1p-60);
     const bool narrow = rstd > LARGEST && mean * mean < LEAST_SQUARE;
     const bool far = fabs(mean) > LARGEST * 0x1p-26;
@@ -75,16 +77,18 @@ static DEVICE factors given_factors(double mean, double rstd, double variance) {
 }
 
 // From an earlier launch, or from running or saved statistics.
-template <bool BY_POSITION> static DEVICE factors load_factors(const gpu_job &job, int64_t line) {
+template <bool BY_POSITION> DEVICE factors load_factors(const gpu_job &job, int64_t line) {
     const plan &plan = job.plan;
     if (job.factors)
         return static_cast<const factors *>(job.factors)[line];
     if (!BY_POSITION && plan.inference) {
-        const int64_t channel = line < plan.parameters ? line : line % plan.parameters;
-        const auto variance = read<double>(plan.running_var, channel);
-        return given_factors(read<double>(plan.running_mean, channel), rsqrt(variance + plan.eps), variance);
+        const int64_t channel = channel_of(plan, line);
+        const auto variance = read(plan.running_var, channel);
+        return given_factors(read(plan.running_mean, channel), rsqrt(variance + plan.eps), variance);
     }
     const int64_t index = BY_POSITION || plan.pooled_lines == 1 ? line : line / plan.pooled_lines;
-    return given_factors(plan.centred ? read<double>(plan.mean, index) : 0,
-                         read<double>(plan.rstd, index), 0);
+    return given_factors(plan.centred ? read(plan.mean, index) : 0,
+                         read(plan.rstd, index), 0);
 }
+
+} // namespace

@@ -1,42 +1,31 @@
-// One thread's share of a tile: where it lies, and how it is loaded and stored.
+// One thread's share of a tile: where it lies, and how it is loaded, summed and stored.
 #pragma once
 
 #include "block.cuh"
-#include "integers.h"
+#include "memory.cuh"
 
-static DEVICE int64_t offset_at(const stepper &stepper, int64_t index) {
+namespace {
+
+DEVICE int64_t offset_at(const stepper &stepper, int64_t index) {
     const uint32_t jumps = __umulhi(static_cast<uint32_t>(index), stepper.magic) >> stepper.shift;
     return index * stepper.stride + jumps * stepper.jump;
 }
 
-// A pack's elements run along `across` from `first`.
-template <int LANES>
-static RARE pack<stored, LANES> gather(const operand &from, const axes &down, int64_t row,
-                                       const axes &across, int64_t first) {
-    const char *base = from.data + axes_offset(&down, row);
-    pack<stored, LANES> values;
-    UNROLL for (int i = 0; i < LANES; i++)
-        values.at[i] = static_cast<real>(read_any(base, from.type, across, first + i));
-    return values;
-}
-
-template <int LANES>
-static RARE void scatter(const operand &to, const axes &down, int64_t row, const axes &across,
-                         int64_t first, pack<stored, LANES> values) {
-    char *base = to.data + axes_offset(&down, row);
-    UNROLL for (int i = 0; i < LANES; i++)
-        write_any(base, to.type, across, first + i, static_cast<real>(values.at[i]));
-}
+struct nothing {
+    DEVICE void operator()(int step) const {}
+};
 
 template <bool BACKWARD, walk WALK, bool PARAMETERS_BY_POSITION, bool PACKED> struct tile {
     static constexpr bool BY_POSITION = PARAMETERS_BY_POSITION, IN_ROWS = WALK == ROWS;
-    static constexpr int LANES = PACKED && !IS_F64 ? PACK_BYTES / sizeof(stored) : 1;
-    static constexpr int STEPS = PACKS_PER_THREAD(WALK, BACKWARD, LANES);
+    static constexpr int LANES = PACKED ? PACK_BYTES / sizeof(stored) : 1;
+    static constexpr int STEPS = PACKS_PER_THREAD(BACKWARD, IN_ROWS && BY_POSITION, LANES);
     // Lane i of a pack has line i % LINES and position i % SPOTS, from the pack's first.
     static constexpr int LINES = IN_ROWS ? 1 : LANES, SPOTS = LANES / LINES;
     static constexpr int THREADS = IN_ROWS ? MOST_ROW_THREADS : MOST_THREADS;
-    using packed = pack<stored, LANES>;
-    using by_line = pack<real, LINES>;
+    // How many must fit in an SM at once. That leaves a thread 128 registers, or 64.
+    static constexpr int BLOCKS = (BACKWARD || PACKED || IS_F64 ? 512 : 1024) / THREADS;
+    using packed = pack<LANES>;
+    using packs = packed[STEPS];
 
     const gpu_job &job;
     unsigned chunk, run;    // the block's: it takes one chunk of a run of tiles
@@ -63,30 +52,49 @@ template <bool BACKWARD, walk WALK, bool PARAMETERS_BY_POSITION, bool PACKED> st
     static DEVICE int step_positions() { return members() * SPOTS; }
     static DEVICE int chunk_positions() { return step_positions() * STEPS; }
 
-    template <int N> static DEVICE void sum_over_team(real (&values)[N]) {
-        if constexpr (IN_ROWS)
-            sum_across(values);
-        else
-            sum_down(values);
-    }
-
-    template <int N> static DEVICE void sum_over_teams(real (&values)[N]) {
-        if constexpr (IN_ROWS)
-            sum_down(values);
-        else
-            sum_across(values);
-    }
-
     // Threads without a line or a position stay, to take part in the sums.
     DEVICE bool has_lines() const { return line < job.plan.lines; }
     DEVICE bool has(int step) const { return has_lines() && step < steps; }
-    DEVICE bool leads() const { return has_lines() && member() == 0; }
-    DEVICE int64_t readable_line() const { return has_lines() ? line : 0; }
     DEVICE int64_t position_at(int step) const { return position + step * step_positions(); }
     DEVICE int count() const {
         return static_cast<int>(
             least(job.plan.positions - int64_t{chunk} * chunk_positions(), chunk_positions()));
     }
+
+    // ---- Each thread works out the numbers of one of its lines, and the team shares them ----
+
+    DEVICE int64_t own_line() const { return has_lines() ? line + member() % LINES : 0; }
+    DEVICE bool leads() const { return has_lines() && member() < LINES; }
+
+    template <typename Entry> struct by_lane {
+        Entry own;
+        DEVICE const Entry &operator[](int lane) const {
+            return LINES == 1 ? own : board<Entry>()[lane * teams()];
+        }
+    };
+
+    // Lies after the slots for sums.
+    template <typename Entry> static DEVICE Entry *board() {
+        static_assert(sizeof(Entry) <= MOST_SHARED_REALS * sizeof(real));
+        real *after_slots = shared_memory<real>() + layers() * tile_lines() * MOST_SUMS;
+        return reinterpret_cast<Entry *>(after_slots) + team();
+    }
+
+    // The result lasts until the next call.
+    template <typename Entry> static DEVICE by_lane<Entry> share(const Entry &own) {
+        if constexpr (LINES > 1) {
+            __syncthreads();
+            if (member() < LINES)
+                board<Entry>()[member() * teams()] = own;
+            __syncthreads();
+        }
+        return {own};
+    }
+
+    // Whether any thread that shares a sum or a barrier with this one says so.
+    static DEVICE bool any(bool says) { return any_thread(says, !IN_ROWS || members() > WARP); }
+
+    // ---- Memory ----
 
     DEVICE char *address(operand_index index, int64_t of_line, int step) const {
         const route &route = job.routes[index];
@@ -94,21 +102,35 @@ template <bool BACKWARD, walk WALK, bool PARAMETERS_BY_POSITION, bool PACKED> st
         return start + offset_at(route.positions, position_at(step));
     }
 
-    DEVICE packed load_step(operand_index index, int step, bool direct) const {
-        const operand &from = *operand_at(&job.plan, index);
-        return direct    ? load<packed>(address(index, line, step))
-               : IN_ROWS ? gather<LANES>(from, from.lines, line, from.positions, position_at(step))
-                         : gather<LANES>(from, from.positions, position_at(step), from.lines, line);
+    DEVICE scattered locate(operand_index index, int step) const {
+        const operand &in = *operand_at(&job.plan, index);
+        if (IN_ROWS)
+            return {in.data + offset_along(in.lines, line), in.type, in.positions, position_at(step)};
+        return {in.data + offset_along(in.positions, position_at(step)), in.type, in.lines, line};
     }
 
-    // The route is chosen outside the loop, so that all the loads are in flight at once.
-    DEVICE void load_all(operand_index index, packed (&packs)[STEPS]) const {
+    DEVICE void load(operand_index index, packs &to) const {
+        UNROLL for (packed &values : to)
+            values = {};
         if (job.routes[index].direct) {
             UNROLL for (int step = 0; step < STEPS; step++)
-                packs[step] = has(step) ? load_step(index, step, true) : packed{};
+                if (has(step))
+                    to[step] = packed::load(address(index, line, step));
         } else {
+            fill_slowly(to, [&](int step) {
+                return has(step) ? locate(index, step).template gather<LANES>() : packed{};
+            });
+        }
+    }
+
+    DEVICE void store(packs &from) const {
+        if (job.routes[OUT].direct) {
             UNROLL for (int step = 0; step < STEPS; step++)
-                packs[step] = has(step) ? load_step(index, step, false) : packed{};
+                if (has(step))
+                    from[step].store(address(OUT, line, step));
+        } else {
+            ROLLED for (int step = 0; has(step); step++)
+                locate(OUT, step).scatter(take_first(from));
         }
     }
 
@@ -119,35 +141,91 @@ template <bool BACKWARD, walk WALK, bool PARAMETERS_BY_POSITION, bool PACKED> st
                     prefetch(address(index, line + tile_lines(), step));
     }
 
-    DEVICE void store_step(int step, const packed &values) const {
-        const operand &to = job.plan.out;
-        if (job.routes[OUT].direct)
-            store(address(OUT, line, step), values);
-        else if (IN_ROWS)
-            scatter(to, to.lines, line, to.positions, position_at(step), values);
+    // ---- Passes over the elements. They go line by line, to hold one line's numbers at a time ----
+
+    // Calls `add(step, lane, sums)` for each element, after `enter(step)`, and returns the sums of
+    // the thread's own line.
+    template <int N, typename Enter, typename Add>
+    DEVICE array<real, N> sum(Enter enter, Add add) const {
+        array<real, N> sums;
+        UNROLL for (int i = 0; i < LINES; i++) {
+            sums = {};
+            UNROLL for (int step = 0; step < STEPS; step++) {
+                if (!has(step))
+                    continue;
+                enter(step);
+                array<real, N> of_pack = {}; // keeps the chains of additions short
+                UNROLL for (int spot = 0; spot < SPOTS; spot++)
+                    add(step, i + spot, (SPOTS > 1 ? of_pack : sums).at);
+                UNROLL for (int term = 0; SPOTS > 1 && term < N; term++)
+                    sums.at[term] += of_pack.at[term];
+            }
+            if constexpr (!IN_ROWS)
+                post_down(sums.at, i, LINES);
+        }
+        if constexpr (IN_ROWS)
+            sum_across(sums.at);
         else
-            scatter(to, to.positions, position_at(step), to.lines, line, values);
+            collect_down(sums.at, member() % LINES, LINES);
+        return sums;
     }
 
-    // A weight or a bias, from wherever it varies.
-    class parameter {
+    // Calls `visit(step, word)` for each word, after `enter(step)`.
+    template <typename Enter, typename Visit> DEVICE void each_word(Enter enter, Visit visit) const {
+        constexpr int ROUNDS = IN_ROWS ? 1 : packed::WORDS;
+        UNROLL for (int round = 0; round < ROUNDS; round++)
+            UNROLL for (int step = 0; step < STEPS; step++) {
+                if (!has(step))
+                    continue;
+                enter(step);
+                UNROLL for (int word = round; word < packed::WORDS; word += ROUNDS)
+                    visit(step, word);
+            }
+    }
+
+    template <typename Enter, typename Visit> DEVICE void each_element(Enter enter, Visit visit) const {
+        each_word(enter, [&](int step, int word) {
+            UNROLL for (int lane = 0; lane < packed::PER_WORD; lane++)
+                visit(step, word * packed::PER_WORD + lane);
+        });
+    }
+
+    static DEVICE void forget_uses(packs &of) {
+        UNROLL for (packed &values : of)
+            values.forget_uses();
+    }
+
+    // ---- Weights and biases ----
+
+    DEVICE real of_own_line(const vector &parameters, real if_absent) const {
+        return BY_POSITION ? if_absent
+                           : read_parameters<1>(parameters, channel_of(job.plan, own_line()), if_absent).at[0];
+    }
+
+    // A row walk holds those of one step. A column walk, with only one for each step, holds all.
+    class by_position {
+        static constexpr int HELD = LINES > 1 ? STEPS : 1;
+        const tile &t;
         const vector &source;
         real if_absent;
-        pack<real, BY_POSITION ? SPOTS : LINES> values;
+        array<real, SPOTS> values[HELD] = {};
+
+        DEVICE array<real, SPOTS> read_step(int step) const {
+            return read_parameters<SPOTS>(source, step < t.steps ? t.position_at(step) : 0, if_absent);
+        }
 
       public:
-        DEVICE parameter(const tile &t, const vector &source_, real if_absent_)
-            : source(source_), if_absent(if_absent_), values() {
-            if constexpr (!BY_POSITION)
-                values = read_parameters<LINES>(source, t.readable_line() % t.job.plan.parameters,
-                                                if_absent);
+        DEVICE by_position(const tile &t_, const vector &source_, real if_absent_)
+            : t(t_), source(source_), if_absent(if_absent_) {
+            UNROLL for (int step = 0; BY_POSITION && HELD > 1 && step < HELD; step++)
+                values[step] = read_step(step);
         }
-        DEVICE void move_to(const tile &t, int step) {
-            if constexpr (BY_POSITION)
-                values = read_parameters<SPOTS>(source, t.position_at(step), if_absent);
+        DEVICE void enter(int step) {
+            if constexpr (BY_POSITION && HELD == 1)
+                values[0] = read_step(step);
         }
-        DEVICE real operator[](int lane) const {
-            return values.at[lane % (BY_POSITION ? SPOTS : LINES)];
-        }
+        DEVICE real at(int step, int lane) const { return values[step % HELD].at[lane % SPOTS]; }
     };
 };
+
+} // namespace

@@ -4,24 +4,27 @@
 
 #include "block.cuh"
 #include "exact.h"
+#include "memory.cuh"
 
-static RARE void write_total(const plan &plan, int total, int64_t parameter, double sum) {
+namespace {
+
+RARE void write_total(const plan &plan, int total, int64_t parameter, double sum) {
     const vector &result = plan.totals[total];
     if (!result.data)
         return;
     const bool overwrites = plan.backward && plan.totals_keep == 0;
-    const double kept = overwrites ? 0 : plan.totals_keep * read<double>(result, parameter);
+    const double kept = overwrites ? 0 : plan.totals_keep * read(result, parameter);
     write(result, parameter, kept + plan.totals_gain * sum);
 }
 
 template <typename T>
-static DEVICE T &partial(const gpu_job &job, int64_t row, int total, int64_t parameter) {
+DEVICE T &partial(const gpu_job &job, int64_t row, int total, int64_t parameter) {
     return static_cast<T *>(job.partials)[(row * TOTALS + total) * job.plan.parameters + parameter];
 }
 
 // A total with only one partial sum is finished at once.
 template <typename T>
-static DEVICE void put_partial(const gpu_job &job, int64_t row, int total, int64_t parameter, T sum) {
+DEVICE void put_partial(const gpu_job &job, int64_t row, int total, int64_t parameter, T sum) {
     if (job.partials)
         partial<T>(job, row, total, parameter) = sum;
     else
@@ -29,13 +32,13 @@ static DEVICE void put_partial(const gpu_job &job, int64_t row, int total, int64
 }
 
 // For parameters by line.
-static RARE void put_line_totals(const gpu_job &job, int64_t line, double first, double second) {
+RARE void put_line_totals(const gpu_job &job, int64_t line, double first, double second) {
     const int64_t sample = line / job.plan.parameters, channel = line % job.plan.parameters;
     put_partial(job, sample, 0, channel, first);
     put_partial(job, sample, 1, channel, second);
 }
 
-static __global__ void __launch_bounds__(MOST_THREADS)
+__global__ void __launch_bounds__(MOST_THREADS)
     finish_totals(const __grid_constant__ gpu_job job) {
     const int64_t parameter = int64_t{blockIdx.x} * blockDim.x + threadIdx.x;
     const int64_t rows = parameter < job.plan.parameters ? job.schedule.partial_rows : 0;
@@ -53,13 +56,13 @@ static __global__ void __launch_bounds__(MOST_THREADS)
             write_total(job.plan, total, parameter, sums[total]);
 }
 
-static DEVICE void fill(const vector &v, int64_t count, double value) {
+DEVICE void fill(const vector &v, int64_t count, double value) {
     const int64_t threads = int64_t{gridDim.x} * blockDim.x;
     for (int64_t i = int64_t{blockIdx.x} * blockDim.x + threadIdx.x; v.data && i < count; i += threads)
         write(v, i, value);
 }
 
-static __global__ void __launch_bounds__(MOST_THREADS)
+__global__ void __launch_bounds__(MOST_THREADS)
     finish_empty(const __grid_constant__ gpu_job job) {
     const plan &plan = job.plan;
     if (!plan.backward) {
@@ -70,3 +73,5 @@ static __global__ void __launch_bounds__(MOST_THREADS)
         fill(plan.totals[1], plan.parameters, 0);
     }
 }
+
+} // namespace

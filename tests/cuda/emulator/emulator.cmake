@@ -2,7 +2,7 @@
 # It is always built with ASan and UBSan, which are how it finds overruns and misaligned packs.
 find_package(CUDAToolkit 12 REQUIRED) # for its headers
 set(here ${CMAKE_CURRENT_LIST_DIR})
-set(sanitize -fsanitize=address,undefined -fno-sanitize-recover=all CACHE STRING "" )
+set(sanitize -fsanitize=address,undefined -fno-sanitize-recover=all)
 
 add_library(emulator STATIC ${here}/fiber.c ${here}/grid.c ${here}/runtime.c)
 target_include_directories(emulator PUBLIC ${PROJECT_SOURCE_DIR}/include ${PROJECT_SOURCE_DIR}/src)
@@ -13,7 +13,7 @@ target_link_options(emulator PUBLIC ${sanitize})
 function(emulate target source)
     set_source_files_properties(${source} PROPERTIES LANGUAGE CXX)
     set_target_properties(${target} PROPERTIES CXX_STANDARD 17)
-    target_compile_options(${target} PRIVATE -x c++ -include ${here}/device.hpp -Wno-unknown-pragmas -mfma)
+    target_compile_options(${target} PRIVATE -x c++ -include ${here}/device.hpp -Wno-unknown-pragmas)
     target_link_libraries(${target} PRIVATE emulator)
 endfunction()
 
@@ -26,8 +26,7 @@ foreach(type storage IN ZIP_LISTS cuda_types cuda_storage)
     target_compile_definitions(emulated_${type} PRIVATE STORAGE=${storage} KERNEL_TABLE=normkit_gpu_${type})
     target_link_libraries(normkit_emulated_tests PRIVATE emulated_${type})
 endforeach()
-# In two halves, which can run at once.
-add_test(NAME emulated_sweeps COMMAND normkit_emulated_tests --skip slow_ _)
+add_test(NAME emulated COMMAND normkit_emulated_tests --skip slow_)
 
 add_executable(planted_fault ${here}/faults.cu)
 emulate(planted_fault ${here}/faults.cu)

@@ -25,7 +25,7 @@ static void add_ranks(void *arg) {
     if (fault == "reused_slot")
         slots[warp] = 0;
     if (fault == "misaligned_pack")
-        store(out + 1, load<pack<float, 4>>(out + 5));
+        pack<4>::load(out + 5).store(out + 1);
 }
 
 int main(int argc, char **argv) {
