@@ -14,7 +14,8 @@
 //         puts(normkit_last_error());
 //
 // Calls are thread-safe and work after fork(). They never print or abort, and a refused call
-// writes nothing. CPU results have the same bits for any thread count, alignment and instruction set.
+// writes nothing. CPU results have the same bits for any thread count, alignment and instruction
+// set.
 #ifndef NORMKIT_H
 #define NORMKIT_H
 
@@ -37,7 +38,7 @@ typedef enum normkit_status {
     NORMKIT_OK = 0,
     NORMKIT_INVALID_ARGUMENT = 1,
     NORMKIT_OUT_OF_MEMORY = 2,
-    NORMKIT_UNSUPPORTED = 3, // a field or flag that only a newer library, or another build, knows
+    NORMKIT_UNSUPPORTED = 3,  // a field or flag that only a newer library, or another build, knows
     NORMKIT_DEVICE_ERROR = 4, // from CUDA; earlier kernels of the call may have been launched
 } normkit_status;
 
@@ -120,9 +121,9 @@ typedef enum normkit_backend {
 
 // A NULL context runs on the calling thread and allocates any scratch memory that it needs.
 //
-// On a CPU, scratch memory is at most 4 MiB a thread plus a quarter of x's size, and usually far less: a
-// forward LayerNorm of packed f32 rows takes a few KiB a thread. GroupNorm adds 320 bytes a thread
-// for each channel of a group. Calls use up to 64 KiB of stack.
+// On a CPU, scratch memory is at most 4 MiB a thread plus a quarter of x's size, and usually far
+// less: a forward LayerNorm of packed f32 rows takes a few KiB a thread. GroupNorm adds 320 bytes a
+// thread for each channel of a group. Calls use up to 64 KiB of stack.
 typedef struct normkit_context {
     size_t size;                       // sizeof(normkit_context)
     normkit_parallel_for parallel_for; // NULL: the calling thread does all the work
@@ -132,13 +133,14 @@ typedef struct normkit_context {
     size_t workspace_size;             //     allocates nothing. One call may use it at a time.
     size_t *workspace_query;           // if set, the call only checks its arguments and stores here
                                        //     the workspace_size that they need, which may be 0
-    int64_t backend; // a normkit_backend
+    int64_t backend;                   // a normkit_backend
     void *stream; // CUDA: a cudaStream_t of the operands' GPU; NULL is its default stream
 } normkit_context;
 
 static inline normkit_context normkit_make_context(normkit_parallel_for parallel_for, void *host,
                                                    int64_t threads) {
-    normkit_context context = {sizeof(normkit_context), parallel_for, host, threads, NULL, 0, NULL, NORMKIT_CPU, NULL};
+    normkit_context context = {
+        sizeof(normkit_context), parallel_for, host, threads, NULL, 0, NULL, NORMKIT_CPU, NULL};
     return context;
 }
 
@@ -150,7 +152,8 @@ static inline normkit_context normkit_make_context(normkit_parallel_for parallel
 // A forward LayerNorm of rows up to 8192 long needs no workspace. No call needs more than 40 MiB
 // plus a quarter of x's size, plus 192 bytes for each statistic or, in GroupNorm, each channel of
 // each sample.
-static inline normkit_context normkit_make_cuda_context(void *stream, void *workspace, size_t workspace_size) {
+static inline normkit_context normkit_make_cuda_context(void *stream, void *workspace,
+                                                        size_t workspace_size) {
     normkit_context context = normkit_make_context(NULL, NULL, 1);
     context.workspace = workspace;
     context.workspace_size = workspace_size;

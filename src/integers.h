@@ -12,9 +12,7 @@
 
 EVERYWHERE int64_t least(int64_t a, int64_t b) { return a < b ? a : b; }
 EVERYWHERE int64_t most(int64_t a, int64_t b) { return a > b ? a : b; }
-EVERYWHERE int64_t clamp(int64_t a, int64_t low, int64_t high) {
-    return least(most(a, low), high);
-}
+EVERYWHERE int64_t clamp(int64_t a, int64_t low, int64_t high) { return least(most(a, low), high); }
 
 // For positive numbers. Small calls mostly take the first branch, and are spared a division.
 static inline int64_t divide_up(int64_t a, int64_t b) { return a <= b ? 1 : (a + b - 1) / b; }

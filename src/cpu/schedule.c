@@ -204,8 +204,8 @@ void normkit_schedule(const struct plan *plan, int64_t threads, int64_t cache_by
                       struct schedule *s) {
     s->workers = clamp(plan->lines * plan->positions / ELEMENTS_PER_WORKER, 1, threads);
     s->pipelined = false;
-    s->has_totals = has_totals(plan) ||
-                    (plan->backward && plan->parameters_by_position && plan->walk == ROWS);
+    s->has_totals =
+        has_totals(plan) || (plan->backward && plan->parameters_by_position && plan->walk == ROWS);
     cut_positions(plan, s);
     const bool transposed = choose_staging(plan, s);
     if (plan->walk == ROWS)

@@ -46,7 +46,8 @@ static void make_jobs(const struct plan *plan, struct call *call) {
 static int64_t place_workspace(struct call *call, struct arena arena) {
     const struct plan *plan = &call->jobs[call->count - 1].plan;
     const int64_t real = dtype_size(plan->arithmetic), entries = plan->lines * ENTRY_REALS * real;
-    const bool keeps_factors = needs_moments(plan) && (plan->backward || !call->jobs->schedule.whole);
+    const bool keeps_factors =
+        needs_moments(plan) && (plan->backward || !call->jobs->schedule.whole);
     void *factors = keeps_factors ? take(&arena, entries) : NULL;
     for (struct gpu_job *job = call->jobs; job < call->jobs + call->count; job++) {
         const struct gpu_schedule *s = &job->schedule;
@@ -69,7 +70,8 @@ struct launch {
 };
 
 static normkit_status launch(struct gpu_job *job, cudaStream_t stream, struct launch l) {
-    const dim3 grid = {(unsigned)l.blocks, 1, 1}, block = {(unsigned)l.width, (unsigned)l.height, 1};
+    const dim3 grid = {(unsigned)l.blocks, 1, 1},
+               block = {(unsigned)l.width, (unsigned)l.height, 1};
     return normkit_cuda_status(
         cudaLaunchKernel(l.kernel, grid, block, (void *[]){job}, (size_t)l.shared_bytes, stream),
         "launch a kernel");
@@ -79,11 +81,11 @@ static normkit_status launch_tiles(struct gpu_job *job, cudaStream_t stream, enu
     const struct plan *plan = &job->plan;
     const struct gpu_schedule *s = &job->schedule;
     const void *kernel =
-        kernels_of(job)->tile[plan->backward][plan->walk][plan->parameters_by_position][s->lanes > 1];
+        kernels_of(job)
+            ->tile[plan->backward][plan->walk][plan->parameters_by_position][s->lanes > 1];
     job->stage = stage;
     return launch(job, stream,
-                  (struct launch){kernel, s->blocks, s->width, s->height,
-                                  s->shared_bytes});
+                  (struct launch){kernel, s->blocks, s->width, s->height, s->shared_bytes});
 }
 
 // A block for each statistic: its lines run down, and their chunks across.
@@ -93,7 +95,8 @@ static normkit_status launch_merge(struct gpu_job *job, cudaStream_t stream) {
     const int64_t height = least(power_of_two_above(plan->pooled_lines), MOST_THREADS / wanted);
     return launch(job, stream,
                   (struct launch){kernels_of(job)->merge[plan->backward], plan->statistics,
-                                  most(wanted, WARP / height), height, sizeof(double[MOST_THREADS][MOST_SUMS])});
+                                  most(wanted, WARP / height), height,
+                                  sizeof(double[MOST_THREADS][MOST_SUMS])});
 }
 
 // Parameters run across a block, and their partial sums down.
@@ -123,7 +126,8 @@ static normkit_status launch_job(struct gpu_job *job, cudaStream_t stream) {
 
 static normkit_status launch_empty(const struct plan *plan, cudaStream_t stream) {
     struct gpu_job job = {.plan = *plan};
-    return launch(&job, stream, (struct launch){normkit_gpu_f64.finish_empty, 64, MOST_THREADS, 1, 0});
+    return launch(&job, stream,
+                  (struct launch){normkit_gpu_f64.finish_empty, 64, MOST_THREADS, 1, 0});
 }
 
 // ---- A call ----
@@ -163,7 +167,8 @@ normkit_status normkit_gpu_run(const normkit_context *context, const struct plan
     if (bytes == 0)
         return launch_call(plan, &call, context, NULL);
     if (!context->workspace)
-        return REFUSE("context->workspace is NULL, but this call needs %zu bytes on the GPU", bytes);
+        return REFUSE("context->workspace is NULL, but this call needs %zu bytes on the GPU",
+                      bytes);
     if (context->workspace_size < bytes)
         return REFUSE("context->workspace_size is %zu, but this call needs %zu",
                       context->workspace_size, bytes);

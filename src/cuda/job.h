@@ -17,7 +17,7 @@ enum { WARP = 32, PACK_BYTES = 16, MOST_ROW_THREADS = 512, MOST_THREADS = 256 };
 enum { MOST_SUMS = 3, MOST_SHARED_REALS = 12 };
 
 // Backward holds two tensors, and in a row with parameters by position their gradients too.
-#define PACKS_PER_THREAD(backward, row_by_position, lanes) \
+#define PACKS_PER_THREAD(backward, row_by_position, lanes)                                         \
     ((lanes) == 1 ? ((backward) ? 8 : 16) : !(backward) ? 8 : (row_by_position) ? 16 / (lanes) : 4)
 
 // All but `blocks` and `tiles_per_block` depend on one sample's shape and types alone, so neither
@@ -27,10 +27,10 @@ struct gpu_schedule {
     int lanes;          // elements in a pack: 1 if the shape does not allow PACK_BYTES
     int width, height;
     int64_t shared_bytes;
-    bool whole;     // a tile holds whole statistics
+    bool whole;                      // a tile holds whole statistics
     int64_t chunks, chunk_positions; // of each line
-    double share; // of one value in its statistic
-    int64_t tiles;  // across the lines
+    double share;                    // of one value in its statistic
+    int64_t tiles;                   // across the lines
     // Totals by position stay in registers while a block goes through its tiles.
     int64_t tiles_per_block, blocks;
     int64_t partial_rows; // how many partial sums each total has

@@ -46,7 +46,8 @@ static void shape_column_tiles(const struct plan *plan, int64_t steps, struct gp
     s->chunk_positions = height * steps;
     s->tiles = divide_up(plan->lines, s->width * s->lanes);
     const int64_t warps = s->width * height / WARP;
-    s->shared_bytes = (warps * MOST_SUMS + MOST_SHARED_REALS) * s->width * s->lanes * dtype_size(plan->arithmetic);
+    s->shared_bytes = (warps * MOST_SUMS + MOST_SHARED_REALS) * s->width * s->lanes *
+                      dtype_size(plan->arithmetic);
 }
 
 static void share_tiles(const struct plan *plan, struct gpu_schedule *s) {
@@ -83,10 +84,10 @@ static void find_route(const struct plan *plan, const struct gpu_schedule *s,
     const bool rows = plan->walk == ROWS;
     const struct axes *across = rows ? &operand->positions : &operand->lines;
     const int64_t size = dtype_size(s->type);
-    const int64_t distances =
-        route->lines.jump | route->positions.jump |
-        ((rows ? plan->lines : plan->positions) > 1 ? (rows ? route->lines : route->positions).stride
-                                                    : 0);
+    const int64_t distances = route->lines.jump | route->positions.jump |
+                              ((rows ? plan->lines : plan->positions) > 1
+                                   ? (rows ? route->lines : route->positions).stride
+                                   : 0);
     route->direct =
         ((uintptr_t)operand->data | (uintptr_t)distances) % (uintptr_t)(s->lanes * size) == 0 &&
         (s->lanes == 1 || (across->at[0].stride == size && across->at[0].extent % s->lanes == 0));
@@ -96,7 +97,8 @@ void normkit_gpu_schedule(struct gpu_job *job) {
     const struct plan *plan = &job->plan;
     struct gpu_schedule *s = &job->schedule;
     choose_packs(plan, s);
-    const int64_t steps = PACKS_PER_THREAD(plan->backward, plan->walk == ROWS && plan->parameters_by_position, s->lanes);
+    const int64_t steps = PACKS_PER_THREAD(
+        plan->backward, plan->walk == ROWS && plan->parameters_by_position, s->lanes);
     (plan->walk == ROWS ? shape_row_tiles : shape_column_tiles)(plan, steps, s);
     s->chunks = divide_up(plan->positions, s->chunk_positions);
     s->share = 1 / (double)(plan->positions * plan->pooled_lines);

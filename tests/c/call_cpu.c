@@ -1,14 +1,14 @@
 #include "call.h"
 #include "cpu/machine.h"
 
-    const struct setting settings[] = {
-        {.isa = 1, .threads = 3, .offset = AT_END, .tiny_cache = true},
-        {.isa = 2, .threads = 2, .offset = AT_END, .tiny_cache = true, .workspace = true},
-        {.isa = 3, .offset = AT_END},
-        {.threads = 64, .offset = 8, .tiny_cache = true, .workspace = true},
-        {.threads = 2, .offset = AT_END},
-        {.isa = 2, .offset = 1, .tiny_cache = true},
-    };
+const struct setting settings[] = {
+    {.isa = 1, .threads = 3, .offset = AT_END, .tiny_cache = true},
+    {.isa = 2, .threads = 2, .offset = AT_END, .tiny_cache = true, .workspace = true},
+    {.isa = 3, .offset = AT_END},
+    {.threads = 64, .offset = 8, .tiny_cache = true, .workspace = true},
+    {.threads = 2, .offset = AT_END},
+    {.isa = 2, .offset = 1, .tiny_cache = true},
+};
 const int setting_count = COUNT(settings);
 
 static void run_in_reverse(void *host, int64_t count, normkit_task task, void *arg) {
@@ -17,8 +17,8 @@ static void run_in_reverse(void *host, int64_t count, normkit_task task, void *a
         task(end - 1 - (end > 1 && end % 2), end, arg);
 }
 
-void call(const struct problem *p, struct setting setting,
-                 const normkit_forward_args *forward, const normkit_backward_args *backward) {
+void call(const struct problem *p, struct setting setting, const normkit_forward_args *forward,
+          const normkit_backward_args *backward) {
     static normkit_pool *pool;
     pool = pool ? pool : normkit_pool_create(2);
     normkit_context context = setting.threads == 2
@@ -44,4 +44,3 @@ void call(const struct problem *p, struct setting setting,
     free_buffer(&workspace);
     *machine = detected;
 }
-

@@ -142,8 +142,8 @@ TEST(gradients_that_overflow_before_rstd_brings_them_back) {
 }
 
 TEST(inference_with_extreme_running_statistics) {
-    const struct problem p = complete((struct problem){
-        BATCH, SHAPE(1, 2), .eps = ZERO_EPS, .options = INFERENCE | NO_WEIGHT | NO_BIAS});
+    const struct problem p = complete((struct problem){BATCH, SHAPE(1, 2), .eps = ZERO_EPS,
+                                                       .options = INFERENCE | NO_WEIGHT | NO_BIAS});
     struct inputs in = make_inputs(&p);
     fill(in.x, 2, REPEAT(1e12F, 3e38F), 0);
     fill(in.running_mean, 2, REPEAT(0, -3e38F), 0);

@@ -81,9 +81,25 @@ void call(const struct problem *p, struct setting setting, const normkit_forward
           const normkit_backward_args *backward) {
     normkit_forward_args f = forward ? *forward : normkit_make_forward_args(0);
     normkit_backward_args b = backward ? *backward : normkit_make_backward_args(0);
-    normkit_tensor *tensors[] = {&f.x, &f.y, &f.weight, &f.bias, &f.mean, &f.rstd, &f.running_mean,
-        &f.running_var, &b.x, &b.dy, &b.weight, &b.mean, &b.rstd, &b.dx, &b.dx_addend, &b.dweight,
-        &b.dbias, &b.running_mean, &b.running_var};
+    normkit_tensor *tensors[] = {&f.x,
+                                 &f.y,
+                                 &f.weight,
+                                 &f.bias,
+                                 &f.mean,
+                                 &f.rstd,
+                                 &f.running_mean,
+                                 &f.running_var,
+                                 &b.x,
+                                 &b.dy,
+                                 &b.weight,
+                                 &b.mean,
+                                 &b.rstd,
+                                 &b.dx,
+                                 &b.dx_addend,
+                                 &b.dweight,
+                                 &b.dbias,
+                                 &b.running_mean,
+                                 &b.running_var};
     struct mirrors mirrors = {0};
     for (int i = 0; i < COUNT(tensors); i++)
         move_to_gpu(&mirrors, tensors[i]);

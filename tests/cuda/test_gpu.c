@@ -186,16 +186,25 @@ TEST(the_workspace_stays_within_the_stated_bound) {
         const int64_t lines = p.norm <= RMS     ? elements / shape[axis]
                               : p.norm == BATCH ? shape[axis]
                                                 : shape[0] * shape[axis];
-        const size_t bound = (size_t)((40 << 20) + elements * format_of(type).bytes / 4 + 192 * lines);
-        const normkit_forward_args forward = {.size = sizeof forward, .axes = NORMKIT_AXIS(axis),
-            .groups = p.norm == GROUP, .x = imagine(1, type, 3, shape), .y = imagine(2, type, 3, shape)};
-        const normkit_backward_args backward = {.size = sizeof backward, .axes = forward.axes,
-            .groups = forward.groups, .x = forward.x, .dy = forward.y, .dx = forward.y,
-            .dweight = imagine(3, type, 1, &shape[axis])};
+        const size_t bound =
+            (size_t)((40 << 20) + elements * format_of(type).bytes / 4 + 192 * lines);
+        const normkit_forward_args forward = {.size = sizeof forward,
+                                              .axes = NORMKIT_AXIS(axis),
+                                              .groups = p.norm == GROUP,
+                                              .x = imagine(1, type, 3, shape),
+                                              .y = imagine(2, type, 3, shape)};
+        const normkit_backward_args backward = {.size = sizeof backward,
+                                                .axes = forward.axes,
+                                                .groups = forward.groups,
+                                                .x = forward.x,
+                                                .dy = forward.y,
+                                                .dx = forward.y,
+                                                .dweight = imagine(3, type, 1, &shape[axis])};
         const size_t bytes = workspace_for(&p, &forward, NULL);
         CHECK(bytes <= (p.norm <= RMS && axis == 2 && shape[2] <= 8192 ? 0 : bound));
-        CHECK_THAT(workspace_for(&p, NULL, &backward) <= bound, "norm %d of %lld x %lld x %lld, axis %d",
-                   p.norm, (long long)shape[0], (long long)shape[1], (long long)shape[2], axis);
+        CHECK_THAT(workspace_for(&p, NULL, &backward) <= bound,
+                   "norm %d of %lld x %lld x %lld, axis %d", p.norm, (long long)shape[0],
+                   (long long)shape[1], (long long)shape[2], axis);
     }
 }
 
@@ -208,7 +217,8 @@ TEST(rows_that_lie_two_to_the_31_elements_apart) {
         CUDA(cudaMemcpy(data + i * apart, row, sizeof row, cudaMemcpyDefault));
     const normkit_context context = normkit_make_cuda_context(NULL, NULL, 0);
     normkit_forward_args args = normkit_make_forward_args(0);
-    args.x = args.y = normkit_make_tensor(NORMKIT_F32, data, 2, (int64_t[]){2, 2}, (int64_t[]){apart, 1});
+    args.x = args.y =
+        normkit_make_tensor(NORMKIT_F32, data, 2, (int64_t[]){2, 2}, (int64_t[]){apart, 1});
     CHECK(normkit_layer_norm(&context, &args) == NORMKIT_OK);
     CHECK(holds(data, normalized_row) && holds(data + apart, normalized_row));
     CUDA(cudaFree(data));
@@ -219,7 +229,8 @@ TEST(slow_tensor_past_two_to_the_31_elements) {
     enum { WIDTH = 256, ONE = 0x3f80, MINUS_ONE = 0xbf80, THREE = 0x4040, WORKSPACE = 1 << 29 };
     const int64_t rows = (1 << 23) + 2, count = rows * WIDTH;
     uint16_t *host = allocate(count, 2), *data = copy_to_gpu(NULL, (size_t)count * 2);
-    const normkit_context context = normkit_make_cuda_context(NULL, copy_to_gpu(NULL, WORKSPACE), WORKSPACE);
+    const normkit_context context =
+        normkit_make_cuda_context(NULL, copy_to_gpu(NULL, WORKSPACE), WORKSPACE);
     for (int round = 0; round < 3; round++) {
         for (int64_t i = 0; i < count; i++)
             host[i] = (i + i / WIDTH) % 2 ? THREE : ONE;
@@ -227,7 +238,8 @@ TEST(slow_tensor_past_two_to_the_31_elements) {
         normkit_forward_args args = normkit_make_forward_args(0);
         args.x = args.y = round == 1 ? NORMKIT_TENSOR(NORMKIT_BF16, data, count)
                                      : NORMKIT_TENSOR(NORMKIT_BF16, data, rows, WIDTH);
-        CHECK((round == 2 ? normkit_batch_norm : normkit_layer_norm)(&context, &args) == NORMKIT_OK);
+        CHECK((round == 2 ? normkit_batch_norm : normkit_layer_norm)(&context, &args) ==
+              NORMKIT_OK);
         CUDA(cudaMemcpy(host, data, (size_t)count * 2, cudaMemcpyDefault));
         int64_t wrong = 0;
         for (int64_t i = 0; i < count; i++)

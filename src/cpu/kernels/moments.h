@@ -171,7 +171,7 @@ static bool set_factors(const struct factors *factors, struct records moments, i
         const double mean = field(moments, MEAN)[i], rstd = field(moments, RSTD)[i];
         const double mean_low = field(moments, MEAN_LOW)[i];
         // A shift of 0 spares centred lines a rounding. It would make a constant line inexact.
-        const bool near_zero = fabs(mean * rstd) < 0.5, varies = field(moments, M2)[i] > 0;
+        const bool near_zero = fabs(mean * rstd)<0.5, varies = field(moments, M2)[i]> 0;
         const bool centred = near_zero & varies;
         const real rounded = (real)(centred ? 0 : mean);
         shift[i] = rounded;

@@ -32,7 +32,7 @@ struct alignas(PACK_BYTES) slopes {
 
 // The sums are over a whole statistic, and include the weight.
 DEVICE slopes make_slopes(const plan &plan, const factors &f, real damping, double product,
-                                 double g, double normal, double share) {
+                          double g, double normal, double share) {
     if (plan.inference)
         return {damping, f.offset, 0, 0};
     const double drift = plan.centred ? normal * share : 0, mean_g = plan.centred ? g * share : 0;
@@ -43,13 +43,14 @@ DEVICE slopes make_slopes(const plan &plan, const factors &f, real damping, doub
 DEVICE real undamping(real damping) { return damping == 1 ? 1 : 1 / DAMPING; }
 
 // For parameters by line, from a line's own sums.
-DEVICE void put_line_gradients(const gpu_job &job, int64_t line, const slopes &s,
-                                      double product, double dy) {
+DEVICE void put_line_gradients(const gpu_job &job, int64_t line, const slopes &s, double product,
+                               double dy) {
     const real back = undamping(s.damping);
     put_line_totals(job, line, (product + s.offset * dy) * back, dy * back);
 }
 
-template <typename Tile> struct gradient_tile {
+template <typename Tile>
+struct gradient_tile {
     static constexpr bool BY_POSITION = Tile::BY_POSITION;
     // dweight and dbias for a thread's positions.
     using position_sums = array<real, TOTALS * Tile::SPOTS>[Tile::STEPS];
@@ -97,10 +98,12 @@ template <typename Tile> struct gradient_tile {
     DEVICE slopes find_slopes() {
         const gpu_job &job = t.job;
         if (job.stage == APPLY)
-            return job.slopes ? static_cast<const slopes *>(job.slopes)[t.own_line()] : slopes{1, f.offset, 0, 0};
+            return job.slopes ? static_cast<const slopes *>(job.slopes)[t.own_line()]
+                              : slopes{1, f.offset, 0, 0};
         const projections p = project();
         const double w = line_weight;
-        const slopes s = make_slopes(job.plan, f, p.damping, p.product * w, p.g * w, p.normal, job.schedule.share);
+        const slopes s = make_slopes(job.plan, f, p.damping, p.product * w, p.g * w, p.normal,
+                                     job.schedule.share);
         if (job.stage == REDUCE && t.leads())
             record_at<projections>(job, t.own_line(), t.chunk) = p;
         else if (!BY_POSITION && t.leads() && has_totals(&job.plan))
@@ -113,11 +116,16 @@ template <typename Tile> struct gradient_tile {
         struct line_numbers {
             factors f;
             slopes s;
-            real weight, rstd, boost; // rstd / damping is two factors, in case it does not fit in one
+            real weight, rstd,
+                boost; // rstd / damping is two factors, in case it does not fit in one
         };
         const bool fits = f.scale <= 1;
-        const auto lines = t.share(line_numbers{{f.scale, f.shift, f.gain, s.offset}, s, line_weight,
-            f.gain * ((fits ? f.scale : 1) * undamping(s.damping)), fits ? 1 : f.scale});
+        const auto lines =
+            t.share(line_numbers{{f.scale, f.shift, f.gain, s.offset},
+                                 s,
+                                 line_weight,
+                                 f.gain * ((fits ? f.scale : 1) * undamping(s.damping)),
+                                 fits ? 1 : f.scale});
         typename Tile::by_position weight(t, plan.weight, 1);
         real dx[Tile::STEPS][Tile::LANES] = {};
         t.forget_uses(x);
@@ -145,7 +153,8 @@ template <typename Tile> struct gradient_tile {
         typename Tile::packs packs = {};
         if (t.job.plan.addend.data) {
             t.load(ADDEND, packs);
-            t.each_element(nothing{}, [&](int step, int lane) { dx[step][lane] += packs[step][lane]; });
+            t.each_element(nothing{},
+                           [&](int step, int lane) { dx[step][lane] += packs[step][lane]; });
         }
         t.each_word(nothing{}, [&](int step, int word) {
             packs[step].set_word(word, [&](int lane) { return dx[step][lane]; });
@@ -168,20 +177,22 @@ DEVICE void put_position_sums(const Tile &t, typename gradient_tile<Tile>::posit
         if (puts && t.job.partials) {
             UNROLL for (int total = 0; total < TOTALS; total++) {
                 array<real, Tile::SPOTS> row;
-                UNROLL for (int spot = 0; spot < Tile::SPOTS; spot++)
-                    row.at[spot] = sums[TOTALS * spot + total];
-                reinterpret_cast<decltype(row) &>(partial<real>(t.job, t.run, total, t.position_at(step))) = row;
+                UNROLL for (int spot = 0; spot < Tile::SPOTS; spot++) row.at[spot] =
+                    sums[TOTALS * spot + total];
+                reinterpret_cast<decltype(row) &>(
+                    partial<real>(t.job, t.run, total, t.position_at(step))) = row;
             }
         } else if (puts) {
-            ROLLED for (int i = 0; i < COUNT; i++)
-                write_total(t.job.plan, i % TOTALS, t.position_at(step) + i / TOTALS, take_first(sums));
+            ROLLED for (int i = 0; i < COUNT; i++) write_total(
+                t.job.plan, i % TOTALS, t.position_at(step) + i / TOTALS, take_first(sums));
         }
         take_first(totals);
     }
 }
 
 template <typename Tile>
-__global__ void __launch_bounds__(Tile::THREADS, Tile::BLOCKS) backward(const __grid_constant__ gpu_job job) {
+__global__ void __launch_bounds__(Tile::THREADS, Tile::BLOCKS)
+    backward(const __grid_constant__ gpu_job job) {
     Tile t(job);
     typename gradient_tile<Tile>::position_sums totals = {};
     const int tiles = Tile::BY_POSITION ? static_cast<int>(job.schedule.tiles_per_block) : 1;
@@ -206,7 +217,8 @@ __global__ void __launch_bounds__(MOST_THREADS)
     const bool weighs = !plan.parameters_by_position && plan.weight.data;
     const int64_t first = first_pooled_line(job), first_channel = first % plan.parameters;
     const auto weight_of = [&](int64_t line) -> double {
-        return weighs ? read_parameters<1>(plan.weight, first_channel + (line - first), 1).at[0] : 1;
+        return weighs ? read_parameters<1>(plan.weight, first_channel + (line - first), 1).at[0]
+                      : 1;
     };
     double damped[1], sums[3];
     sum_records<projections>(job, damped, [&](const projections &p, int64_t, int64_t) {
@@ -231,8 +243,9 @@ __global__ void __launch_bounds__(MOST_THREADS)
         const bool has_line = line < first + plan.pooled_lines;
         tally tallies[3] = {};
         if (has_line)
-            tally_line<projections>(job, line, tallies,
-                                    [&](const projections &p, int64_t, int64_t) { return terms(p, 1); });
+            tally_line<projections>(
+                job, line, tallies,
+                [&](const projections &p, int64_t, int64_t) { return terms(p, 1); });
         double own[2] = {tallies[0].sum, tallies[1].sum};
         sum_across(own);
         if (has_line && threadIdx.x == 0)

@@ -9,7 +9,8 @@ namespace {
 
 constexpr unsigned ALL_LANES = 0xffffffff;
 
-template <typename T> DEVICE T *shared_memory() {
+template <typename T>
+DEVICE T *shared_memory() {
 #ifdef __CUDACC__
     extern __shared__ uint4 dynamic_shared_memory[];
 #endif
@@ -22,22 +23,21 @@ DEVICE unsigned thread_rank() { return threadIdx.y * blockDim.x + threadIdx.x; }
 template <typename T, int N>
 DEVICE void sum_lanes(T (&values)[N], unsigned first, unsigned end) {
     for (unsigned bit = first; bit < end; bit *= 2)
-        UNROLL for (T &value : values)
-            value += __shfl_xor_sync(ALL_LANES, value, static_cast<int>(bit));
+        UNROLL for (T &value : values) value +=
+            __shfl_xor_sync(ALL_LANES, value, static_cast<int>(bit));
 }
 
-template <typename T, int N> DEVICE void sum_across(T (&values)[N]) {
+template <typename T, int N>
+DEVICE void sum_across(T (&values)[N]) {
     sum_lanes(values, 1, blockDim.x < WARP ? blockDim.x : unsigned{WARP});
     if (blockDim.x <= WARP)
         return;
     const unsigned warps = blockDim.x / WARP, lane = threadIdx.x % WARP;
     T *slots = shared_memory<T>() + threadIdx.y * warps * N;
     if (lane == 0)
-        UNROLL for (int i = 0; i < N; i++)
-            slots[threadIdx.x / WARP * N + i] = values[i];
+        UNROLL for (int i = 0; i < N; i++) slots[threadIdx.x / WARP * N + i] = values[i];
     __syncthreads();
-    UNROLL for (int i = 0; i < N; i++)
-        values[i] = lane < warps ? slots[lane * N + i] : 0;
+    UNROLL for (int i = 0; i < N; i++) values[i] = lane < warps ? slots[lane * N + i] : 0;
     __syncthreads();
     sum_lanes(values, 1, WARP);
 }
@@ -47,34 +47,35 @@ template <typename T, int N> DEVICE void sum_across(T (&values)[N]) {
 DEVICE unsigned layer_size() { return blockDim.x > WARP ? blockDim.x : unsigned{WARP}; }
 DEVICE unsigned layers() { return blockDim.x * blockDim.y / layer_size(); }
 
-template <typename T, int N> DEVICE void post_down(T (&values)[N], unsigned set, unsigned sets) {
+template <typename T, int N>
+DEVICE void post_down(T (&values)[N], unsigned set, unsigned sets) {
     sum_lanes(values, blockDim.x, WARP);
     const unsigned layer = blockDim.x > WARP ? threadIdx.y : thread_rank() / WARP;
     T *slots = shared_memory<T>() + (layer * sets + set) * N * blockDim.x + threadIdx.x;
     if (blockDim.x > WARP || thread_rank() % WARP == threadIdx.x)
-        UNROLL for (int i = 0; i < N; i++)
-            slots[i * blockDim.x] = values[i];
+        UNROLL for (int i = 0; i < N; i++) slots[i * blockDim.x] = values[i];
 }
 
-template <typename T, int N> DEVICE void collect_down(T (&values)[N], unsigned set, unsigned sets) {
+template <typename T, int N>
+DEVICE void collect_down(T (&values)[N], unsigned set, unsigned sets) {
     __syncthreads();
     const T *slots = shared_memory<T>() + set * N * blockDim.x + threadIdx.x;
-    UNROLL for (int i = 0; i < N; i++)
-        values[i] = slots[i * blockDim.x];
-    ROLLED for (unsigned layer = 1; layer < layers(); layer++)
-        UNROLL for (int i = 0; i < N; i++)
-            values[i] += slots[(layer * sets * N + i) * blockDim.x];
+    UNROLL for (int i = 0; i < N; i++) values[i] = slots[i * blockDim.x];
+    ROLLED for (unsigned layer = 1; layer < layers(); layer++) UNROLL for (int i = 0; i < N; i++)
+        values[i] += slots[(layer * sets * N + i) * blockDim.x];
     __syncthreads();
 }
 
-template <typename T, int N> DEVICE void sum_down(T (&values)[N]) {
+template <typename T, int N>
+DEVICE void sum_down(T (&values)[N]) {
     if (layers() == 1)
         return sum_lanes(values, blockDim.x, WARP);
     post_down(values, 0, 1);
     collect_down(values, 0, 1);
 }
 
-template <typename T, int N> DEVICE void sum_block(T (&values)[N]) {
+template <typename T, int N>
+DEVICE void sum_block(T (&values)[N]) {
     sum_across(values);
     sum_down(values);
 }

@@ -26,7 +26,8 @@ struct alignas(N % 2 == 1 ? sizeof(T) : std::min<size_t>(N * sizeof(T), PACK_BYT
     T at[N];
 };
 
-template <typename To, typename From> DEVICE To reinterpret(const From &from) {
+template <typename To, typename From>
+DEVICE To reinterpret(const From &from) {
     static_assert(sizeof(To) == sizeof(From));
     To to;
     memcpy(static_cast<void *>(&to), &from, sizeof to);
@@ -34,10 +35,12 @@ template <typename To, typename From> DEVICE To reinterpret(const From &from) {
 }
 
 // Adjacent elements. 16-bit ones stay two to a register, and are widened at each use.
-template <int LANES> struct pack {
+template <int LANES>
+struct pack {
     static constexpr int PER_WORD = IS_HALF && LANES > 1 ? 2 : 1, WORDS = LANES / PER_WORD;
     using word = std::conditional_t<IS_HALF, uint32_t, stored>;
-    using in_memory = std::conditional_t<(LANES > 1), uint4, std::conditional_t<IS_HALF, uint16_t, stored>>;
+    using in_memory =
+        std::conditional_t<(LANES > 1), uint4, std::conditional_t<IS_HALF, uint16_t, stored>>;
     word words[WORDS];
 
     static DEVICE pack load(const void *from) {
@@ -66,7 +69,8 @@ template <int LANES> struct pack {
     }
 
     // Rounds `value(lane)` into the lanes of one word.
-    template <typename Value> DEVICE void set_word(int index, Value value) {
+    template <typename Value>
+    DEVICE void set_word(int index, Value value) {
         const real low = value(index * PER_WORD);
         if constexpr (!IS_HALF) {
             words[index] = low;
@@ -82,8 +86,8 @@ template <int LANES> struct pack {
     DEVICE void forget_uses() {
 #ifdef __CUDA_ARCH__
         if constexpr (IS_HALF)
-            UNROLL for (word &bits : words)
-                asm volatile("" : "+r"(reinterpret_cast<uint32_t &>(bits)));
+            UNROLL for (word &bits : words) asm volatile("" :
+                                                         "+r"(reinterpret_cast<uint32_t &>(bits)));
 #endif
     }
 };

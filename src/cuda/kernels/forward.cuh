@@ -42,7 +42,8 @@ DEVICE moments measure_scaled(const Tile &t, typename Tile::packs &x, real scale
 }
 
 // Measures a second time if some line needs a scale. The others come out the same.
-template <typename Tile> DEVICE moments measure(const Tile &t, typename Tile::packs &x) {
+template <typename Tile>
+DEVICE moments measure(const Tile &t, typename Tile::packs &x) {
     const auto count = static_cast<real>(t.count());
     real scale = 1;
     ROLLED for (bool again = false;; again = true) {
@@ -63,7 +64,8 @@ DEVICE void normalize(const Tile &t, typename Tile::packs &x, const factors &own
         factors f;
         real weight, bias;
     };
-    const auto lines = t.share(line_numbers{own, t.of_own_line(plan.weight, 1), t.of_own_line(plan.bias, NO_BIAS)});
+    const auto lines = t.share(
+        line_numbers{own, t.of_own_line(plan.weight, 1), t.of_own_line(plan.bias, NO_BIAS)});
     typename Tile::by_position weight(t, plan.weight, 1), bias(t, plan.bias, NO_BIAS);
     const auto enter = [&](int step) {
         weight.enter(step);
@@ -82,7 +84,8 @@ DEVICE void normalize(const Tile &t, typename Tile::packs &x, const factors &own
 }
 
 template <typename Tile>
-__global__ void __launch_bounds__(Tile::THREADS, Tile::BLOCKS) forward(const __grid_constant__ gpu_job job) {
+__global__ void __launch_bounds__(Tile::THREADS, Tile::BLOCKS)
+    forward(const __grid_constant__ gpu_job job) {
     const Tile t(job);
     typename Tile::packs x;
     t.load(X, x);
@@ -105,8 +108,7 @@ __global__ void __launch_bounds__(Tile::THREADS, Tile::BLOCKS) forward(const __g
 }
 
 // Chan's formula for many chunks at once, in the least of their scales.
-__global__ void __launch_bounds__(MOST_THREADS)
-    merge_moments(const __grid_constant__ gpu_job job) {
+__global__ void __launch_bounds__(MOST_THREADS) merge_moments(const __grid_constant__ gpu_job job) {
     const int64_t longest = job.schedule.chunk_positions;
     const auto total = static_cast<double>(job.plan.positions * job.plan.pooled_lines);
     const auto count_of = [&](int64_t chunk) {
@@ -127,7 +129,8 @@ __global__ void __launch_bounds__(MOST_THREADS)
             const double count = count_of(chunk), ratio = scale * inverse(m.scale);
             const statistic s = m.over(count);
             const double gap = (s.mean * ratio - mean) + s.mean_low * ratio;
-            return array<double, 2>{{gap * count, (s.variance * ratio * ratio + gap * gap) * count}};
+            return array<double, 2>{
+                {gap * count, (s.variance * ratio * ratio + gap * gap) * count}};
         });
     }
     const double distance = sums[0] / total, spread = sums[1] / total - distance * distance;

@@ -17,11 +17,13 @@ DEVICE void prefetch(const void *address) {
 #endif
 }
 
-template <typename T> DEVICE bool is_aligned(const void *address) {
+template <typename T>
+DEVICE bool is_aligned(const void *address) {
     return reinterpret_cast<uintptr_t>(address) % alignof(T) == 0;
 }
 
-template <typename T> DEVICE T read_as(const char *from) {
+template <typename T>
+DEVICE T read_as(const char *from) {
     if (is_aligned<T>(from))
         return *reinterpret_cast<const T *>(from);
     T value;
@@ -29,7 +31,8 @@ template <typename T> DEVICE T read_as(const char *from) {
     return value;
 }
 
-template <typename T> DEVICE void write_as(char *to, T value) {
+template <typename T>
+DEVICE void write_as(char *to, T value) {
     if (is_aligned<T>(to))
         *reinterpret_cast<T *>(to) = value;
     else
@@ -67,14 +70,15 @@ RARE void write_any(char *to, normkit_dtype type, double value) {
 }
 
 // Lets a loop go through an array without being unrolled, and yet leaves the array in registers.
-template <typename T, int N> DEVICE T take_first(T (&values)[N]) {
+template <typename T, int N>
+DEVICE T take_first(T (&values)[N]) {
     const T first = values[0];
-    UNROLL for (int i = 1; i < N; i++)
-        values[i - 1] = values[i];
+    UNROLL for (int i = 1; i < N; i++) values[i - 1] = values[i];
     return first;
 }
 
-template <typename T, int N, typename Value> DEVICE void fill_slowly(T (&values)[N], Value value) {
+template <typename T, int N, typename Value>
+DEVICE void fill_slowly(T (&values)[N], Value value) {
     ROLLED for (int i = 0; i < N; i++) {
         take_first(values);
         values[N - 1] = value(i);
@@ -91,7 +95,8 @@ struct scattered {
     DEVICE char *address(int lane) const { return base + offset_along(across, first + lane); }
     DEVICE real read(int lane) const { return static_cast<real>(read_any(address(lane), type)); }
 
-    template <int LANES> DEVICE pack<LANES> gather() const {
+    template <int LANES>
+    DEVICE pack<LANES> gather() const {
         pack<LANES> values = {}, one;
         fill_slowly(values.words, [&](int word) {
             one.set_word(0, [&](int lane) { return read(word * one.PER_WORD + lane); });
@@ -100,7 +105,8 @@ struct scattered {
         return values;
     }
 
-    template <int LANES> DEVICE void scatter(pack<LANES> values) const {
+    template <int LANES>
+    DEVICE void scatter(pack<LANES> values) const {
         ROLLED for (int first_lane = 0; first_lane < LANES; first_lane += values.PER_WORD) {
             UNROLL for (int lane = 0; lane < values.PER_WORD; lane++)
                 write_any(address(first_lane + lane), type, values[lane]);
@@ -111,7 +117,8 @@ struct scattered {
 
 // ---- Vectors: quick if they are dense, and of the packs' type or the arithmetic's ----
 
-template <typename T, int N = 1> DEVICE bool is_dense(const vector &v) {
+template <typename T, int N = 1>
+DEVICE bool is_dense(const vector &v) {
     return v.type == DTYPE<T> && v.axes.rank == 1 && v.axes.at[0].stride == sizeof(T) &&
            is_aligned<array<T, N>>(v.data);
 }
@@ -132,20 +139,21 @@ DEVICE void write(const vector &v, int64_t index, double value) {
 DEVICE int64_t channel_of(const plan &plan, int64_t line) { return line % plan.parameters; }
 
 // `first` is a multiple of N.
-template <int N> DEVICE array<real, N> read_parameters(const vector &v, int64_t first, real if_absent) {
+template <int N>
+DEVICE array<real, N> read_parameters(const vector &v, int64_t first, real if_absent) {
     array<real, N> values;
-    UNROLL for (real &value : values.at)
-        value = if_absent;
+    UNROLL for (real &value : values.at) value = if_absent;
     if (!v.data)
         return values;
     if (IS_HALF && is_dense<stored, N>(v)) {
         const auto narrow = pack<N>::load(v.data + first * sizeof(stored));
-        UNROLL for (int i = 0; i < N; i++)
-            values.at[i] = narrow[i];
+        UNROLL for (int i = 0; i < N; i++) values.at[i] = narrow[i];
     } else if (is_dense<real, N>(v)) {
         values = *reinterpret_cast<const array<real, N> *>(v.data + first * sizeof(real));
     } else {
-        fill_slowly(values.at, [&](int i) { return scattered{v.data, v.type, v.axes, first}.read(i); });
+        fill_slowly(values.at, [&](int i) {
+            return scattered{v.data, v.type, v.axes, first}.read(i);
+        });
     }
     return values;
 }

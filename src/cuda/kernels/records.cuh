@@ -12,17 +12,14 @@ DEVICE Record &record_at(const gpu_job &job, int64_t line, int64_t chunk) {
     return static_cast<Record *>(job.records)[line * job.schedule.chunks + chunk];
 }
 
-DEVICE int64_t first_pooled_line(const gpu_job &job) {
-    return blockIdx.x * job.plan.pooled_lines;
-}
+DEVICE int64_t first_pooled_line(const gpu_job &job) { return blockIdx.x * job.plan.pooled_lines; }
 
 // Adds the `terms(record, line, chunk)` of this thread's chunks of a line.
 template <typename Record, int N, typename Terms>
 DEVICE void tally_line(const gpu_job &job, int64_t line, tally (&tallies)[N], Terms terms) {
     for (int64_t chunk = threadIdx.x; chunk < job.schedule.chunks; chunk += blockDim.x) {
         const array<double, N> values = terms(record_at<Record>(job, line, chunk), line, chunk);
-        UNROLL for (int i = 0; i < N; i++)
-            tally_add(&tallies[i], values.at[i], IS_F64);
+        UNROLL for (int i = 0; i < N; i++) tally_add(&tallies[i], values.at[i], IS_F64);
     }
 }
 
@@ -31,15 +28,15 @@ DEVICE void sum_records(const gpu_job &job, double (&sums)[N], Terms terms) {
     tally tallies[N] = {};
     for (int64_t member = threadIdx.y; member < job.plan.pooled_lines; member += blockDim.y)
         tally_line<Record>(job, first_pooled_line(job) + member, tallies, terms);
-    UNROLL for (int i = 0; i < N; i++)
-        sums[i] = tallies[i].sum;
+    UNROLL for (int i = 0; i < N; i++) sums[i] = tallies[i].sum;
     sum_block(sums);
 }
 
 // Gives every line of the statistic the same entry.
 template <typename Entry>
 DEVICE void put_for_lines(const gpu_job &job, void *entries, const Entry &entry) {
-    for (int64_t member = thread_rank(); member < job.plan.pooled_lines; member += blockDim.x * blockDim.y)
+    for (int64_t member = thread_rank(); member < job.plan.pooled_lines;
+         member += blockDim.x * blockDim.y)
         static_cast<Entry *>(entries)[first_pooled_line(job) + member] = entry;
 }
 

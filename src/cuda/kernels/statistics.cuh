@@ -50,7 +50,8 @@ DEVICE statistic unscaled(const statistic &s) {
 DEVICE factors settle_statistic(const gpu_job &job, statistic s, int64_t index, bool reports) {
     const plan &plan = job.plan;
     // Where eps is all that counts, it is eps that must stay in range.
-    if (s.scale != 1 && (s.variance == 0 || (s.scale > 1 && plan.eps > (IS_F64 ? 0x1p-900 : 0x1p-200))))
+    if (s.scale != 1 &&
+        (s.variance == 0 || (s.scale > 1 && plan.eps > (IS_F64 ? 0x1p-900 : 0x1p-200))))
         s = unscaled(s);
     const double rstd = rsqrt(s.variance + plan.eps * s.scale * s.scale);
     const double mean = (s.mean + s.mean_low) * inverse(s.scale);
@@ -73,22 +74,24 @@ DEVICE factors given_factors(double mean, double rstd, double variance) {
     const bool narrow = rstd > LARGEST && mean * mean < LEAST_SQUARE;
     const bool far = fabs(mean) > LARGEST * 0x1p-26;
     const double scale = wide ? DOWN : narrow ? UP : far ? 0.5 : 1;
-    return make_factors({scale, mean * scale, 0, variance}, rstd * (scale == 0.5 ? 2 : inverse(scale)));
+    return make_factors({scale, mean * scale, 0, variance},
+                        rstd * (scale == 0.5 ? 2 : inverse(scale)));
 }
 
 // From an earlier launch, or from running or saved statistics.
-template <bool BY_POSITION> DEVICE factors load_factors(const gpu_job &job, int64_t line) {
+template <bool BY_POSITION>
+DEVICE factors load_factors(const gpu_job &job, int64_t line) {
     const plan &plan = job.plan;
     if (job.factors)
         return static_cast<const factors *>(job.factors)[line];
     if (!BY_POSITION && plan.inference) {
         const int64_t channel = channel_of(plan, line);
         const auto variance = read(plan.running_var, channel);
-        return given_factors(read(plan.running_mean, channel), rsqrt(variance + plan.eps), variance);
+        return given_factors(read(plan.running_mean, channel), rsqrt(variance + plan.eps),
+                             variance);
     }
     const int64_t index = BY_POSITION || plan.pooled_lines == 1 ? line : line / plan.pooled_lines;
-    return given_factors(plan.centred ? read(plan.mean, index) : 0,
-                         read(plan.rstd, index), 0);
+    return given_factors(plan.centred ? read(plan.mean, index) : 0, read(plan.rstd, index), 0);
 }
 
 } // namespace

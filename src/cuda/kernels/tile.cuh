@@ -15,10 +15,11 @@ struct nothing {
     DEVICE void operator()(int step) const {}
 };
 
-template <bool BACKWARD, walk WALK, bool PARAMETERS_BY_POSITION, bool PACKED> struct tile {
+template <bool BACKWARD, walk WALK, bool PARAMETERS_BY_POSITION, bool PACKED>
+struct tile {
     static constexpr bool BY_POSITION = PARAMETERS_BY_POSITION, IN_ROWS = WALK == ROWS;
     static constexpr int LANES = PACKED ? PACK_BYTES / sizeof(stored) : 1;
-    static constexpr int STEPS = PACKS_PER_THREAD(BACKWARD, IN_ROWS && BY_POSITION, LANES);
+    static constexpr int STEPS = PACKS_PER_THREAD(BACKWARD, IN_ROWS &&BY_POSITION, LANES);
     // Lane i of a pack has line i % LINES and position i % SPOTS, from the pack's first.
     static constexpr int LINES = IN_ROWS ? 1 : LANES, SPOTS = LANES / LINES;
     static constexpr int THREADS = IN_ROWS ? MOST_ROW_THREADS : MOST_THREADS;
@@ -39,7 +40,8 @@ template <bool BACKWARD, walk WALK, bool PARAMETERS_BY_POSITION, bool PACKED> st
         run = IN_ROWS ? blockIdx.x / chunks : blockIdx.x % runs;
         line = run * job.schedule.tiles_per_block * tile_lines() + team() * LINES;
         position = int64_t{chunk} * chunk_positions() + member() * SPOTS;
-        const auto left = static_cast<int>(clamp(job.plan.positions - position, 0, chunk_positions()));
+        const auto left =
+            static_cast<int>(clamp(job.plan.positions - position, 0, chunk_positions()));
         steps = (left + step_positions() - 1) / step_positions();
     }
 
@@ -66,7 +68,8 @@ template <bool BACKWARD, walk WALK, bool PARAMETERS_BY_POSITION, bool PACKED> st
     DEVICE int64_t own_line() const { return has_lines() ? line + member() % LINES : 0; }
     DEVICE bool leads() const { return has_lines() && member() < LINES; }
 
-    template <typename Entry> struct by_lane {
+    template <typename Entry>
+    struct by_lane {
         Entry own;
         DEVICE const Entry &operator[](int lane) const {
             return LINES == 1 ? own : board<Entry>()[lane * teams()];
@@ -74,14 +77,16 @@ template <bool BACKWARD, walk WALK, bool PARAMETERS_BY_POSITION, bool PACKED> st
     };
 
     // Lies after the slots for sums.
-    template <typename Entry> static DEVICE Entry *board() {
+    template <typename Entry>
+    static DEVICE Entry *board() {
         static_assert(sizeof(Entry) <= MOST_SHARED_REALS * sizeof(real));
         real *after_slots = shared_memory<real>() + layers() * tile_lines() * MOST_SUMS;
         return reinterpret_cast<Entry *>(after_slots) + team();
     }
 
     // The result lasts until the next call.
-    template <typename Entry> static DEVICE by_lane<Entry> share(const Entry &own) {
+    template <typename Entry>
+    static DEVICE by_lane<Entry> share(const Entry &own) {
         if constexpr (LINES > 1) {
             __syncthreads();
             if (member() < LINES)
@@ -105,17 +110,16 @@ template <bool BACKWARD, walk WALK, bool PARAMETERS_BY_POSITION, bool PACKED> st
     DEVICE scattered locate(operand_index index, int step) const {
         const operand &in = *operand_at(&job.plan, index);
         if (IN_ROWS)
-            return {in.data + offset_along(in.lines, line), in.type, in.positions, position_at(step)};
+            return {in.data + offset_along(in.lines, line), in.type, in.positions,
+                    position_at(step)};
         return {in.data + offset_along(in.positions, position_at(step)), in.type, in.lines, line};
     }
 
     DEVICE void load(operand_index index, packs &to) const {
-        UNROLL for (packed &values : to)
-            values = {};
+        UNROLL for (packed &values : to) values = {};
         if (job.routes[index].direct) {
-            UNROLL for (int step = 0; step < STEPS; step++)
-                if (has(step))
-                    to[step] = packed::load(address(index, line, step));
+            UNROLL for (int step = 0; step < STEPS; step++) if (has(step)) to[step] =
+                packed::load(address(index, line, step));
         } else {
             fill_slowly(to, [&](int step) {
                 return has(step) ? locate(index, step).template gather<LANES>() : packed{};
@@ -125,23 +129,22 @@ template <bool BACKWARD, walk WALK, bool PARAMETERS_BY_POSITION, bool PACKED> st
 
     DEVICE void store(packs &from) const {
         if (job.routes[OUT].direct) {
-            UNROLL for (int step = 0; step < STEPS; step++)
-                if (has(step))
-                    from[step].store(address(OUT, line, step));
+            UNROLL for (int step = 0; step < STEPS; step++) if (has(step)) from[step].store(
+                address(OUT, line, step));
         } else {
-            ROLLED for (int step = 0; has(step); step++)
-                locate(OUT, step).scatter(take_first(from));
+            ROLLED for (int step = 0; has(step); step++) locate(OUT, step).scatter(
+                take_first(from));
         }
     }
 
     DEVICE void prefetch_next_tile(operand_index index) const {
         if (job.routes[index].direct && line + tile_lines() < job.plan.lines)
-            UNROLL for (int step = 0; step < STEPS; step++)
-                if (step < steps)
-                    prefetch(address(index, line + tile_lines(), step));
+            UNROLL for (int step = 0; step < STEPS; step++) if (step < steps)
+                prefetch(address(index, line + tile_lines(), step));
     }
 
-    // ---- Passes over the elements. They go line by line, to hold one line's numbers at a time ----
+    // ---- Passes over the elements. They go line by line, to hold one line's numbers at a time
+    // ----
 
     // Calls `add(step, lane, sums)` for each element, after `enter(step)`, and returns the sums of
     // the thread's own line.
@@ -157,8 +160,8 @@ template <bool BACKWARD, walk WALK, bool PARAMETERS_BY_POSITION, bool PACKED> st
                 array<real, N> of_pack = {}; // keeps the chains of additions short
                 UNROLL for (int spot = 0; spot < SPOTS; spot++)
                     add(step, i + spot, (SPOTS > 1 ? of_pack : sums).at);
-                UNROLL for (int term = 0; SPOTS > 1 && term < N; term++)
-                    sums.at[term] += of_pack.at[term];
+                UNROLL for (int term = 0; SPOTS > 1 && term < N; term++) sums.at[term] +=
+                    of_pack.at[term];
             }
             if constexpr (!IN_ROWS)
                 post_down(sums.at, i, LINES);
@@ -171,19 +174,20 @@ template <bool BACKWARD, walk WALK, bool PARAMETERS_BY_POSITION, bool PACKED> st
     }
 
     // Calls `visit(step, word)` for each word, after `enter(step)`.
-    template <typename Enter, typename Visit> DEVICE void each_word(Enter enter, Visit visit) const {
+    template <typename Enter, typename Visit>
+    DEVICE void each_word(Enter enter, Visit visit) const {
         constexpr int ROUNDS = IN_ROWS ? 1 : packed::WORDS;
         UNROLL for (int round = 0; round < ROUNDS; round++)
             UNROLL for (int step = 0; step < STEPS; step++) {
-                if (!has(step))
-                    continue;
-                enter(step);
-                UNROLL for (int word = round; word < packed::WORDS; word += ROUNDS)
-                    visit(step, word);
-            }
+            if (!has(step))
+                continue;
+            enter(step);
+            UNROLL for (int word = round; word < packed::WORDS; word += ROUNDS) visit(step, word);
+        }
     }
 
-    template <typename Enter, typename Visit> DEVICE void each_element(Enter enter, Visit visit) const {
+    template <typename Enter, typename Visit>
+    DEVICE void each_element(Enter enter, Visit visit) const {
         each_word(enter, [&](int step, int word) {
             UNROLL for (int lane = 0; lane < packed::PER_WORD; lane++)
                 visit(step, word * packed::PER_WORD + lane);
@@ -191,15 +195,16 @@ template <bool BACKWARD, walk WALK, bool PARAMETERS_BY_POSITION, bool PACKED> st
     }
 
     static DEVICE void forget_uses(packs &of) {
-        UNROLL for (packed &values : of)
-            values.forget_uses();
+        UNROLL for (packed &values : of) values.forget_uses();
     }
 
     // ---- Weights and biases ----
 
     DEVICE real of_own_line(const vector &parameters, real if_absent) const {
-        return BY_POSITION ? if_absent
-                           : read_parameters<1>(parameters, channel_of(job.plan, own_line()), if_absent).at[0];
+        return BY_POSITION
+                   ? if_absent
+                   : read_parameters<1>(parameters, channel_of(job.plan, own_line()), if_absent)
+                         .at[0];
     }
 
     // A row walk holds those of one step. A column walk, with only one for each step, holds all.
@@ -211,14 +216,15 @@ template <bool BACKWARD, walk WALK, bool PARAMETERS_BY_POSITION, bool PACKED> st
         array<real, SPOTS> values[HELD] = {};
 
         DEVICE array<real, SPOTS> read_step(int step) const {
-            return read_parameters<SPOTS>(source, step < t.steps ? t.position_at(step) : 0, if_absent);
+            return read_parameters<SPOTS>(source, step < t.steps ? t.position_at(step) : 0,
+                                          if_absent);
         }
 
       public:
         DEVICE by_position(const tile &t_, const vector &source_, real if_absent_)
             : t(t_), source(source_), if_absent(if_absent_) {
-            UNROLL for (int step = 0; BY_POSITION && HELD > 1 && step < HELD; step++)
-                values[step] = read_step(step);
+            UNROLL for (int step = 0; BY_POSITION && HELD > 1 && step < HELD; step++) values[step] =
+                read_step(step);
         }
         DEVICE void enter(int step) {
             if constexpr (BY_POSITION && HELD == 1)

@@ -38,8 +38,7 @@ RARE void put_line_totals(const gpu_job &job, int64_t line, double first, double
     put_partial(job, sample, 1, channel, second);
 }
 
-__global__ void __launch_bounds__(MOST_THREADS)
-    finish_totals(const __grid_constant__ gpu_job job) {
+__global__ void __launch_bounds__(MOST_THREADS) finish_totals(const __grid_constant__ gpu_job job) {
     const int64_t parameter = int64_t{blockIdx.x} * blockDim.x + threadIdx.x;
     const int64_t rows = parameter < job.plan.parameters ? job.schedule.partial_rows : 0;
     tally tallies[TOTALS] = {};
@@ -58,12 +57,12 @@ __global__ void __launch_bounds__(MOST_THREADS)
 
 DEVICE void fill(const vector &v, int64_t count, double value) {
     const int64_t threads = int64_t{gridDim.x} * blockDim.x;
-    for (int64_t i = int64_t{blockIdx.x} * blockDim.x + threadIdx.x; v.data && i < count; i += threads)
+    for (int64_t i = int64_t{blockIdx.x} * blockDim.x + threadIdx.x; v.data && i < count;
+         i += threads)
         write(v, i, value);
 }
 
-__global__ void __launch_bounds__(MOST_THREADS)
-    finish_empty(const __grid_constant__ gpu_job job) {
+__global__ void __launch_bounds__(MOST_THREADS) finish_empty(const __grid_constant__ gpu_job job) {
     const plan &plan = job.plan;
     if (!plan.backward) {
         fill(plan.mean, plan.statistics, 0);

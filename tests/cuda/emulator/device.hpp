@@ -21,7 +21,9 @@
 using std::fabs, std::fma, std::fmax;
 
 inline double rsqrt(double a) { return static_cast<double>(1 / sqrtl(a)); }
-inline uint32_t __umulhi(uint32_t a, uint32_t b) { return static_cast<uint32_t>(uint64_t{a} * b >> 32); }
+inline uint32_t __umulhi(uint32_t a, uint32_t b) {
+    return static_cast<uint32_t>(uint64_t{a} * b >> 32);
+}
 
 inline void __syncthreads(int line = __builtin_LINE()) { wait_for_block(false, line); }
 inline bool __syncthreads_or(bool vote, int line = __builtin_LINE()) {
@@ -29,7 +31,8 @@ inline bool __syncthreads_or(bool vote, int line = __builtin_LINE()) {
 }
 
 // All lanes take part, whatever the mask.
-template <typename T> T __shfl_xor_sync(unsigned mask, T value, int bits, int line = __builtin_LINE()) {
+template <typename T>
+T __shfl_xor_sync(unsigned mask, T value, int bits, int line = __builtin_LINE()) {
     const unsigned lane = (threadIdx.y * blockDim.x + threadIdx.x) % 32;
     uint64_t word = 0;
     memcpy(&word, &value, sizeof value);

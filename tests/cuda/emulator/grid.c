@@ -58,8 +58,9 @@ static void insist_on_agreement(struct stop a, struct stop b) {
     if (a.kind == b.kind && a.line == b.line)
         return;
     (void)fprintf(stderr, "emulator: %s, at lines %d and %d (0 is the kernel's end)\n",
-                  a.kind == AT_SHUFFLE || b.kind == AT_SHUFFLE ? "a lane misses a shuffle"
-                                                               : "threads are at different barriers",
+                  a.kind == AT_SHUFFLE || b.kind == AT_SHUFFLE
+                      ? "a lane misses a shuffle"
+                      : "threads are at different barriers",
                   a.line, b.line);
     _Exit(1);
 }

@@ -23,7 +23,7 @@ void run_grid(dim3 grid, dim3 block, size_t shared_bytes, void (*thread)(void *)
 // For the running thread. `line` tells barriers and shuffles apart.
 extern uint3 threadIdx, blockIdx;
 extern dim3 blockDim, gridDim;
-extern void *dynamic_shared_memory; // of its exact size, and NaN at the start of a block
+extern void *dynamic_shared_memory;       // of its exact size, and NaN at the start of a block
 bool wait_for_block(bool vote, int line); // returns whether any thread voted true
 const uint64_t *wait_for_warp(uint64_t value, int line); // returns each lane's value
 
