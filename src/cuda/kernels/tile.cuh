@@ -23,8 +23,8 @@ struct tile {
     // Lane i of a pack has line i % LINES and position i % SPOTS, from the pack's first.
     static constexpr int LINES = IN_ROWS ? 1 : LANES, SPOTS = LANES / LINES;
     static constexpr int THREADS = IN_ROWS ? MOST_ROW_THREADS : MOST_THREADS;
-    // How many must fit in an SM at once. That leaves a thread 128 registers, or 64.
-    static constexpr int BLOCKS = (BACKWARD || PACKED || IS_F64 ? 512 : 1024) / THREADS;
+    // How many must fit in an SM at once. That leaves a thread 128 registers.
+    static constexpr int BLOCKS = 512 / THREADS;
     using packed = pack<LANES>;
     using packs = packed[STEPS];
 
