@@ -87,7 +87,7 @@ struct gradient_tile {
     // Projects a second time if some line needs damping. The others come out the same.
     DEVICE projections project() {
         real damping = 1;
-        ROLLED for (bool again = false;; again = true) {
+        ROLLED_FOR (bool again = false;; again = true) {
             const projections p = project_damped(damping);
             damping = p.too_large(line_weight) ? DAMPING : 1;
             if (again || !t.any(damping != 1))
@@ -167,7 +167,7 @@ struct gradient_tile {
 template <typename Tile>
 DEVICE void put_position_sums(const Tile &t, typename gradient_tile<Tile>::position_sums &totals) {
     constexpr int COUNT = TOTALS * Tile::SPOTS;
-    ROLLED for (int step = 0; step < Tile::STEPS; step++) {
+    ROLLED_FOR (int step = 0; step < Tile::STEPS; step++) {
         real(&sums)[COUNT] = totals[0].at;
         if constexpr (Tile::IN_ROWS)
             sum_down(sums);
@@ -175,16 +175,17 @@ DEVICE void put_position_sums(const Tile &t, typename gradient_tile<Tile>::posit
             sum_across(sums);
         const bool puts = step < t.steps && t.team() == 0;
         if (puts && t.job.partials) {
-            UNROLL for (int total = 0; total < TOTALS; total++) {
+            UNROLLED_FOR (int total = 0; total < TOTALS; total++) {
                 array<real, Tile::SPOTS> row;
-                UNROLL for (int spot = 0; spot < Tile::SPOTS; spot++) row.at[spot] =
-                    sums[TOTALS * spot + total];
+                UNROLLED_FOR (int spot = 0; spot < Tile::SPOTS; spot++)
+                    row.at[spot] = sums[TOTALS * spot + total];
                 reinterpret_cast<decltype(row) &>(
                     partial<real>(t.job, t.run, total, t.position_at(step))) = row;
             }
         } else if (puts) {
-            ROLLED for (int i = 0; i < COUNT; i++) write_total(
-                t.job.plan, i % TOTALS, t.position_at(step) + i / TOTALS, take_first(sums));
+            ROLLED_FOR (int i = 0; i < COUNT; i++)
+                write_total(t.job.plan, i % TOTALS, t.position_at(step) + i / TOTALS,
+                            take_first(sums));
         }
         take_first(totals);
     }
@@ -196,7 +197,7 @@ __global__ void __launch_bounds__(Tile::THREADS, Tile::BLOCKS)
     Tile t(job);
     typename gradient_tile<Tile>::position_sums totals = {};
     const int tiles = Tile::BY_POSITION ? static_cast<int>(job.schedule.tiles_per_block) : 1;
-    ROLLED for (int done = 0; done < tiles; done++, t.line += t.tile_lines()) {
+    ROLLED_FOR (int done = 0; done < tiles; done++, t.line += t.tile_lines()) {
         gradient_tile<Tile> gradients(t);
         if (done + 1 < tiles) {
             t.prefetch_next_tile(X);

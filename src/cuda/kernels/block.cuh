@@ -23,8 +23,8 @@ DEVICE unsigned thread_rank() { return threadIdx.y * blockDim.x + threadIdx.x; }
 template <typename T, int N>
 DEVICE void sum_lanes(T (&values)[N], unsigned first, unsigned end) {
     for (unsigned bit = first; bit < end; bit *= 2)
-        UNROLL for (T &value : values) value +=
-            __shfl_xor_sync(ALL_LANES, value, static_cast<int>(bit));
+        UNROLLED_FOR (T &value : values)
+            value += __shfl_xor_sync(ALL_LANES, value, static_cast<int>(bit));
 }
 
 template <typename T, int N>
@@ -35,9 +35,11 @@ DEVICE void sum_across(T (&values)[N]) {
     const unsigned warps = blockDim.x / WARP, lane = threadIdx.x % WARP;
     T *slots = shared_memory<T>() + threadIdx.y * warps * N;
     if (lane == 0)
-        UNROLL for (int i = 0; i < N; i++) slots[threadIdx.x / WARP * N + i] = values[i];
+        UNROLLED_FOR (int i = 0; i < N; i++)
+            slots[threadIdx.x / WARP * N + i] = values[i];
     __syncthreads();
-    UNROLL for (int i = 0; i < N; i++) values[i] = lane < warps ? slots[lane * N + i] : 0;
+    UNROLLED_FOR (int i = 0; i < N; i++)
+        values[i] = lane < warps ? slots[lane * N + i] : 0;
     __syncthreads();
     sum_lanes(values, 1, WARP);
 }
@@ -53,16 +55,19 @@ DEVICE void post_down(T (&values)[N], unsigned set, unsigned sets) {
     const unsigned layer = blockDim.x > WARP ? threadIdx.y : thread_rank() / WARP;
     T *slots = shared_memory<T>() + (layer * sets + set) * N * blockDim.x + threadIdx.x;
     if (blockDim.x > WARP || thread_rank() % WARP == threadIdx.x)
-        UNROLL for (int i = 0; i < N; i++) slots[i * blockDim.x] = values[i];
+        UNROLLED_FOR (int i = 0; i < N; i++)
+            slots[i * blockDim.x] = values[i];
 }
 
 template <typename T, int N>
 DEVICE void collect_down(T (&values)[N], unsigned set, unsigned sets) {
     __syncthreads();
     const T *slots = shared_memory<T>() + set * N * blockDim.x + threadIdx.x;
-    UNROLL for (int i = 0; i < N; i++) values[i] = slots[i * blockDim.x];
-    ROLLED for (unsigned layer = 1; layer < layers(); layer++) UNROLL for (int i = 0; i < N; i++)
-        values[i] += slots[(layer * sets * N + i) * blockDim.x];
+    UNROLLED_FOR (int i = 0; i < N; i++)
+        values[i] = slots[i * blockDim.x];
+    ROLLED_FOR (unsigned layer = 1; layer < layers(); layer++)
+        UNROLLED_FOR (int i = 0; i < N; i++)
+            values[i] += slots[(layer * sets * N + i) * blockDim.x];
     __syncthreads();
 }
 

@@ -12,8 +12,8 @@
 
 #define DEVICE __device__ __forceinline__
 #define RARE __device__ __noinline__
-#define UNROLL _Pragma("unroll")
-#define ROLLED _Pragma("unroll 1")
+#define UNROLLED_FOR _Pragma("unroll") for
+#define ROLLED_FOR _Pragma("unroll 1") for
 
 namespace {
 
@@ -86,8 +86,8 @@ struct pack {
     DEVICE void forget_uses() {
 #ifdef __CUDA_ARCH__
         if constexpr (IS_HALF)
-            UNROLL for (word &bits : words) asm volatile("" :
-                                                         "+r"(reinterpret_cast<uint32_t &>(bits)));
+            UNROLLED_FOR (word &bits : words)
+                asm volatile("" : "+r"(reinterpret_cast<uint32_t &>(bits)));
 #endif
     }
 };

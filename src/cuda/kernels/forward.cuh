@@ -46,7 +46,7 @@ template <typename Tile>
 DEVICE moments measure(const Tile &t, typename Tile::packs &x) {
     const auto count = static_cast<real>(t.count());
     real scale = 1;
-    ROLLED for (bool again = false;; again = true) {
+    ROLLED_FOR (bool again = false;; again = true) {
         const moments m = measure_scaled(t, x, scale);
         const real squares = fma(m.shift * count, m.shift, m.squares);
         if (t.has_lines() && !(squares >= LEAST_SQUARE * count && squares <= MOST_SQUARE * count))

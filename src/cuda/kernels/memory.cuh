@@ -43,7 +43,7 @@ DEVICE void write_as(char *to, T value) {
 RARE int64_t offset_along(const axes &axes, uint64_t index) {
     int64_t offset = 0;
     auto *axis = axes.at;
-    ROLLED for (; axis < axes.at + axes.rank - 1; axis++) {
+    ROLLED_FOR (; axis < axes.at + axes.rank - 1; axis++) {
         const uint64_t rest = index / axis->extent;
         offset += static_cast<int64_t>(index - rest * axis->extent) * axis->stride;
         index = rest;
@@ -73,13 +73,14 @@ RARE void write_any(char *to, normkit_dtype type, double value) {
 template <typename T, int N>
 DEVICE T take_first(T (&values)[N]) {
     const T first = values[0];
-    UNROLL for (int i = 1; i < N; i++) values[i - 1] = values[i];
+    UNROLLED_FOR (int i = 1; i < N; i++)
+        values[i - 1] = values[i];
     return first;
 }
 
 template <typename T, int N, typename Value>
 DEVICE void fill_slowly(T (&values)[N], Value value) {
-    ROLLED for (int i = 0; i < N; i++) {
+    ROLLED_FOR (int i = 0; i < N; i++) {
         take_first(values);
         values[N - 1] = value(i);
     }
@@ -107,8 +108,8 @@ struct scattered {
 
     template <int LANES>
     DEVICE void scatter(pack<LANES> values) const {
-        ROLLED for (int first_lane = 0; first_lane < LANES; first_lane += values.PER_WORD) {
-            UNROLL for (int lane = 0; lane < values.PER_WORD; lane++)
+        ROLLED_FOR (int first_lane = 0; first_lane < LANES; first_lane += values.PER_WORD) {
+            UNROLLED_FOR (int lane = 0; lane < values.PER_WORD; lane++)
                 write_any(address(first_lane + lane), type, values[lane]);
             take_first(values.words);
         }
@@ -142,12 +143,14 @@ DEVICE int64_t channel_of(const plan &plan, int64_t line) { return line % plan.p
 template <int N>
 DEVICE array<real, N> read_parameters(const vector &v, int64_t first, real if_absent) {
     array<real, N> values;
-    UNROLL for (real &value : values.at) value = if_absent;
+    UNROLLED_FOR (real &value : values.at)
+        value = if_absent;
     if (!v.data)
         return values;
     if (IS_HALF && is_dense<stored, N>(v)) {
         const auto narrow = pack<N>::load(v.data + first * sizeof(stored));
-        UNROLL for (int i = 0; i < N; i++) values.at[i] = narrow[i];
+        UNROLLED_FOR (int i = 0; i < N; i++)
+            values.at[i] = narrow[i];
     } else if (is_dense<real, N>(v)) {
         values = *reinterpret_cast<const array<real, N> *>(v.data + first * sizeof(real));
     } else {

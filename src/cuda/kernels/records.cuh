@@ -19,7 +19,8 @@ template <typename Record, int N, typename Terms>
 DEVICE void tally_line(const gpu_job &job, int64_t line, tally (&tallies)[N], Terms terms) {
     for (int64_t chunk = threadIdx.x; chunk < job.schedule.chunks; chunk += blockDim.x) {
         const array<double, N> values = terms(record_at<Record>(job, line, chunk), line, chunk);
-        UNROLL for (int i = 0; i < N; i++) tally_add(&tallies[i], values.at[i], IS_F64);
+        UNROLLED_FOR (int i = 0; i < N; i++)
+            tally_add(&tallies[i], values.at[i], IS_F64);
     }
 }
 
@@ -28,7 +29,8 @@ DEVICE void sum_records(const gpu_job &job, double (&sums)[N], Terms terms) {
     tally tallies[N] = {};
     for (int64_t member = threadIdx.y; member < job.plan.pooled_lines; member += blockDim.y)
         tally_line<Record>(job, first_pooled_line(job) + member, tallies, terms);
-    UNROLL for (int i = 0; i < N; i++) sums[i] = tallies[i].sum;
+    UNROLLED_FOR (int i = 0; i < N; i++)
+        sums[i] = tallies[i].sum;
     sum_block(sums);
 }
 

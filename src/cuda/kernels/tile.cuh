@@ -116,10 +116,12 @@ struct tile {
     }
 
     DEVICE void load(operand_index index, packs &to) const {
-        UNROLL for (packed &values : to) values = {};
+        UNROLLED_FOR (packed &values : to)
+            values = {};
         if (job.routes[index].direct) {
-            UNROLL for (int step = 0; step < STEPS; step++) if (has(step)) to[step] =
-                packed::load(address(index, line, step));
+            UNROLLED_FOR (int step = 0; step < STEPS; step++)
+                if (has(step))
+                    to[step] = packed::load(address(index, line, step));
         } else {
             fill_slowly(to, [&](int step) {
                 return has(step) ? locate(index, step).template gather<LANES>() : packed{};
@@ -129,39 +131,40 @@ struct tile {
 
     DEVICE void store(packs &from) const {
         if (job.routes[OUT].direct) {
-            UNROLL for (int step = 0; step < STEPS; step++) if (has(step)) from[step].store(
-                address(OUT, line, step));
+            UNROLLED_FOR (int step = 0; step < STEPS; step++)
+                if (has(step))
+                    from[step].store(address(OUT, line, step));
         } else {
-            ROLLED for (int step = 0; has(step); step++) locate(OUT, step).scatter(
-                take_first(from));
+            ROLLED_FOR (int step = 0; has(step); step++)
+                locate(OUT, step).scatter(take_first(from));
         }
     }
 
     DEVICE void prefetch_next_tile(operand_index index) const {
         if (job.routes[index].direct && line + tile_lines() < job.plan.lines)
-            UNROLL for (int step = 0; step < STEPS; step++) if (step < steps)
-                prefetch(address(index, line + tile_lines(), step));
+            UNROLLED_FOR (int step = 0; step < STEPS; step++)
+                if (step < steps)
+                    prefetch(address(index, line + tile_lines(), step));
     }
 
-    // ---- Passes over the elements. They go line by line, to hold one line's numbers at a time
-    // ----
+    // ---- Passes over the elements, line by line, to hold one line's numbers at a time ----
 
     // Calls `add(step, lane, sums)` for each element, after `enter(step)`, and returns the sums of
     // the thread's own line.
     template <int N, typename Enter, typename Add>
     DEVICE array<real, N> sum(Enter enter, Add add) const {
         array<real, N> sums;
-        UNROLL for (int i = 0; i < LINES; i++) {
+        UNROLLED_FOR (int i = 0; i < LINES; i++) {
             sums = {};
-            UNROLL for (int step = 0; step < STEPS; step++) {
+            UNROLLED_FOR (int step = 0; step < STEPS; step++) {
                 if (!has(step))
                     continue;
                 enter(step);
                 array<real, N> of_pack = {}; // keeps the chains of additions short
-                UNROLL for (int spot = 0; spot < SPOTS; spot++)
+                UNROLLED_FOR (int spot = 0; spot < SPOTS; spot++)
                     add(step, i + spot, (SPOTS > 1 ? of_pack : sums).at);
-                UNROLL for (int term = 0; SPOTS > 1 && term < N; term++) sums.at[term] +=
-                    of_pack.at[term];
+                UNROLLED_FOR (int term = 0; SPOTS > 1 && term < N; term++)
+                    sums.at[term] += of_pack.at[term];
             }
             if constexpr (!IN_ROWS)
                 post_down(sums.at, i, LINES);
@@ -177,25 +180,27 @@ struct tile {
     template <typename Enter, typename Visit>
     DEVICE void each_word(Enter enter, Visit visit) const {
         constexpr int ROUNDS = IN_ROWS ? 1 : packed::WORDS;
-        UNROLL for (int round = 0; round < ROUNDS; round++)
-            UNROLL for (int step = 0; step < STEPS; step++) {
-            if (!has(step))
-                continue;
-            enter(step);
-            UNROLL for (int word = round; word < packed::WORDS; word += ROUNDS) visit(step, word);
-        }
+        UNROLLED_FOR (int round = 0; round < ROUNDS; round++)
+            UNROLLED_FOR (int step = 0; step < STEPS; step++) {
+                if (!has(step))
+                    continue;
+                enter(step);
+                UNROLLED_FOR (int word = round; word < packed::WORDS; word += ROUNDS)
+                    visit(step, word);
+            }
     }
 
     template <typename Enter, typename Visit>
     DEVICE void each_element(Enter enter, Visit visit) const {
         each_word(enter, [&](int step, int word) {
-            UNROLL for (int lane = 0; lane < packed::PER_WORD; lane++)
+            UNROLLED_FOR (int lane = 0; lane < packed::PER_WORD; lane++)
                 visit(step, word * packed::PER_WORD + lane);
         });
     }
 
     static DEVICE void forget_uses(packs &of) {
-        UNROLL for (packed &values : of) values.forget_uses();
+        UNROLLED_FOR (packed &values : of)
+            values.forget_uses();
     }
 
     // ---- Weights and biases ----
@@ -216,15 +221,16 @@ struct tile {
         array<real, SPOTS> values[HELD] = {};
 
         DEVICE array<real, SPOTS> read_step(int step) const {
-            return read_parameters<SPOTS>(source, step < t.steps ? t.position_at(step) : 0,
-                                          if_absent);
+            return read_parameters<SPOTS>(source, t.position_at(step), if_absent);
         }
 
       public:
         DEVICE by_position(const tile &t_, const vector &source_, real if_absent_)
             : t(t_), source(source_), if_absent(if_absent_) {
-            UNROLL for (int step = 0; BY_POSITION && HELD > 1 && step < HELD; step++) values[step] =
-                read_step(step);
+            UNROLLED_FOR (int step = 0; BY_POSITION && HELD > 1 && step < HELD; step++) {
+                if (step < t.steps)
+                    values[step] = read_step(step);
+            }
         }
         DEVICE void enter(int step) {
             if constexpr (BY_POSITION && HELD == 1)

@@ -43,7 +43,7 @@ __global__ void __launch_bounds__(MOST_THREADS) finish_totals(const __grid_const
     const int64_t rows = parameter < job.plan.parameters ? job.schedule.partial_rows : 0;
     tally tallies[TOTALS] = {};
     for (int64_t row = threadIdx.y; row < rows; row += blockDim.y)
-        UNROLL for (int total = 0; total < TOTALS; total++)
+        UNROLLED_FOR (int total = 0; total < TOTALS; total++)
             tally_add(&tallies[total],
                       job.plan.parameters_by_position ? partial<real>(job, row, total, parameter)
                                                       : partial<double>(job, row, total, parameter),
@@ -51,7 +51,7 @@ __global__ void __launch_bounds__(MOST_THREADS) finish_totals(const __grid_const
     double sums[TOTALS] = {tallies[0].sum, tallies[1].sum};
     sum_down(sums);
     if (rows > 0 && threadIdx.y == 0)
-        UNROLL for (int total = 0; total < TOTALS; total++)
+        UNROLLED_FOR (int total = 0; total < TOTALS; total++)
             write_total(job.plan, total, parameter, sums[total]);
 }
 
