@@ -6,7 +6,7 @@ project(normkit VERSION ${version} LANGUAGES C)
 
 string(COMPARE EQUAL "${CMAKE_SOURCE_DIR}" "${PROJECT_SOURCE_DIR}" top_level)
 option(NORMKIT_TESTS "Build the tests (needs a C++ compiler too)" OFF)
-option(NORMKIT_EMULATOR "With the tests, run the CUDA kernels on an x86-64 CPU" OFF)
+option(NORMKIT_EMULATOR "With the tests, run the CUDA kernels on an x86-64 CPU (needs nvcc)" OFF)
 option(NORMKIT_EXAMPLES "Build the C examples" ${top_level})
 option(NORMKIT_BENCH "Build the benchmark's C half (needs OpenMP)" OFF)
 option(NORMKIT_WERROR "Treat warnings as errors" OFF)

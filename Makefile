@@ -2,6 +2,7 @@
 # make test    runs the C and Python tests
 # make gpt2    runs a real model with and without normkit
 # make bench   times normkit beside PyTorch and oneDNN; ARGS=--help lists the options
+# make gpu-check  tests and times the CUDA kernels on a GPU; docs/cuda.md lists its steps
 # make lint    checks format, lints and types
 #
 # PYTHON= names an interpreter that already has the packages of requirements.txt.
@@ -18,9 +19,10 @@ endif
 
 configure = cmake -S . -B $(BUILD)/c --log-level=WARNING $(CMAKE_ARGS)
 compile = cmake --build $(BUILD)/c --parallel $(JOBS)
-C_FILES = $(shell find include src python tests bench examples -name '*.[ch]' -o -name '*.cpp')
+C_FILES = $(shell find include src python tests bench examples -name '*.[ch]' -o -name '*.[ch]pp' -o -name '*.cu*')
 
 .PHONY: run test test-c test-python package gpt2 bench lint clean
+.PHONY: gpu-check gpu-build gpu-test gpu-test-python gpu-sanitize gpu-bench
 .NOTPARALLEL:
 MAKEFLAGS += --no-print-directory
 
@@ -59,6 +61,35 @@ bench: package
 	$(compile) --target normkit_bench
 	LD_LIBRARY_PATH=$(ONEDNN)/lib$${LD_LIBRARY_PATH:+:$$LD_LIBRARY_PATH} \
 	    $(PYTHON) -m bench $(BUILD)/c/bench/libnormkit_bench.so $(ARGS)
+
+# These need no network: they use the Python on the PATH, as it is, unless PYTHON= names another.
+GPU_PYTHON = $(if $(ENVIRONMENT),python3,$(PYTHON))
+GPU_TESTS = $(BUILD)/gpu/tests/cuda/normkit_gpu_tests
+
+gpu-check: gpu-test gpu-test-python gpu-sanitize gpu-bench
+
+gpu-build:
+	cmake -S . -B $(BUILD)/gpu --log-level=WARNING -DNORMKIT_CUDA=ON -DNORMKIT_TESTS=ON \
+	    -DNORMKIT_BENCH=ON $(CMAKE_ARGS)
+	cmake --build $(BUILD)/gpu --parallel $(JOBS) --target normkit_gpu_tests normkit_bench
+
+gpu-test: gpu-build
+	$(GPU_TESTS)
+
+gpu-test-python:
+	CMAKE_BUILD_PARALLEL_LEVEL=$(JOBS) SKBUILD_BUILD_DIR=$(BUILD)/gpu-wheel \
+	    CMAKE_ARGS="-DNORMKIT_CUDA=ON $(CMAKE_ARGS)" $(GPU_PYTHON) -m pip install --quiet \
+	    --no-build-isolation --no-deps --no-index --upgrade --target $(BUILD)/gpu-package .
+	$(GPU_PYTHON) -c "import torch; torch.cuda.init()" # or the tests would be skipped
+	PYTHONPATH=$(BUILD)/gpu-package $(GPU_PYTHON) -m pytest -q tests/python/test_torch*.py
+
+gpu-sanitize: gpu-build
+	for tool in memcheck racecheck synccheck initcheck; do \
+	    compute-sanitizer --tool $$tool --error-exitcode 1 $(GPU_TESTS) each_option_in_packs || exit; \
+	done
+
+gpu-bench: gpu-build
+	$(GPU_PYTHON) -m bench.gpu $(BUILD)/gpu/bench/libnormkit_bench.so $(ARGS)
 
 lint: $(ENVIRONMENT)
 	clang-format --dry-run --Werror $(C_FILES)

@@ -2,20 +2,14 @@
 
 import argparse
 import ctypes
-import re
 import statistics
-import sys
-from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 import torch
 
 from . import contestants, native, timing
-from .workloads import SUITES, Case, Workload
+from .workloads import DTYPES, SUITES, Case, cases
 
-DTYPES = {"f32": torch.float32, "bf16": torch.bfloat16}
-#: Of the relative error in norm. normkit must meet it; a peer that does not is reported.
-TOLERANCES = {torch.float32: 1e-5, torch.bfloat16: 1e-2}
 PEERS = ("PyTorch", "oneDNN")
 
 
@@ -36,32 +30,11 @@ class Result:
         return self.seconds["normkit"] / self.seconds["stream"]
 
 
-def cases(workloads: Iterable[Workload], pattern: str) -> Iterator[Case]:
-    for workload in workloads:
-        for dtype_name, dtype in DTYPES.items():
-            for direction in ("fwd",) if workload.inference else ("fwd", "bwd"):
-                if re.search(pattern, f"{workload} {dtype_name} {direction}"):
-                    yield Case(workload, dtype, backward=direction == "bwd")
-
-
-def check(case: Case, field: dict[str, contestants.Contestant]) -> str:
-    """Returns a note on the peers whose output is inexact."""
-    expected = contestants.expected_results(case)
-    notes = []
-    for name, contestant in field.items():
-        error = float(torch.tensor(contestants.relative_errors(contestant, expected)).max())
-        if not error < (TOLERANCES[case.dtype] if name == "normkit" else 1):
-            sys.exit(f"{case}: {name} gave a wrong result, off by {error:.1e}")
-        if error >= TOLERANCES[case.dtype]:
-            notes.append(f"{name} is off by {error:.0e}")
-    return "; ".join(notes)
-
-
 def measure(case: Case, library: ctypes.CDLL, rounds: int) -> Result:
     field = {"normkit": contestants.normkit(case, library), "PyTorch": contestants.pytorch(case)}
     if hasattr(library, "bench_onednn") and (onednn := contestants.onednn(case, library)):
         field["oneDNN"] = onednn
-    note = check(case, field)
+    note = contestants.check(case, field)
     runs = {name: contestant.run for name, contestant in field.items()}
     runs["stream"] = contestants.stream(case, library, past_cache=False)
     runs["stream past cache"] = contestants.stream(case, library, past_cache=True)

@@ -1,6 +1,7 @@
 """Each contestant as a function that makes some number of calls, and a check of its output."""
 
 import ctypes
+import sys
 import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -13,6 +14,8 @@ from .native import NativeWorkload
 from .workloads import EPS, Case
 
 aten = torch.ops.aten
+#: Of the relative error in norm. normkit must meet it; a peer that does not is reported.
+TOLERANCES = {torch.float32: 1e-5, torch.bfloat16: 1e-2}
 
 
 @dataclass
@@ -39,11 +42,21 @@ def forward_function(case: Case, x: Tensor, weight: Tensor, bias: Tensor) -> Cal
     }[work.norm]
 
 
-def autograd_function(case: Case, dtype: torch.dtype) -> Callable[[], Sequence[Tensor]]:
+def pytorch_function(
+    case: Case, dtype: torch.dtype, compiled: bool = False
+) -> Callable[[], Sequence[Tensor]]:
+    parameters = (case.weight.to(dtype), case.bias.to(dtype))
+    if case.x.is_cuda and case.workload.norm == "batch" and dtype.itemsize == 2:
+        parameters = (case.weight.float(), case.bias.float())  # or cuDNN is not used
     inputs = [
-        tensor.detach().to(dtype).requires_grad_() for tensor in (case.x, case.weight, case.bias)
+        tensor.detach().requires_grad_(case.backward) for tensor in (case.x.to(dtype), *parameters)
     ]
-    y, dy = forward_function(case, *inputs)(), case.dy.to(dtype)
+    forward = forward_function(case, *inputs)
+    if compiled:
+        forward = torch.compile(forward, dynamic=False, fullgraph=True)
+    if not case.backward:
+        return lambda: [forward()]
+    y, dy = forward(), case.dy.to(dtype)
     wanted = inputs[:2] if case.workload.norm == "rms" else inputs
     return lambda: torch.autograd.grad(y, wanted, dy, retain_graph=True)
 
@@ -66,19 +79,14 @@ def backward_function(case: Case) -> Callable[[], Sequence[Tensor]]:
         _, mean, rstd = torch.native_batch_norm(x, weight, bias, None, None, True, 0.1, EPS)
         batch = aten.native_batch_norm_backward.default
         return lambda: batch(dy, x, weight, None, None, mean, rstd, True, EPS, wanted)
-    return autograd_function(case, case.dtype)
+    return pytorch_function(case, case.dtype)
 
 
-def expected_results(case: Case) -> Sequence[Tensor]:
-    if case.backward:
-        return autograd_function(case, torch.float64)()
-    return [forward_function(case, case.x.double(), case.weight.double(), case.bias.double())()]
-
-
-def repeat(call: Callable[[], object]) -> Callable[[int], None]:
-    def run(calls: int) -> None:
-        for _ in range(calls):
+def repeat(call: Callable[[], object]) -> Callable[[int], object]:
+    def run(calls: int) -> object:
+        for _ in range(calls - 1):
             call()
+        return call() if calls else None
 
     return run
 
@@ -131,6 +139,16 @@ def stream(case: Case, library: ctypes.CDLL, past_cache: bool) -> Callable[[int]
     return lambda calls: library.bench_stream(workload, calls, past_cache)
 
 
-def relative_errors(contestant: Contestant, expected: Sequence[Tensor]) -> list[float]:
-    pairs = zip(contestant.results(), expected, strict=True)
-    return [float((actual - exact).norm() / exact.norm()) for actual, exact in pairs]
+def check(case: Case, field: dict[str, Contestant]) -> str:
+    """Returns a note on the peers whose output is inexact."""
+    expected = pytorch_function(case, torch.float64)()
+    notes = []
+    for name, contestant in field.items():
+        pairs = zip(contestant.results(), expected, strict=True)
+        errors = [(actual - exact).norm() / exact.norm() for actual, exact in pairs]
+        error = float(torch.stack(errors).max())
+        if not error < (TOLERANCES[case.dtype] if name == "normkit" else 1):
+            sys.exit(f"{case}: {name} gave a wrong result, off by {error:.1e}")
+        if error >= TOLERANCES[case.dtype]:
+            notes.append(f"{name} is off by {error:.0e}")
+    return "; ".join(notes)

@@ -1,7 +1,7 @@
 """Loads the contestants that are written in C."""
 
 import ctypes
-from ctypes import POINTER, c_bool, c_char_p, c_double, c_int64, c_void_p
+from ctypes import POINTER, c_bool, c_char_p, c_double, c_int64, c_size_t, c_void_p
 
 import torch
 
@@ -64,6 +64,7 @@ def load(path: str) -> ctypes.CDLL:
     signatures: dict[str, tuple[type | None, list[type]]] = {
         "normkit_isa": (c_char_p, []),
         "bench_normkit": (c_char_p, [workload, c_int64]),
+        "bench_normkit_cuda": (c_char_p, [workload, c_void_p, c_void_p, POINTER(c_size_t)]),
         "bench_stream": (None, [workload, c_int64, c_bool]),
         "bench_onednn_prepare": (c_void_p, [workload]),
         "bench_onednn": (c_char_p, [c_void_p, c_int64]),

@@ -67,3 +67,11 @@ EXPORT const char *bench_normkit(const struct workload *w, int64_t calls) {
             return normkit_last_error();
     return NULL;
 }
+
+// Without a workspace, only asks for its size.
+EXPORT const char *bench_normkit_cuda(const struct workload *w, void *stream, void *workspace,
+                                      size_t *size) {
+    normkit_context context = normkit_make_cuda_context(stream, workspace, *size);
+    context.workspace_query = workspace ? NULL : size;
+    return (w->backward ? backward : forward)(&context, w) ? normkit_last_error() : NULL;
+}

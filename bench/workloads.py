@@ -1,10 +1,13 @@
 """The benchmark's shapes, and the tensors for one case."""
 
+import re
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 import torch
 
 EPS = 1e-5
+DTYPES = {"f32": torch.float32, "bf16": torch.bfloat16}
 
 
 @dataclass(frozen=True)
@@ -87,3 +90,11 @@ class Case:
 
     def running_statistics(self) -> tuple[torch.Tensor, torch.Tensor]:
         return torch.full(self.weight.shape, 0.25), torch.full(self.weight.shape, 1.5)
+
+
+def cases(workloads: Iterable[Workload], pattern: str) -> Iterator[Case]:
+    for workload in workloads:
+        for dtype_name, dtype in DTYPES.items():
+            for direction in ("fwd",) if workload.inference else ("fwd", "bwd"):
+                if re.search(pattern, f"{workload} {dtype_name} {direction}"):
+                    yield Case(workload, dtype, backward=direction == "bwd")

@@ -9,9 +9,16 @@ static PyObject *version(PyObject *module, PyObject *args) {
     return PyUnicode_FromString(normkit_version());
 }
 
+static PyObject *check_cuda(PyObject *module, PyObject *args) {
+    return normkit_check_cuda() == NORMKIT_OK
+               ? Py_NewRef(Py_None)
+               : PyErr_Format(PyExc_RuntimeError, "%s", normkit_last_error());
+}
+
 static PyMethodDef methods[] = {
     {"isa", isa, METH_NOARGS, NULL},
     {"version", version, METH_NOARGS, NULL},
+    {"check_cuda", check_cuda, METH_NOARGS, NULL},
     {"make_pool", make_pool, METH_VARARGS, NULL},
     {"run", run_on_arrays, METH_VARARGS, NULL},
     {"torch_override", torch_override, METH_VARARGS, NULL},

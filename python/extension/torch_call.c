@@ -3,9 +3,10 @@
 #include <stdarg.h>
 #include <stdio.h>
 
-void start_call(struct call *call, const char *name) {
+void start_call(struct call *call, const char *name, bool cuda) {
     call->name = name;
-    call->flat_rank = call->owned_count = call->result_count = 0;
+    call->cuda = cuda;
+    call->device_index = call->flat_rank = call->owned_count = call->result_count = 0;
     call->error[0] = 0;
 }
 
@@ -38,6 +39,19 @@ tensor take_tensor(struct call *call, value argument) {
     call->owned[call->owned_count++] = argument.tensor;
     shim.is_defined(argument.tensor, &defined);
     return defined ? argument.tensor : NULL;
+}
+
+// One CUDA argument brings a call to the CUDA kernel. The library checks where the others lie.
+tensor take_input(struct call *call, value argument) {
+    tensor x = take_tensor(call, argument);
+    if (x && call->cuda) {
+        int32_t type = 0;
+        shim.get_device_type(x, &type);
+        shim.get_device_index(x, &call->device_index);
+        if (type != shim.cuda)
+            fail_call(call, "another argument is on a GPU, but input is not");
+    }
+    return x;
 }
 
 static value unbox(value argument) {
@@ -139,8 +153,8 @@ static tensor allocate(struct call *call, struct dims dims, normkit_dtype dtype,
         strides[axis] = packed;
         packed *= dims.sizes[axis] > 1 ? dims.sizes[axis] : 1;
     }
-    if (shim.empty_strided(dims.rank, dims.sizes, strides, shim.dtypes[dtype], shim.cpu, 0,
-                           &result) != 0)
+    if (shim.empty_strided(dims.rank, dims.sizes, strides, shim.dtypes[dtype],
+                           call->cuda ? shim.cuda : shim.cpu, call->device_index, &result) != 0)
         fail_call(call, "not enough memory for an output");
     return result;
 }
@@ -200,14 +214,36 @@ void add_result(struct call *call, bool wanted, enum role role, struct dims dims
     call->results[call->result_count++] = result;
 }
 
-// ---- Threads ----
+// ---- Threads and streams ----
 
 static void run_on_torch_threads(void *host, int64_t count, normkit_task task, void *arg) {
     shim.parallel_for(0, count, 1, task, arg);
 }
 
-normkit_context torch_context(void) {
+normkit_context torch_context(struct call *call) {
+    if (call->cuda) {
+        void *stream = NULL;
+        if (shim.get_cuda_stream(call->device_index, &stream) != 0)
+            fail_call(call, "PyTorch has no stream for input's GPU");
+        return normkit_make_cuda_context(stream, NULL, 0);
+    }
     uint32_t threads = 1;
     shim.get_num_threads(&threads);
     return normkit_make_context(run_on_torch_threads, NULL, threads);
+}
+
+void add_workspace(struct call *call, size_t bytes, normkit_context *context) {
+    tensor workspace = NULL;
+    const void *data = NULL;
+    if (bytes == 0 || has_failed(call))
+        return;
+    if (shim.empty_strided(1, &(int64_t){(int64_t)bytes}, &(int64_t){1}, shim.byte, shim.cuda,
+                           call->device_index, &workspace) != 0) {
+        fail_call(call, "not enough memory for a workspace of %zu bytes", bytes);
+        return;
+    }
+    call->owned[call->owned_count++] = workspace;
+    shim.get_mutable_data(workspace, &data);
+    context->workspace = (void *)data;
+    context->workspace_size = bytes;
 }

@@ -16,6 +16,8 @@ struct dims {
 
 struct call {
     const char *name;
+    bool cuda;
+    int32_t device_index; // input's, where the results go too
     // If x has more axes than the library takes, it is flattened to these, and the rest to one.
     int flat_rank;
     int64_t flat_shape[3];
@@ -24,7 +26,7 @@ struct call {
     char error[512];
 };
 
-void start_call(struct call *call, const char *name);
+void start_call(struct call *call, const char *name, bool cuda);
 __attribute__((format(printf, 2, 3))) void fail_call(struct call *call, const char *format, ...);
 static inline bool has_failed(const struct call *call) { return call->error[0] != 0; }
 // Puts the results on the stack, or throws.
@@ -32,6 +34,7 @@ void finish_call(struct call *call, value *stack);
 
 // These take over an argument. An absent tensor is NULL.
 tensor take_tensor(struct call *call, value argument);
+tensor take_input(struct call *call, value argument);
 tensor take_optional_tensor(struct call *call, value argument);
 double take_optional_real(value argument, double otherwise);
 // Returns the list's length, and stores as many items as fit.
@@ -54,7 +57,9 @@ void view_tensor(struct call *call, const char *name, tensor t, enum role role,
 void add_result(struct call *call, bool wanted, enum role role, struct dims dims,
                 normkit_dtype dtype, bool channels_last, normkit_tensor *view);
 
-// Runs on PyTorch's threads.
-normkit_context torch_context(void);
+// Runs on PyTorch's threads, or on its current stream.
+normkit_context torch_context(struct call *call);
+// From PyTorch's allocator, which keeps it from other streams until this one has passed the call.
+void add_workspace(struct call *call, size_t bytes, normkit_context *context);
 
 #endif

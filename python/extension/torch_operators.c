@@ -1,26 +1,34 @@
-// CPU kernels for aten's norm operators. Shapes, types and layouts of the results are PyTorch's,
+// Kernels for aten's norm operators. Shapes, types and layouts of the results are PyTorch's,
 // so a graph may be recorded with one set of kernels and differentiated with the other.
-#include "module.h"
+#include "torch_operators.h"
 
 #include <float.h>
 #include <stdatomic.h>
-#include <string.h>
 
-#include "norms.h"
 #include "torch_call.h"
 
-static _Atomic uint64_t call_counts[NORMS][2];
+_Atomic uint64_t call_counts[NORMS][2];
+
+static void attempt(struct call *call, const normkit_context *context, enum norm norm,
+                    const normkit_forward_args *forward, const normkit_backward_args *backward) {
+    if (!has_failed(call) && (forward ? norms[norm].forward(context, forward)
+                                      : norms[norm].backward(context, backward)) != NORMKIT_OK)
+        fail_call(call, "%s", normkit_last_error());
+}
 
 static void run(struct call *call, enum norm norm, const normkit_forward_args *forward,
                 const normkit_backward_args *backward, value *stack) {
-    if (!has_failed(call)) {
-        const normkit_context context = torch_context();
-        if ((forward ? norms[norm].forward(&context, forward)
-                     : norms[norm].backward(&context, backward)) == NORMKIT_OK)
-            atomic_fetch_add_explicit(&call_counts[norm][!forward], 1, memory_order_relaxed);
-        else
-            fail_call(call, "%s", normkit_last_error());
+    normkit_context context = torch_context(call);
+    if (call->cuda) {
+        size_t bytes = 0;
+        normkit_context query = context;
+        query.workspace_query = &bytes;
+        attempt(call, &query, norm, forward, backward);
+        add_workspace(call, bytes, &context);
     }
+    attempt(call, &context, norm, forward, backward);
+    if (!has_failed(call))
+        atomic_fetch_add_explicit(&call_counts[norm][!forward], 1, memory_order_relaxed);
     finish_call(call, stack);
 }
 
@@ -35,7 +43,7 @@ static normkit_dtype accumulation_type(int32_t dtype) {
     return dtype == NORMKIT_F64 ? NORMKIT_F64 : NORMKIT_F32;
 }
 
-// The type of the saved statistics: that of the parameters, which must agree.
+// The parameters must agree on it.
 static normkit_dtype parameter_type(struct call *call, const normkit_forward_args *args) {
     const normkit_tensor *parameters[] = {&args->weight, &args->bias, &args->running_mean,
                                           &args->running_var};
@@ -52,6 +60,11 @@ static normkit_dtype parameter_type(struct call *call, const normkit_forward_arg
                       names[i]);
     }
     return dtype ? dtype : args->x.dtype;
+}
+
+// Of LayerNorm's and BatchNorm's statistics. GroupNorm's have the parameters' type on CUDA too.
+static normkit_dtype saved_type(struct call *call, const normkit_forward_args *args) {
+    return call->cuda ? accumulation_type(args->x.dtype) : parameter_type(call, args);
 }
 
 static void view_gradient(struct call *call, tensor dy, struct dims x, normkit_tensor *view) {
@@ -101,18 +114,18 @@ static void take_normalized_shape(struct call *call, value argument, tensor x,
 }
 
 // (input, normalized_shape, weight?, bias?, eps) -> (y, mean, rstd)
-static void layer_norm(value *stack, uint64_t arguments, uint64_t results) {
+void torch_layer_norm(value *stack, bool cuda) {
     struct call call, *c = &call;
     struct trailing shapes;
     normkit_forward_args args = normkit_make_forward_args(stack[4].real);
-    start_call(c, "layer_norm");
-    tensor x = take_tensor(c, stack[0]);
+    start_call(c, "layer_norm", cuda);
+    tensor x = take_input(c, stack[0]);
     take_normalized_shape(c, stack[1], x, &shapes);
     args.axes = shapes.axes;
     view_tensor(c, "input", x, OPERAND, &args.x);
     view_tensor(c, "weight", take_optional_tensor(c, stack[2]), VECTOR, &args.weight);
     view_tensor(c, "bias", take_optional_tensor(c, stack[3]), VECTOR, &args.bias);
-    const normkit_dtype saved = parameter_type(c, &args);
+    const normkit_dtype saved = saved_type(c, &args);
     add_result(c, true, OPERAND, shapes.x, args.x.dtype, false, &args.y);
     add_result(c, true, VECTOR, shapes.statistics, saved, false, &args.mean);
     add_result(c, true, VECTOR, shapes.statistics, saved, false, &args.rstd);
@@ -120,12 +133,12 @@ static void layer_norm(value *stack, uint64_t arguments, uint64_t results) {
 }
 
 // (input, normalized_shape, weight?, eps?) -> (y, rstd)
-static void rms_norm(value *stack, uint64_t arguments, uint64_t results) {
+void torch_rms_norm(value *stack, bool cuda) {
     struct call call, *c = &call;
     struct trailing shapes;
     normkit_forward_args args = normkit_make_forward_args(0);
-    start_call(c, "rms_norm");
-    tensor x = take_tensor(c, stack[0]);
+    start_call(c, "rms_norm", cuda);
+    tensor x = take_input(c, stack[0]);
     take_normalized_shape(c, stack[1], x, &shapes);
     args.axes = shapes.axes;
     view_tensor(c, "input", x, OPERAND, &args.x);
@@ -160,12 +173,12 @@ static void add_gradients(struct call *c, value output_mask, int count, struct d
 
 // Layer: (grad_out, input, normalized_shape, mean, rstd, weight?, bias?, output_mask)
 // RMS:   (grad_out, input, normalized_shape, rstd, weight?, output_mask)
-static void trailing_backward(enum norm norm, value *stack) {
+static void trailing_backward(enum norm norm, value *stack, bool cuda) {
     struct call call, *c = &call;
     struct trailing shapes;
     normkit_backward_args args = normkit_make_backward_args(0);
-    start_call(c, norm == LAYER ? "layer_norm_backward" : "rms_norm_backward");
-    tensor x = take_tensor(c, stack[1]);
+    start_call(c, norm == LAYER ? "layer_norm_backward" : "rms_norm_backward", cuda);
+    tensor x = take_input(c, stack[1]);
     take_normalized_shape(c, stack[2], x, &shapes);
     args.axes = shapes.axes;
     view_tensor(c, "input", x, OPERAND, &args.x);
@@ -181,12 +194,8 @@ static void trailing_backward(enum norm norm, value *stack) {
     run(c, norm, NULL, &args, stack);
 }
 
-static void layer_norm_backward(value *stack, uint64_t arguments, uint64_t results) {
-    trailing_backward(LAYER, stack);
-}
-static void rms_norm_backward(value *stack, uint64_t arguments, uint64_t results) {
-    trailing_backward(RMS, stack);
-}
+void torch_layer_norm_backward(value *stack, bool cuda) { trailing_backward(LAYER, stack, cuda); }
+void torch_rms_norm_backward(value *stack, bool cuda) { trailing_backward(RMS, stack, cuda); }
 
 // ---- Over channels ----
 
@@ -197,7 +206,7 @@ struct image {
 
 static struct image take_image(struct call *call, enum norm norm, value argument,
                                normkit_tensor *view) {
-    tensor x = take_tensor(call, argument);
+    tensor x = take_input(call, argument);
     const struct dims dims = dims_of(x);
     if (dims.rank < 2) {
         fail_call(call, "input must have at least 2 dimensions");
@@ -227,10 +236,10 @@ static int64_t take_groups(struct call *call, struct dims x, const value *sizes)
 }
 
 // (input, weight?, bias?, N, C, HxW, group, eps) -> (y, mean, rstd)
-static void group_norm(value *stack, uint64_t arguments, uint64_t results) {
+void torch_group_norm(value *stack, bool cuda) {
     struct call call, *c = &call;
     normkit_forward_args args = normkit_make_forward_args(stack[7].real);
-    start_call(c, "group_norm");
+    start_call(c, "group_norm", cuda);
     const struct image x = take_image(c, GROUP, stack[0], &args.x);
     view_tensor(c, "weight", take_optional_tensor(c, stack[1]), VECTOR, &args.weight);
     view_tensor(c, "bias", take_optional_tensor(c, stack[2]), VECTOR, &args.bias);
@@ -244,10 +253,10 @@ static void group_norm(value *stack, uint64_t arguments, uint64_t results) {
 }
 
 // (grad_out, input, mean, rstd, weight?, N, C, HxW, group, output_mask)
-static void group_norm_backward(value *stack, uint64_t arguments, uint64_t results) {
+void torch_group_norm_backward(value *stack, bool cuda) {
     struct call call, *c = &call;
     normkit_backward_args args = normkit_make_backward_args(0);
-    start_call(c, "group_norm_backward");
+    start_call(c, "group_norm_backward", cuda);
     const struct image x = take_image(c, GROUP, stack[1], &args.x);
     view_gradient(c, take_tensor(c, stack[0]), x.dims, &args.dy);
     view_tensor(c, "mean", take_tensor(c, stack[2]), VECTOR, &args.mean);
@@ -259,12 +268,12 @@ static void group_norm_backward(value *stack, uint64_t arguments, uint64_t resul
 }
 
 // (input, weight?, bias?, running_mean?, running_var?, training, momentum, eps) -> (y, mean, rstd)
-static void batch_norm(value *stack, uint64_t arguments, uint64_t results) {
+void torch_batch_norm(value *stack, bool cuda) {
     struct call call, *c = &call;
     normkit_forward_args args = normkit_make_forward_args(stack[7].real);
     const bool training = stack[5].flag;
     const enum role running = training ? UPDATED_VECTOR : VECTOR;
-    start_call(c, "batch_norm");
+    start_call(c, "batch_norm", cuda);
     const struct image x = take_image(c, BATCH, stack[0], &args.x);
     view_tensor(c, "weight", take_optional_tensor(c, stack[1]), VECTOR, &args.weight);
     view_tensor(c, "bias", take_optional_tensor(c, stack[2]), VECTOR, &args.bias);
@@ -272,7 +281,7 @@ static void batch_norm(value *stack, uint64_t arguments, uint64_t results) {
     view_tensor(c, "running_var", take_optional_tensor(c, stack[4]), running, &args.running_var);
     args.flags = training ? 0 : NORMKIT_INFERENCE;
     args.momentum = stack[6].real;
-    const normkit_dtype saved = parameter_type(c, &args);
+    const normkit_dtype saved = saved_type(c, &args);
     const struct dims statistics = training ? x.channels : (struct dims){1, &(int64_t){0}};
     add_result(c, true, OPERAND, x.dims, args.x.dtype, x.channels_last, &args.y);
     add_result(c, true, VECTOR, statistics, saved, false, &args.mean);
@@ -283,11 +292,11 @@ static void batch_norm(value *stack, uint64_t arguments, uint64_t results) {
 }
 
 // (grad_out, input, weight?, running_mean?, running_var?, mean?, rstd?, training, eps, output_mask)
-static void batch_norm_backward(value *stack, uint64_t arguments, uint64_t results) {
+void torch_batch_norm_backward(value *stack, bool cuda) {
     struct call call, *c = &call;
     normkit_backward_args args = normkit_make_backward_args(stack[8].real);
     const bool training = stack[7].flag;
-    start_call(c, "batch_norm_backward");
+    start_call(c, "batch_norm_backward", cuda);
     const struct image x = take_image(c, BATCH, stack[1], &args.x);
     view_gradient(c, take_tensor(c, stack[0]), x.dims, &args.dy);
     view_tensor(c, "weight", take_optional_tensor(c, stack[2]), VECTOR, &args.weight);
@@ -304,62 +313,4 @@ static void batch_norm_backward(value *stack, uint64_t arguments, uint64_t resul
     }
     add_gradients(c, stack[9], 3, x.dims, x.channels, x.channels_last, &args);
     run(c, BATCH, NULL, &args, stack);
-}
-
-// ---- Registration ----
-
-// Each forward operator is followed by its backward.
-static struct override {
-    const char *name;
-    operator_function *function;
-    enum norm norm;
-    library registration;
-} overrides[] = {
-    {"native_layer_norm", layer_norm, LAYER, NULL},
-    {"native_layer_norm_backward", layer_norm_backward, LAYER, NULL},
-    {"_fused_rms_norm", rms_norm, RMS, NULL},
-    {"_fused_rms_norm_backward", rms_norm_backward, RMS, NULL},
-    {"native_group_norm", group_norm, GROUP, NULL},
-    {"native_group_norm_backward", group_norm_backward, GROUP, NULL},
-    {"native_batch_norm", batch_norm, BATCH, NULL},
-    {"native_batch_norm_backward", batch_norm_backward, BATCH, NULL},
-};
-
-// Deleting a registration brings PyTorch's own kernel back.
-static bool set_override(struct override *entry, bool on) {
-    if (on && !entry->registration)
-        return shim.library_init_impl("aten", "CPU", "normkit", 0, &entry->registration) == 0 &&
-               shim.library_impl(entry->registration, entry->name, entry->function, TORCH_2_10) ==
-                   0;
-    if (!on && entry->registration) {
-        shim.delete_library(entry->registration);
-        entry->registration = NULL;
-    }
-    return true;
-}
-
-PyObject *torch_override(PyObject *module, PyObject *args) {
-    const char *name = NULL;
-    int on = 0;
-    if (!PyArg_ParseTuple(args, "sp", &name, &on))
-        return NULL;
-    const char *missing = load_shim();
-    if (missing)
-        return PyErr_Format(PyExc_RuntimeError, "this PyTorch lacks %s, which normkit needs",
-                            missing);
-    for (size_t i = 0; i < sizeof overrides / sizeof *overrides; i++)
-        if (strcmp(name, overrides[i].name) == 0 && set_override(&overrides[i], on))
-            return Py_NewRef(Py_None);
-    return PyErr_Format(PyExc_RuntimeError, "could not override aten::%s", name);
-}
-
-PyObject *torch_call_counts(PyObject *module, PyObject *args) {
-    PyObject *counts = PyDict_New();
-    for (size_t i = 0; counts && i < sizeof overrides / sizeof *overrides; i++) {
-        PyObject *count = PyLong_FromUnsignedLongLong(call_counts[overrides[i].norm][i % 2]);
-        if (!count || PyDict_SetItemString(counts, overrides[i].name, count) != 0)
-            Py_CLEAR(counts);
-        Py_XDECREF(count);
-    }
-    return counts;
 }

@@ -38,6 +38,8 @@ const char *load_shim(void) {
     find(l, &shim.get_sizes, "aoti_torch_get_sizes");
     find(l, &shim.get_strides, "aoti_torch_get_strides");
     find(l, &shim.get_dtype, "aoti_torch_get_dtype");
+    find(l, &shim.get_device_type, "aoti_torch_get_device_type");
+    find(l, &shim.get_device_index, "aoti_torch_get_device_index");
     find(l, &shim.get_const_data, "torch_get_const_data_ptr");
     find(l, &shim.get_mutable_data, "torch_get_mutable_data_ptr");
     find(l, &shim.empty_strided, "aoti_torch_empty_strided");
@@ -55,10 +57,20 @@ const char *load_shim(void) {
     find(l, &shim.delete_box, dlsym(loader.library, deleter) ? deleter : "_ZdlPv");
 
     shim.cpu = find_code(l, "aoti_torch_device_type_cpu");
+    shim.cuda = find_code(l, "aoti_torch_device_type_cuda");
+    shim.byte = find_code(l, "aoti_torch_dtype_uint8");
     shim.dtypes[NORMKIT_F32] = find_code(l, "aoti_torch_dtype_float32");
     shim.dtypes[NORMKIT_F16] = find_code(l, "aoti_torch_dtype_float16");
     shim.dtypes[NORMKIT_BF16] = find_code(l, "aoti_torch_dtype_bfloat16");
     shim.dtypes[NORMKIT_F64] = find_code(l, "aoti_torch_dtype_float64");
     loaded = !loader.missing;
+    return loader.missing;
+}
+
+const char *load_cuda_shim(void) {
+    struct loader loader = {dlopen("libtorch_cuda.so", RTLD_NOW | RTLD_NOLOAD), NULL};
+    if (!loader.library)
+        return "libtorch_cuda.so";
+    find(&loader, &shim.get_cuda_stream, "aoti_torch_get_current_cuda_stream");
     return loader.missing;
 }

@@ -37,6 +37,8 @@ extern struct shim {
     int32_t (*get_sizes)(tensor, int64_t **);
     int32_t (*get_strides)(tensor, int64_t **);
     int32_t (*get_dtype)(tensor, int32_t *);
+    int32_t (*get_device_type)(tensor, int32_t *);
+    int32_t (*get_device_index)(tensor, int32_t *);
     int32_t (*get_const_data)(tensor, const void **);
     int32_t (*get_mutable_data)(tensor, const void **);
     int32_t (*empty_strided)(int64_t rank, const int64_t *sizes, const int64_t *strides,
@@ -52,14 +54,16 @@ extern struct shim {
 
     int32_t (*parallel_for)(int64_t begin, int64_t end, int64_t grain, normkit_task, void *arg);
     int32_t (*get_num_threads)(uint32_t *);
+    int32_t (*get_cuda_stream)(int32_t device_index, void **);
     // Throws a RuntimeError unless `condition`.
     void (*check)(bool condition, const char *function, const char *file, uint32_t line,
                   const char *message);
 
-    int32_t cpu, dtypes[NORMKIT_F64 + 1]; // PyTorch's codes
+    int32_t cpu, cuda, byte, dtypes[NORMKIT_F64 + 1]; // PyTorch's codes
 } shim;
 
-// PyTorch must have been imported. Returns NULL, or the name of what is missing.
+// PyTorch must have been imported. Each returns NULL, or the name of what is missing.
 const char *load_shim(void);
+const char *load_cuda_shim(void);
 
 #endif

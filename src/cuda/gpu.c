@@ -125,6 +125,10 @@ static normkit_status launch_job(struct gpu_job *job, cudaStream_t stream) {
 }
 
 static normkit_status launch_empty(const struct plan *plan, cudaStream_t stream) {
+    // With nothing to write, no operand need have told which GPU the stream belongs to.
+    if (!(plan->statistics > 0 && (plan->mean.data || plan->rstd.data)) &&
+        !(plan->parameters > 0 && has_totals(plan)))
+        return NORMKIT_OK;
     struct gpu_job job = {.plan = *plan};
     return launch(&job, stream,
                   (struct launch){normkit_gpu_f64.finish_empty, 64, MOST_THREADS, 1, 0});

@@ -124,7 +124,7 @@ struct inputs make_inputs(const struct problem *p) {
     const double huge = ldexp(1, -6 - format_of(p->out_type).least_exponent);
     const bool huge_dy = p->options & HUGE_DY;
     in.dy = random_array(in.elements, p->out_type, huge_dy ? huge : 0, huge_dy ? huge / 4 : 1);
-    in.addend = random_array(in.elements, p->type, 0, p->options & ADDEND ? 1 : 0);
+    in.addend = random_array(in.elements, p->type, 0, p->options & WITH_ADDEND ? 1 : 0);
 
     // Parameters are rounded to the arithmetic type, so they are drawn no wider than it.
     const bool wide = p->type == NORMKIT_F64 || p->out_type == NORMKIT_F64;

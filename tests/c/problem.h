@@ -31,8 +31,8 @@ enum option {
     NO_DX = 1 << 3,
     NO_DWEIGHT = 1 << 4,
     IN_PLACE = 1 << 5,
-    ADDEND = 1 << 6,
-    ACCUMULATE = 1 << 7, // into dweight and dbias, and with ADDEND into dx
+    WITH_ADDEND = 1 << 6,
+    ACCUMULATE = 1 << 7, // into dweight and dbias, and with WITH_ADDEND into dx
     RUNNING = 1 << 8,
     BIASED_RUNNING = 1 << 9,
     INFERENCE = 1 << 10,

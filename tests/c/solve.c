@@ -59,7 +59,7 @@ struct solution solve(const struct problem *p, const struct inputs *in, struct s
     const unsigned options = p->options;
     const bool in_place = options & IN_PLACE, accumulates = options & ACCUMULATE;
     const bool saves = !(options & NO_SAVED_STATISTICS), running = options & (RUNNING | INFERENCE);
-    const bool has_dx = !(options & NO_DX), has_addend = has_dx && options & ADDEND;
+    const bool has_dx = !(options & NO_DX), has_addend = has_dx && options & WITH_ADDEND;
     const uint32_t inference = options & INFERENCE ? NORMKIT_INFERENCE : 0;
 
     const struct buffer *x = add_tensor(s, true, p->type, p->layout, in->x);

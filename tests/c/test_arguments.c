@@ -163,6 +163,18 @@ TEST(structs_from_older_and_newer_headers) {
     check_refused(__LINE__, normkit_layer_norm(&no_threads, &older), "context->threads is 0");
 }
 
+TEST(a_back_end_that_is_not_there_is_refused) {
+    const normkit_forward_args args = forward_args();
+    normkit_context context = normkit_make_cuda_context(NULL, NULL, 0);
+    const normkit_status status = normkit_check_cuda();
+    const char *cause = status == NORMKIT_OK            ? "x is in host memory"
+                        : status == NORMKIT_UNSUPPORTED ? "built without CUDA"
+                                                        : "could not find a GPU";
+    check_refused(__LINE__, normkit_layer_norm(&context, &args), cause);
+    context.backend = 7;
+    check_refused(__LINE__, normkit_layer_norm(&context, &args), "context->backend is 7");
+}
+
 TEST(a_short_workspace_is_refused) {
     enum { WIDTH = 16384 };
     float *data = allocate(WIDTH, sizeof(float));

@@ -114,7 +114,7 @@ TEST(each_option_on_every_walk) {
         for (int w = 0; w < COUNT(walks); w++) {
             struct problem problem = walks[w];
             problem.type = types[random_below(2)];
-            problem.options |= option | (option == ACCUMULATE ? ADDEND : 0) |
+            problem.options |= option | (option == ACCUMULATE ? WITH_ADDEND : 0) |
                                (option == BIASED_RUNNING ? RUNNING : 0);
             if (option < RUNNING || problem.norm >= INSTANCE)
                 verify(problem);

@@ -42,7 +42,7 @@ TEST(each_option_in_packs) {
             struct problem problem = packed[i];
             problem.type = option == HUGE_DY ? NORMKIT_F32 : types[random_below(3)];
             problem.parameter_type = random_below(2) ? NORMKIT_F32 : 0;
-            problem.options = option | (option == ACCUMULATE ? ADDEND : 0) |
+            problem.options = option | (option == ACCUMULATE ? WITH_ADDEND : 0) |
                               (option == BIASED_RUNNING ? RUNNING : 0);
             if (option < RUNNING || option == HUGE_DY || problem.norm >= INSTANCE)
                 verify(problem);

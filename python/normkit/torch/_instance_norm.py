@@ -34,7 +34,7 @@ def check_running(input: Tensor, running: dict[str, Tensor]) -> None:
 
 def batch_statistics(input: Tensor) -> dict[str, Tensor]:
     """A call of its own: eps would hide a small variance, and 16-bit parameters would round it."""
-    ones = torch.ones(input.shape[1], dtype=wide_dtype(input))
+    ones = torch.ones(input.shape[1], dtype=wide_dtype(input), device=input.device)
     _, mean, rstd = normalize(input.detach(), ones, None, eps=0)
     pixels = math.prod(input.shape[2:])
     variance = rstd.double() ** -2 * (pixels / max(pixels - 1, 1))

@@ -1,11 +1,13 @@
-"""Puts our kernels in the place of PyTorch's CPU kernels, and takes them out again."""
+"""Puts our kernels in the place of PyTorch's, and takes them out again."""
 
 import contextlib
 import threading
 import warnings
 from contextlib import AbstractContextManager
+from typing import Any
 
 import torch
+from torch import Tensor
 
 from .. import _core
 from ._instance_norm import instance_norm
@@ -27,7 +29,8 @@ ARGUMENTS = {
 PERMANENT = "_fused_rms_norm_backward"
 
 _lock = threading.Lock()
-_library: torch.library.Library | None = None
+#: For each device whose kernels are ours, its overrides in Python.
+_libraries: dict[str, torch.library.Library] = {}
 
 
 def check_pytorch() -> None:
@@ -51,42 +54,59 @@ def spend_override_warning() -> None:
         library._destroy()
 
 
-def enable() -> AbstractContextManager[object]:
+def batch_norm_without_cudnn(*arguments: Any) -> Tensor:
+    *same_as_native, _cudnn_enabled = arguments
+    return torch.native_batch_norm(*same_as_native)[0]
+
+
+def take_over(device: str) -> None:
+    check_pytorch()
+    spend_override_warning()
+    for name in ARGUMENTS:
+        _core.torch_override(name, device == "CUDA", True)
+    library = _libraries[device] = torch.library.Library("aten", "IMPL")
+    # These are made of other operators, so autograd must see through them.
+    for key in (f"Autograd{device}", device):
+        library.impl("instance_norm", instance_norm, key)
+        if device == "CUDA":
+            library.impl("batch_norm", batch_norm_without_cudnn, key)
+
+
+def hand_back(device: str) -> None:
+    with _lock:
+        if device in _libraries:
+            for name in ARGUMENTS:
+                _core.torch_override(name, device == "CUDA", (name, device) == (PERMANENT, "CPU"))
+            _libraries.pop(device)._destroy()
+
+
+def enable(*, cuda: bool = False) -> AbstractContextManager[object]:
     """Runs PyTorch's five norms on CPU tensors through normkit, in the whole process.
 
+    `cuda=True` takes over CUDA tensors too, and raises RuntimeError if there is no GPU to use.
     As `with enable():`, it restores the earlier state at the end. Do not switch while another
     thread is inside a norm: PyTorch does not guard its kernel table against that.
     """
-    global _library  # noqa: PLW0603
+    if cuda:
+        _core.check_cuda()
     scope = contextlib.ExitStack()
     with _lock:
-        if _library is None:
-            check_pytorch()
-            spend_override_warning()
-            for name in ARGUMENTS:
-                _core.torch_override(name, True)
-            _library = torch.library.Library("aten", "IMPL")
-            # It is made of other operators, so autograd must see through it.
-            for key in ("AutogradCPU", "CPU"):
-                _library.impl("instance_norm", instance_norm, key)
-            scope.callback(disable)
+        for device in ("CUDA", "CPU") if cuda else ("CPU",):
+            if device not in _libraries:
+                take_over(device)
+                scope.callback(hand_back, device)
     return scope
 
 
 def disable() -> None:
     """Brings PyTorch's own kernels back. Graphs that were recorded meanwhile still work."""
-    global _library  # noqa: PLW0603
-    with _lock:
-        if _library is not None:
-            for name in ARGUMENTS:
-                _core.torch_override(name, name == PERMANENT)
-            _library._destroy()
-            _library = None
+    for device in list(_libraries):
+        hand_back(device)
 
 
 def is_enabled() -> bool:
     """Returns whether `enable` is in force."""
-    return _library is not None
+    return bool(_libraries)
 
 
 def call_counts() -> dict[str, int]:

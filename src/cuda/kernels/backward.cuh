@@ -13,7 +13,8 @@
 namespace {
 
 // Huge gradients may overflow in their sums, or times the weight, although dx fits.
-constexpr real LARGEST_SUM = IS_F64 ? 0x1p996 : 0x1p100, DAMPING = IS_F64 ? 0x1p-512 : 0x1p-64;
+constexpr real LARGEST_SUM = f64_or_f32(0x1p996, 0x1p100F),
+               DAMPING = f64_or_f32(0x1p-512, 0x1p-64F);
 
 // Sums over a chunk of a line, where `normal` has no offset and g is dy * damping, times the weight
 // if that is by position.
@@ -212,7 +213,7 @@ __global__ void __launch_bounds__(Tile::THREADS, Tile::BLOCKS)
 }
 
 // Adds up a statistic's projections, all damped if any needs it.
-__global__ void __launch_bounds__(MOST_THREADS)
+static __global__ void __launch_bounds__(MOST_THREADS)
     merge_projections(const __grid_constant__ gpu_job job) {
     const plan &plan = job.plan;
     const bool weighs = !plan.parameters_by_position && plan.weight.data;

@@ -11,7 +11,7 @@
 #include "../job.h"
 
 #define DEVICE __device__ __forceinline__
-#define RARE __device__ __noinline__
+#define RARE static __device__ __noinline__
 #define UNROLLED_FOR _Pragma("unroll") for
 #define ROLLED_FOR _Pragma("unroll 1") for
 
@@ -20,6 +20,9 @@ namespace {
 using stored = STORAGE;
 constexpr bool IS_F64 = std::is_same_v<stored, double>, IS_HALF = sizeof(stored) == 2;
 using real = std::conditional_t<IS_F64, double, float>;
+constexpr real f64_or_f32(double for_f64, float for_f32) {
+    return static_cast<real>(IS_F64 ? for_f64 : for_f32);
+}
 
 template <typename T, int N>
 struct alignas(N % 2 == 1 ? sizeof(T) : std::min<size_t>(N * sizeof(T), PACK_BYTES)) array {
@@ -30,7 +33,7 @@ template <typename To, typename From>
 DEVICE To reinterpret(const From &from) {
     static_assert(sizeof(To) == sizeof(From));
     To to;
-    memcpy(static_cast<void *>(&to), &from, sizeof to);
+    memcpy(static_cast<void *>(&to), static_cast<const void *>(&from), sizeof to);
     return to;
 }
 

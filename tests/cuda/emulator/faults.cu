@@ -18,8 +18,8 @@ static void add_ranks(void *arg) {
     sum_lanes(sum, 1, WARP);
     slots[warp + (fault == "shared_overrun")] = sum[0];
     if (fault == "divergent_barrier" && warp == 0)
-        __syncthreads();
-    else if (fault != "missing_barrier") // NOLINT(bugprone-branch-clone)
+        __syncthreads(); // NOLINT(bugprone-branch-clone)
+    else if (fault != "missing_barrier")
         __syncthreads();
     out[threadIdx.x + (fault == "global_overrun")] = slots[0] + slots[1];
     if (fault == "reused_slot")
