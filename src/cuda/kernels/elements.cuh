@@ -20,7 +20,7 @@ namespace {
 using stored = STORAGE;
 constexpr bool IS_F64 = std::is_same_v<stored, double>, IS_HALF = sizeof(stored) == 2;
 using real = std::conditional_t<IS_F64, double, float>;
-constexpr real f64_or_f32(double for_f64, float for_f32) {
+__host__ __device__ constexpr real f64_or_f32(double for_f64, float for_f32) {
     return static_cast<real>(IS_F64 ? for_f64 : for_f32);
 }
 
