@@ -4,7 +4,8 @@
 set -eu
 symbols() { nm --defined-only --extern-only "$@" | awk 'NF == 3 { print $3 }' | sort -u; }
 
-if symbols "$2" | grep -v -e '^normkit_' -e '^__odr_asan'; then exit 1; fi
+# nvcc leaves unnamed namespaces global, under a name that is unique to their compilation.
+if symbols "$2" | grep -v -e '^normkit_' -e '_GLOBAL__N_' -e '^__odr_asan'; then exit 1; fi
 declared=$(sed -n 's/^NORMKIT_API .*\(normkit_[a-z_]*\)(.*/\1/p' "$1" | sort)
 exported=$(symbols --dynamic "$3")
 echo "$exported"

@@ -213,7 +213,7 @@ __global__ void __launch_bounds__(Tile::THREADS, Tile::BLOCKS)
 }
 
 // Adds up a statistic's projections, all damped if any needs it.
-static __global__ void __launch_bounds__(MOST_THREADS)
+__global__ void __launch_bounds__(MOST_THREADS)
     merge_projections(const __grid_constant__ gpu_job job) {
     const plan &plan = job.plan;
     const bool weighs = !plan.parameters_by_position && plan.weight.data;

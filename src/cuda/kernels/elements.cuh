@@ -11,7 +11,7 @@
 #include "../job.h"
 
 #define DEVICE __device__ __forceinline__
-#define RARE static __device__ __noinline__
+#define RARE __device__ __noinline__
 #define UNROLLED_FOR _Pragma("unroll") for
 #define ROLLED_FOR _Pragma("unroll 1") for
 

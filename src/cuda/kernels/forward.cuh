@@ -108,8 +108,7 @@ __global__ void __launch_bounds__(Tile::THREADS, Tile::BLOCKS)
 }
 
 // Chan's formula for many chunks at once, in the least of their scales.
-static __global__ void __launch_bounds__(MOST_THREADS)
-    merge_moments(const __grid_constant__ gpu_job job) {
+__global__ void __launch_bounds__(MOST_THREADS) merge_moments(const __grid_constant__ gpu_job job) {
     const int64_t longest = job.schedule.chunk_positions;
     const auto total = static_cast<double>(job.plan.positions * job.plan.pooled_lines);
     const auto count_of = [&](int64_t chunk) {

@@ -1,6 +1,6 @@
 // The one kernel source. The build compiles it for each STORAGE type, and names each table in
 // KERNEL_TABLE. All else is in an unnamed namespace, as it differs from one compilation to the
-// next; what is not inline is static too, or nvcc would still give it a global symbol.
+// next.
 #include "backward.cuh"
 #include "forward.cuh"
 

@@ -38,8 +38,7 @@ RARE void put_line_totals(const gpu_job &job, int64_t line, double first, double
     put_partial(job, sample, 1, channel, second);
 }
 
-static __global__ void __launch_bounds__(MOST_THREADS)
-    finish_totals(const __grid_constant__ gpu_job job) {
+__global__ void __launch_bounds__(MOST_THREADS) finish_totals(const __grid_constant__ gpu_job job) {
     const int64_t parameter = int64_t{blockIdx.x} * blockDim.x + threadIdx.x;
     const int64_t rows = parameter < job.plan.parameters ? job.schedule.partial_rows : 0;
     tally tallies[TOTALS] = {};
@@ -63,8 +62,7 @@ DEVICE void fill(const vector &v, int64_t count, double value) {
         write(v, i, value);
 }
 
-static __global__ void __launch_bounds__(MOST_THREADS)
-    finish_empty(const __grid_constant__ gpu_job job) {
+__global__ void __launch_bounds__(MOST_THREADS) finish_empty(const __grid_constant__ gpu_job job) {
     const plan &plan = job.plan;
     if (!plan.backward) {
         fill(plan.mean, plan.statistics, 0);
