@@ -51,7 +51,7 @@ DEVICE factors settle_statistic(const gpu_job &job, statistic s, int64_t index, 
     const plan &plan = job.plan;
     // Where eps is all that counts, it is eps that must stay in range.
     if (s.scale != 1 &&
-        (s.variance == 0 || (s.scale > 1 && plan.eps > (f64_or_f32(0x1p-900, 0x1p-200F)))))
+        (s.variance == 0 || (s.scale > 1 && plan.eps > (IS_F64 ? 0x1p-900 : 0x1p-200))))
         s = unscaled(s);
     const double rstd = rsqrt(s.variance + plan.eps * s.scale * s.scale);
     const double mean = (s.mean + s.mean_low) * inverse(s.scale);
@@ -70,7 +70,7 @@ DEVICE factors settle_statistic(const gpu_job &job, statistic s, int64_t index, 
 
 // Given statistics need no squares. Only the gain must fit, and x - mean.
 DEVICE factors given_factors(double mean, double rstd, double variance) {
-    const bool wide = rstd < (f64_or_f32(0x1p-480, 0x1p-60F));
+    const bool wide = rstd < f64_or_f32(0x1p-480, 0x1p-60F);
     const bool narrow = rstd > LARGEST && mean * mean < LEAST_SQUARE;
     const bool far = fabs(mean) > LARGEST * 0x1p-26;
     const double scale = wide ? DOWN : narrow ? UP : far ? 0.5 : 1;
