@@ -27,6 +27,7 @@ INLINE struct variant rescaled_variant(const struct tile *tile, const struct fac
 // Lets the compiler vectorize a loop over arrays that it cannot tell apart. Unrolling a short one
 // first would leave it scalar.
 #ifdef __clang__
+#pragma clang diagnostic ignored "-Wpass-failed" // it is a hint, and portable C may not follow it
 #define INDEPENDENT_ITERATIONS _Pragma("clang loop vectorize(assume_safety) unroll(disable)")
 #else
 #define INDEPENDENT_ITERATIONS _Pragma("GCC ivdep") _Pragma("GCC unroll 1")
