@@ -39,7 +39,7 @@ static void shape_column_tiles(const struct plan *plan, int64_t steps, struct gp
     const int64_t sector = SECTOR_BYTES / (s->lanes * dtype_size(s->type));
     int64_t height = power_of_two_above(divide_up(plan->positions, steps));
     if (height * least(span, sector) > MOST_THREADS)
-        height = MOST_THREADS / least(span, 4 * sector);
+        height = MOST_THREADS / least(span, least(4 * sector, WARP));
     height = most(height, s->lanes); // a thread for each line of a pack
     s->height = (int)height;
     s->width = (int)least(MOST_THREADS / height, WARP);

@@ -26,9 +26,7 @@ foreach(type storage IN ZIP_LISTS cuda_types cuda_storage)
     target_compile_definitions(emulated_${type} PRIVATE STORAGE=${storage} KERNEL_TABLE=normkit_gpu_${type})
     target_link_libraries(normkit_emulated_tests PRIVATE emulated_${type})
 endforeach()
-# In two parts, so that ctest can run them side by side.
-add_test(NAME emulated_packs COMMAND normkit_emulated_tests in_packs)
-add_test(NAME emulated_rest COMMAND normkit_emulated_tests --skip slow_ --skip in_packs)
+add_test(NAME emulated COMMAND normkit_emulated_tests --skip slow_)
 
 add_executable(planted_fault ${here}/faults.cu)
 emulate(planted_fault ${here}/faults.cu)
