@@ -117,7 +117,7 @@ static void take_normalized_shape(struct call *call, value argument, tensor x,
 void torch_layer_norm(value *stack, bool cuda) {
     struct call call, *c = &call;
     struct trailing shapes;
-    normkit_forward_args args = normkit_make_forward_args(stack[4].real);
+    normkit_forward_args args = {.size = sizeof args, .eps = stack[4].real};
     start_call(c, "layer_norm", cuda);
     tensor x = take_input(c, stack[0]);
     take_normalized_shape(c, stack[1], x, &shapes);
@@ -136,7 +136,7 @@ void torch_layer_norm(value *stack, bool cuda) {
 void torch_rms_norm(value *stack, bool cuda) {
     struct call call, *c = &call;
     struct trailing shapes;
-    normkit_forward_args args = normkit_make_forward_args(0);
+    normkit_forward_args args = {.size = sizeof args};
     start_call(c, "rms_norm", cuda);
     tensor x = take_input(c, stack[0]);
     take_normalized_shape(c, stack[1], x, &shapes);
@@ -176,7 +176,7 @@ static void add_gradients(struct call *c, value output_mask, int count, struct d
 static void trailing_backward(enum norm norm, value *stack, bool cuda) {
     struct call call, *c = &call;
     struct trailing shapes;
-    normkit_backward_args args = normkit_make_backward_args(0);
+    normkit_backward_args args = {.size = sizeof args};
     start_call(c, norm == LAYER ? "layer_norm_backward" : "rms_norm_backward", cuda);
     tensor x = take_input(c, stack[1]);
     take_normalized_shape(c, stack[2], x, &shapes);
@@ -238,7 +238,7 @@ static int64_t take_groups(struct call *call, struct dims x, const value *sizes)
 // (input, weight?, bias?, N, C, HxW, group, eps) -> (y, mean, rstd)
 void torch_group_norm(value *stack, bool cuda) {
     struct call call, *c = &call;
-    normkit_forward_args args = normkit_make_forward_args(stack[7].real);
+    normkit_forward_args args = {.size = sizeof args, .eps = stack[7].real};
     start_call(c, "group_norm", cuda);
     const struct image x = take_image(c, GROUP, stack[0], &args.x);
     view_tensor(c, "weight", take_optional_tensor(c, stack[1]), VECTOR, &args.weight);
@@ -255,7 +255,7 @@ void torch_group_norm(value *stack, bool cuda) {
 // (grad_out, input, mean, rstd, weight?, N, C, HxW, group, output_mask)
 void torch_group_norm_backward(value *stack, bool cuda) {
     struct call call, *c = &call;
-    normkit_backward_args args = normkit_make_backward_args(0);
+    normkit_backward_args args = {.size = sizeof args};
     start_call(c, "group_norm_backward", cuda);
     const struct image x = take_image(c, GROUP, stack[1], &args.x);
     view_gradient(c, take_tensor(c, stack[0]), x.dims, &args.dy);
@@ -270,7 +270,7 @@ void torch_group_norm_backward(value *stack, bool cuda) {
 // (input, weight?, bias?, running_mean?, running_var?, training, momentum, eps) -> (y, mean, rstd)
 void torch_batch_norm(value *stack, bool cuda) {
     struct call call, *c = &call;
-    normkit_forward_args args = normkit_make_forward_args(stack[7].real);
+    normkit_forward_args args = {.size = sizeof args, .eps = stack[7].real};
     const bool training = stack[5].flag;
     const enum role running = training ? UPDATED_VECTOR : VECTOR;
     start_call(c, "batch_norm", cuda);
@@ -294,7 +294,7 @@ void torch_batch_norm(value *stack, bool cuda) {
 // (grad_out, input, weight?, running_mean?, running_var?, mean?, rstd?, training, eps, output_mask)
 void torch_batch_norm_backward(value *stack, bool cuda) {
     struct call call, *c = &call;
-    normkit_backward_args args = normkit_make_backward_args(stack[8].real);
+    normkit_backward_args args = {.size = sizeof args, .eps = stack[8].real};
     const bool training = stack[7].flag;
     start_call(c, "batch_norm_backward", cuda);
     const struct image x = take_image(c, BATCH, stack[1], &args.x);
