@@ -185,19 +185,20 @@ static bool should_stream(const struct plan *plan, const struct schedule *s, int
         tensors += data != NULL;
     }
     const int64_t size = dtype_size(out->type);
+    const int64_t bytes = tensors * size * plan->lines * plan->positions;
     // Past these shares of the cache, streaming wins even if the next layer reads the output at
     // once.
-    if (tensors * size * plan->lines * plan->positions <= cache_bytes / 4 * (tensors > 2 ? 2 : 3))
+    if (bytes <= cache_bytes / 4 * (tensors > 2 ? 2 : 3))
         return false;
 
-    // The ragged ends of a row are stored through the cache, so they must be rare.
+    // The ragged ends of a row are stored through the cache, and slowly, so they must be rare.
     const int64_t row_bytes =
         size * (plan->walk == ROWS ? s->leaf_positions : s->slice_lines * s->replicas);
     const int64_t stride = (plan->walk == ROWS ? out->lines : out->positions).at[0].stride;
     const uintptr_t misalignment =
         (uintptr_t)out->data | (uintptr_t)(row_bytes | stride * s->replicas);
     return (uintptr_t)out->data % (uintptr_t)size == 0 &&
-           (row_bytes >= 2048 || misalignment % 64 == 0);
+           (misalignment % 64 == 0 || row_bytes >= (bytes > cache_bytes ? 2048 : 16384));
 }
 
 void normkit_schedule(const struct plan *plan, int64_t threads, int64_t cache_bytes,

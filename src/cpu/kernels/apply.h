@@ -73,6 +73,9 @@ INLINE void apply_vector(struct apply_job job, struct lanes lanes, int64_t row, 
             v.plain ? vec_mul(normal, lanes.weight) : vec_fma(normal, lanes.weight, lanes.bias);
     }
     char *out = address(v, tile->out, row, column);
+    // In a model, a new output is seldom in cache, and a store that misses holds up all others.
+    if (!job.stream)
+        prefetch(v, out, v.walk == ROWS ? 2048 : 4 * tile->out.stride);
     if (n == VEC_LANES)
         vec_store_all(v.type, out, result, job.stream);
     else
