@@ -50,8 +50,22 @@ int64_t normkit_pipeline_band(struct worker *worker) {
                                             plan->centred, &totals);
 }
 
+void normkit_prepare_output(struct worker *worker) {
+    const struct job *job = worker->job;
+    if (job->plan->parameters_by_position)
+        return;
+    normkit_load_parameters(worker, (struct range){0, 0});
+    if (job->kernels->fold(&worker->factors, worker->band.count * job->schedule.replicas,
+                           job->plan->backward, worker->leaf_records.data,
+                           field(worker->leaf_records, 1)))
+        return;
+    normkit_allow_rescaling(worker);
+    normkit_replicate_factors(worker);
+}
+
 void normkit_apply_leaf(struct worker *worker, struct range leaf) {
-    normkit_load_parameters(worker, leaf);
+    if (worker->job->plan->parameters_by_position)
+        normkit_load_parameters(worker, leaf);
     struct slice slice;
     for (int64_t line = 0; line < worker->band.count; line += slice.lines.count) {
         normkit_open_slice(worker, line, leaf, OPERANDS, &slice);

@@ -85,7 +85,10 @@ static void run_region(struct worker *worker, int64_t index) {
         normkit_find_statistics(worker);
         if (job->plan->backward)
             normkit_find_gradients(worker);
-        for (int64_t leaf = 0; applies(job) && leaf < s->leaves; leaf++)
+        if (!applies(job))
+            continue;
+        normkit_prepare_output(worker);
+        for (int64_t leaf = 0; leaf < s->leaves; leaf++)
             normkit_apply_leaf(worker, leaf_range(job->plan, s, leaf));
     }
     if (s->has_totals)
@@ -167,6 +170,7 @@ static void apply_piece(struct worker *worker, int64_t index) {
             normkit_open_totals(worker, piece.region.chunk, leaf);
         FOR_EACH_SLICE(worker, piece) {
             recall_factors(worker);
+            normkit_prepare_output(worker);
             normkit_apply_leaf(worker, leaf);
         }
         if (sums_by_position(job))

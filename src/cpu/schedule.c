@@ -198,7 +198,7 @@ static bool should_stream(const struct plan *plan, const struct schedule *s, int
     const uintptr_t misalignment =
         (uintptr_t)out->data | (uintptr_t)(row_bytes | stride * s->replicas);
     return (uintptr_t)out->data % (uintptr_t)size == 0 &&
-           (misalignment % 64 == 0 || row_bytes >= (bytes > cache_bytes ? 2048 : 16384));
+           (misalignment % 64 == 0 || row_bytes >= (bytes > cache_bytes / 8 * 7 ? 2048 : 16384));
 }
 
 void normkit_schedule(const struct plan *plan, int64_t threads, int64_t cache_bytes,

@@ -191,8 +191,11 @@ void normkit_open_slice(struct worker *worker, int64_t line, struct range positi
         tile->dy = open_matrix(worker, DY, slice, writes);
     if (writes && plan->backward)
         tile->addend = open_matrix(worker, ADDEND, slice, writes);
-    if (writes)
-        tile->out = open_matrix(worker, OUT, slice, writes);
+    if (!writes)
+        return;
+    tile->out = open_matrix(worker, OUT, slice, writes);
+    const char *out = plan->out.data;
+    tile->repeatable = out != plan->x.data && out != plan->dy.data && out != plan->addend.data;
 }
 
 void normkit_store_slice(struct worker *worker, const struct slice *slice) {

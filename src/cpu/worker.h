@@ -130,6 +130,8 @@ void normkit_find_gradients(struct worker *worker);
 
 // ---- apply.c ----
 
+// Comes before the band's leaves are written. It uses up the factors and the leaf records.
+void normkit_prepare_output(struct worker *worker);
 // Writes the band's output for one leaf, and adds to the totals if parameters vary by position.
 void normkit_apply_leaf(struct worker *worker, struct range leaf);
 

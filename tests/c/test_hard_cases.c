@@ -141,6 +141,22 @@ TEST(gradients_that_overflow_before_rstd_brings_them_back) {
     }
 }
 
+TEST(a_weight_whose_product_with_rstd_underflows_or_overflows) {
+    const double big = 0x1p50, small = 0x1p-50, heavy = 0x1p100, light = 0x1p-100;
+    const struct example example = {
+        REPEAT(big, big, -big, -big, small, small, -small, -small, 2, 2, -2, -2),
+        REPEAT(big, 0, big, 0, small, 0, small, 0, 1, 0, 1, 0), REPEAT(light, heavy, 3),
+        .results = {
+            [Y] = REPEAT(light, light, -light, -light, heavy, heavy, -heavy, -heavy, 3, 3, -3, -3),
+            [DX] = REPEAT(light / 2, -light / 2, light / 2, -light / 2, heavy / 2, -heavy / 2,
+                          heavy / 2, -heavy / 2, 0.75, -0.75, 0.75, -0.75)}};
+    for (enum norm_kind norm = GROUP; norm <= BATCH; norm++)
+        for (enum layout layout = PACKED; layout < LAYOUTS; layout++)
+            check_example((struct problem){norm, SHAPE(2, 12, 4), .groups = norm == GROUP ? 12 : 0,
+                                           .layout = layout, .eps = ZERO_EPS},
+                          example);
+}
+
 TEST(inference_with_extreme_running_statistics) {
     const struct problem p = complete((struct problem){BATCH, SHAPE(1, 2), .eps = ZERO_EPS,
                                                        .options = INFERENCE | NO_WEIGHT | NO_BIAS});

@@ -52,7 +52,12 @@ INLINE void apply_vector(struct apply_job job, struct lanes lanes, int64_t row, 
                          int n, struct column_sums *sums) {
     const struct variant v = job.v;
     const struct tile *tile = job.tile;
-    const vec normal = load_normal(v, input_at(job, tile->x, row, column), &lanes, n);
+    const char *x = input_at(job, tile->x, row, column);
+    const bool folded = !v.by_position && !v.rescaled;
+    const vec normal =
+        folded ? vec_sub(vec_load(v.type, x, n), lanes.shift) : load_normal(v, x, &lanes, n);
+    if (folded)
+        lanes.rstd = vec_splat(1);
     vec result;
     if (job.backward) {
         const vec dy = vec_load(v.type, input_at(job, tile->dy, row, column), n);
@@ -114,7 +119,13 @@ INLINE void apply_edge(struct apply_job job, struct lanes upper, struct lanes lo
     job.stream = false;
     for (; has_vectors && column + VEC_LANES <= stop; column += VEC_LANES)
         apply_strip(job, upper, lower, first, end, column, VEC_LANES);
-    if (column < stop)
+    // Without masks, part of a 16-bit vector takes longer than writing some elements twice.
+    const bool steps_back = SIMD_REGISTER_BYTES < 64 && job.v.type != REAL_TYPE &&
+                            job.v.walk == ROWS && !job.v.by_position && !job.v.rescaled &&
+                            job.tile->repeatable && !job.tile->stream && stop >= VEC_LANES;
+    if (column < stop && steps_back)
+        apply_strip(job, upper, lower, first, end, stop - VEC_LANES, VEC_LANES);
+    else if (column < stop)
         apply_strip(job, upper, lower, first, end, column, (int)(stop - column) & (VEC_LANES - 1));
 }
 

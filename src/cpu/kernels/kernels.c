@@ -2,6 +2,7 @@
 // names each table in KERNEL_TABLE.
 #include "apply.h"
 #include "convert.h"
+#include "fold.h"
 #include "moments.h"
 #include "pipeline.h"
 #include "projections.h"
@@ -15,6 +16,7 @@ const struct kernels KERNEL_TABLE = {
     .merge_moments = merge_moments,
     .finish_moments = finish_moments,
     .set_factors = set_factors,
+    .fold = fold,
     .normalize = normalize,
     .project = project,
     .project_positions = project_positions,

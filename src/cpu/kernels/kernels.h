@@ -18,7 +18,8 @@ struct tile {
     struct matrix x, dy, addend, out;
     normkit_dtype type;
     enum walk walk;
-    bool stream; // write `out` past the cache; its elements must then be aligned
+    bool stream;     // write `out` past the cache; its elements must then be aligned
+    bool repeatable; // `out` replaces no input, so an element may be written twice
 };
 
 // The most bytes, in the arithmetic type, that a tile's rows may have if they are summed.
@@ -107,6 +108,10 @@ struct kernels {
     // huge.
     bool (*set_factors)(const struct factors *, struct records moments, int64_t lines, double least,
                         double most);
+    // Must precede `normalize` and `differentiate` if parameters vary by line. Makes gain and rstd
+    // 1 and offset 0, and points the factors at new parameters. Returns false if some line was
+    // too extreme for that: the factors must then become `rescaled`.
+    bool (*fold)(struct factors *, int64_t lines, bool backward, void *weight, void *bias);
     void (*normalize)(const struct tile *, const struct factors *);
 
     // Sums normal without its offset, g, and their product along each line. g is dy, times weight

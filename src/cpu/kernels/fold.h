@@ -1,0 +1,70 @@
+// Where parameters vary by line, a line's factors and parameters combine into fewer numbers, and
+// save each element one operation in forward and two in backward.
+#ifndef NORMKIT_FOLD_H
+#define NORMKIT_FOLD_H
+
+#include <float.h>
+#include <math.h>
+
+#include "lanes.h"
+
+#if SIMD_F64
+#define SCALAR(function) function
+#define LEAST_FOLDED DBL_MIN
+#define MOST_FOLDED 0x1p900
+#else
+#define SCALAR(function) function##f
+#define LEAST_FOLDED FLT_MIN
+#define MOST_FOLDED 0x1p80F
+#endif
+
+// Whether a product of `factor` has all its digits, and leaves room for the data.
+INLINE bool is_safe(real product, real factor) {
+    const real size = SCALAR(fabs)(product);
+    return (size <= MOST_FOLDED) & ((size >= LEAST_FOLDED) | (factor == 0));
+}
+
+INLINE bool fold_lines(struct factors f, int64_t lines, real *weights, real *biases, bool backward,
+                       bool rescaled) {
+    real *gains = f.gain, *offsets = f.offset, *levels = f.level, *slopes = f.slope;
+    real *rstds = rescaled ? f.rstd : f.gain;
+    int unfolded = 0;
+    INDEPENDENT_ITERATIONS
+    for (int64_t i = 0; i < lines; i++) {
+        const real weight = ((const real *)f.weight)[i], gain = gains[i], offset = offsets[i];
+        const real rstd = backward ? rstds[i] : gain;
+        bool folds = is_safe(weight * rstd, weight);
+        if (backward) {
+            const real slope = slopes[i], level = levels[i];
+            const real new_level = SCALAR(fma)(offset, slope, level) * rstd;
+            folds &= is_safe(slope * rstd, slope);
+            folds &= is_safe(slope * rstd * gain, slope);
+            folds &= is_safe(new_level, 0);
+            folds &= !rescaled || ((const real *)f.boost)[i] == 1;
+            slopes[i] = folds ? slope * rstd * gain : slope;
+            levels[i] = folds ? new_level : level;
+            rstds[i] = folds ? 1 : rstd;
+        } else {
+            const real bias = ((const real *)f.bias)[i];
+            const real new_bias = SCALAR(fma)(offset, weight, bias);
+            folds &= is_safe(new_bias, 0);
+            biases[i] = folds ? new_bias : bias;
+        }
+        weights[i] = folds ? weight * rstd : weight;
+        gains[i] = folds ? 1 : gain;
+        offsets[i] = folds ? -(real)0 : offset;
+        unfolded |= !folds;
+    }
+    return !unfolded;
+}
+
+static bool fold(struct factors *f, int64_t lines, bool backward, void *weight, void *bias) {
+    const bool all = !backward     ? fold_lines(*f, lines, weight, bias, false, false)
+                     : f->rescaled ? fold_lines(*f, lines, weight, bias, true, true)
+                                   : fold_lines(*f, lines, weight, bias, true, false);
+    f->weight = weight;
+    f->bias = bias;
+    return all;
+}
+
+#endif
