@@ -150,7 +150,8 @@ void normkit_allow_rescaling(struct worker *worker) {
 }
 
 static double scale_for_measured(const struct limits *limits, double mean, double m2, double rstd) {
-    if (!(sqrt(m2) * limits->least_rstd <= 1))
+    // Only a line that is itself out of range, or its bits would depend on its neighbours.
+    if (!(rstd >= limits->least_rstd) && !(sqrt(m2) * limits->least_rstd <= 1))
         return limits->down;
     return rstd > limits->most_rstd && fabs(mean) < limits->small_mean ? limits->up : 1;
 }
@@ -175,6 +176,8 @@ static __attribute__((cold)) void rescale_band(struct worker *worker, bool measu
 
     normkit_allow_rescaling(worker);
     for (int64_t i = 0; i < lines; i++) {
+        if (plan->inference && isinf(rstd[i])) // the reciprocal of a subnormal variance overflows
+            rstd[i] = 1 / sqrt(m2[i] + plan->eps);
         const double scale = measured ? scale_for_measured(limits, mean[i], m2[i], rstd[i])
                                       : scale_for_given(limits, mean[i], rstd[i]);
         set_real(plan, factors->scale, i, scale);

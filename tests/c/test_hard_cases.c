@@ -171,6 +171,46 @@ TEST(inference_with_extreme_running_statistics) {
     free_inputs(&in);
 }
 
+TEST(inference_with_a_subnormal_variance) {
+    const struct problem p =
+        complete((struct problem){BATCH, SHAPE(2, 1), .type = NORMKIT_F64, .eps = ZERO_EPS,
+                                  .options = INFERENCE | NO_WEIGHT | NO_BIAS});
+    struct inputs in = make_inputs(&p);
+    fill(in.x, 2, REPEAT(0x1p-530, 0), 0);
+    in.running_mean[0] = 0;
+    in.running_var[0] = 0x1p-1060;
+    struct solution solution = verify_inputs(&p, &in);
+    CHECK(solution.results[Y][0] == 1 && solution.results[Y][1] == 0);
+    free_solution(&solution);
+    free_inputs(&in);
+}
+
+TEST(inference_gradient_that_overflows_before_rstd_brings_it_back) {
+    const struct problem p = complete((struct problem){
+        BATCH, SHAPE(1, 1), .eps = ZERO_EPS, .options = INFERENCE | NO_DWEIGHT | HUGE_DY});
+    struct inputs in = make_inputs(&p);
+    in.dy[0] = 0x1p30;
+    in.weight[0] = 0x1p100;
+    in.running_var[0] = 0x1p14;
+    struct solution solution = verify_inputs(&p, &in);
+    CHECK(solution.results[DX][0] == 0x1p123);
+    free_solution(&solution);
+    free_inputs(&in);
+}
+
+// Threads decide which lines share a band, so the bits would differ between the settings.
+TEST(a_line_that_is_nearly_extreme_ignores_its_extreme_neighbour) {
+    const struct problem p = complete((struct problem){INSTANCE, SHAPE(1, 16, 4096)});
+    struct inputs in = make_inputs(&p);
+    for (int64_t i = 0; i < in.elements; i++) {
+        in.x[i] *= i < 4096 ? 0x1p90 : 0x1p56;
+        in.dy[i] *= 0x1p-10;
+    }
+    struct solution solution = verify_inputs(&p, &in);
+    free_solution(&solution);
+    free_inputs(&in);
+}
+
 TEST(awkward_widths_and_many_rows) {
     static const int64_t widths[] = {3, 33, 267, 3584, 12289, 16383, 16384, 16385, 70001};
     for (int i = 0; i < COUNT(widths); i++)

@@ -61,7 +61,9 @@ static void judge_error(const struct judge *judge, enum result result, int64_t i
 static void judge_forward(const struct judge *judge) {
     const struct inputs *in = judge->in;
     const struct problem *p = judge->problem;
-    const bool ordinary = p->distribution == NORMAL && in->elements >= 32 * in->statistics;
+    // f64 has no wider type for its statistics, so off-centre data costs it a little more.
+    const bool ordinary = p->distribution <= (judge->arithmetic == NORMKIT_F64 ? NORMAL : PIXELS) &&
+                          in->elements >= 32 * in->statistics;
     for (int64_t i = 0; i < in->elements; i++) {
         const int64_t c = in->parameter_of[i];
         const wide unit =

@@ -295,6 +295,19 @@ def test_transforms(norm, transform):
         assert_close(transform(function, x), expected, atol=1e-4, rtol=1e-4)
 
 
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
+def test_hessian_of_instance_norm_with_running_statistics(layout):
+    x = torch.randn(2, 3, 2, 3, dtype=torch.float64).contiguous(memory_format=layout)
+
+    def outcome():
+        module = torch.nn.InstanceNorm2d(3, track_running_stats=True).double()
+        return torch.func.hessian(lambda x: module(x).sin().sum())(x), module.running_var
+
+    expected = outcome()
+    with enable():
+        assert_close(outcome(), expected)
+
+
 @pytest.mark.parametrize("norm", NORMS)
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("switches", [(enable, disable), (disable, enable)])

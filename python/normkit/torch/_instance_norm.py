@@ -7,6 +7,7 @@ import math
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 
 def wide_dtype(input: Tensor) -> torch.dtype:
@@ -17,6 +18,8 @@ def normalize(
     input: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float
 ) -> tuple[Tensor, Tensor, Tensor]:
     samples, channels, *image = input.shape
+    if forward_ad._current_level >= 0:  # PyTorch's formula for the tangent needs this layout
+        input = input.contiguous()
     sizes = samples, channels, math.prod(image), max(channels, 1)
     return torch.native_group_norm(input, weight, bias, *sizes, eps)
 
@@ -72,7 +75,8 @@ def instance_norm(
     batch = batch_statistics(input) if running and input.numel() > 0 else {}
     y, _, _ = normalize(input, weight, bias, eps)
     for name in running.keys() & batch.keys():
-        # Through .data, so that a graph that saved the buffer for inference stays valid.
-        buffer = running[name].data
+        # Through .data, so that a graph that saved the buffer for inference stays valid,
+        # and through a view, since torch.func lets only tensors made inside it change.
+        buffer = running[name].data.view_as(running[name])
         buffer.copy_(torch.lerp(buffer.double(), batch[name], momentum))
     return y

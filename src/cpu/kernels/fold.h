@@ -33,9 +33,16 @@ INLINE bool fold_lines(struct factors f, int64_t lines, real *weights, real *bia
     for (int64_t i = 0; i < lines; i++) {
         const real weight = ((const real *)f.weight)[i], gain = gains[i], offset = offsets[i];
         const real rstd = backward ? rstds[i] : gain;
-        bool folds = is_safe(weight * rstd, weight);
+        // In forward, slope holds the low part of gain, which spares y a rounding.
+        const real slope = slopes[i];
+        const real new_weight =
+            backward ? weight * rstd : SCALAR(fma)(weight, gain, weight * slope);
+        bool folds = is_safe(new_weight, weight);
         if (backward) {
-            const real slope = slopes[i], level = levels[i];
+            const real level = levels[i];
+            // Where nothing is added to dy's term, as in inference, it needs no room.
+            const real size = SCALAR(fabs)(new_weight);
+            folds |= (slope == 0) & (level == 0) & (size > 1) & (size < INFINITY);
             const real new_level = SCALAR(fma)(offset, slope, level) * rstd;
             folds &= is_safe(slope * rstd, slope);
             folds &= is_safe(slope * rstd * gain, slope);
@@ -50,7 +57,7 @@ INLINE bool fold_lines(struct factors f, int64_t lines, real *weights, real *bia
             folds &= is_safe(new_bias, 0);
             biases[i] = folds ? new_bias : bias;
         }
-        weights[i] = folds ? weight * rstd : weight;
+        weights[i] = folds ? new_weight : weight;
         gains[i] = folds ? 1 : gain;
         offsets[i] = folds ? -(real)0 : offset;
         unfolded |= !folds;

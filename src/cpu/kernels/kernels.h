@@ -104,8 +104,8 @@ struct kernels {
     // Sets RSTD, and makes MEAN the nearest double. `scale`, if given, is what x was multiplied by.
     void (*finish_moments)(struct records moments, int64_t lines, double count, double eps,
                            const void *scale);
-    // Sets shift, gain and offset. Returns false if an RSTD is outside [least, most], or a mean is
-    // huge.
+    // Sets shift, gain and offset, and leaves in slope what gain lost in rounding. Returns false if
+    // an RSTD is outside [least, most], or a mean is huge.
     bool (*set_factors)(const struct factors *, struct records moments, int64_t lines, double least,
                         double most);
     // Must precede `normalize` and `differentiate` if parameters vary by line. Makes gain and rstd

@@ -164,6 +164,7 @@ static void finish_moments(struct records moments, int64_t lines, double count, 
 static bool set_factors(const struct factors *factors, struct records moments, int64_t lines,
                         double least_rstd, double most_rstd) {
     real *shift = factors->shift, *gain = factors->gain, *offset = factors->offset;
+    real *gain_low = factors->slope;
     const double largest_mean = SIMD_F64 ? 0x1p997 : 0x1p101; // beyond it, x - mean may overflow
     int64_t outside = 0;
     INDEPENDENT_ITERATIONS
@@ -171,11 +172,13 @@ static bool set_factors(const struct factors *factors, struct records moments, i
         const double mean = field(moments, MEAN)[i], rstd = field(moments, RSTD)[i];
         const double mean_low = field(moments, MEAN_LOW)[i];
         // A shift of 0 spares centred lines a rounding. It would make a constant line inexact.
-        const bool near_zero = fabs(mean * rstd)<0.5, varies = field(moments, M2)[i]> 0;
+        const bool near_zero = fabs(mean * rstd) < 0.5;
+        const bool varies = field(moments, M2)[i] > 0;
         const bool centred = near_zero & varies;
         const real rounded = (real)(centred ? 0 : mean);
         shift[i] = rounded;
         gain[i] = (real)rstd;
+        gain_low[i] = (real)(rstd - (real)rstd);
         offset[i] = (real)(-((mean - rounded) + mean_low) * rstd);
         outside |= !((rstd >= least_rstd) & (rstd <= most_rstd) & (fabs(mean) <= largest_mean));
     }

@@ -117,16 +117,19 @@ struct gradient_tile {
         struct line_numbers {
             factors f;
             slopes s;
-            real weight, rstd,
-                boost; // rstd / damping is two factors, in case it does not fit in one
+            // rstd / damping is two factors, in case it does not fit in one.
+            real weight, rstd, boost;
         };
-        const bool fits = f.scale <= 1;
-        const auto lines =
-            t.share(line_numbers{{f.scale, f.shift, f.gain, s.offset},
-                                 s,
-                                 line_weight,
-                                 f.gain * ((fits ? f.scale : 1) * undamping(s.damping)),
-                                 fits ? 1 : f.scale});
+        const bool fits = f.scale <= 1, inference = !BY_POSITION && plan.inference;
+        const real damping = inference ? 1 : s.damping;
+        const real rstd = f.gain * ((fits ? f.scale : 1) * undamping(damping));
+        // Inference is not damped, so a small rstd must meet a large weight before dy does.
+        const bool folds = inference && rstd < 1 && fabs(line_weight) > 1;
+        const auto lines = t.share(line_numbers{{f.scale, f.shift, f.gain, s.offset},
+                                                {damping, s.offset, s.level, s.slope},
+                                                folds ? line_weight * rstd : line_weight,
+                                                folds ? 1 : rstd,
+                                                fits ? 1 : f.scale});
         typename Tile::by_position weight(t, plan.weight, 1);
         real dx[Tile::STEPS][Tile::LANES] = {};
         t.forget_uses(x);
@@ -142,7 +145,7 @@ struct gradient_tile {
             }
             const real w = BY_POSITION ? weight.at(step, lane) : line.weight;
             real centred = fma(given * line.s.damping, w, line.s.level);
-            if (BY_POSITION || !plan.inference) // where x's NaNs must not spread
+            if (!inference) // where x's NaNs must not spread
                 centred = fma(normal, line.s.slope, centred);
             dx[step][lane] = centred * line.rstd * line.boost;
         });
