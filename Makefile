@@ -66,7 +66,7 @@ bench: package
 GPU_PYTHON = $(if $(ENVIRONMENT),python3,$(PYTHON))
 GPU_TESTS = $(BUILD)/gpu/tests/cuda/normkit_gpu_tests
 
-gpu-check: gpu-test gpu-test-python gpu-sanitize gpu-bench
+gpu-check: gpu-test gpu-test-python gpu-sanitize $(addprefix gpu-bench-,large rows channels more)
 
 gpu-build:
 	cmake -S . -B $(BUILD)/gpu --log-level=WARNING -DNORMKIT_CUDA=ON -DNORMKIT_TESTS=ON \
@@ -84,12 +84,15 @@ gpu-test-python:
 	PYTHONPATH=$(BUILD)/gpu-package $(GPU_PYTHON) -m pytest -q tests/python/test_torch*.py
 
 gpu-sanitize: gpu-build
-	for tool in memcheck racecheck synccheck initcheck; do \
-	    compute-sanitizer --tool $$tool --error-exitcode 1 $(GPU_TESTS) each_option_in_packs || exit; \
-	done
+	for tool in memcheck racecheck synccheck initcheck; do for tests in each_option several_tiles; do \
+	    compute-sanitizer --tool $$tool --error-exitcode 1 $(GPU_TESTS) $$tests || exit; \
+	done; done
 
 gpu-bench: gpu-build
 	$(GPU_PYTHON) -m bench.gpu $(BUILD)/gpu/bench/libnormkit_bench.so $(ARGS)
+
+gpu-bench-%:
+	$(MAKE) gpu-bench ARGS="--tables $*"
 
 lint: $(ENVIRONMENT)
 	clang-format --dry-run --Werror $(C_FILES)

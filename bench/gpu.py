@@ -1,12 +1,13 @@
 """Times normkit on a GPU, beside PyTorch eager, torch.compile and a device copy.
 
 Each contestant is a CUDA graph, so that no host time counts. A graph goes through several copies of
-the tensors, so that it finds none of them in the L2 cache.
+the tensors, so that all but the smallest have left the L2 cache when they are next used.
 """
 
 import argparse
 import ctypes
 import random
+import re
 import statistics
 
 import torch
@@ -107,6 +108,15 @@ def measure(case: Case, library: ctypes.CDLL, rounds: int) -> dict[str, float]:
     return seconds
 
 
+def summarize(title: str, results: list[dict[str, float]]) -> None:
+    if results:
+        speedups = (
+            f"{statistics.geometric_mean(r[peer] / r['normkit'] for r in results):.2f} over {peer}"
+            for peer in NAMES[1:]
+        )
+        print(f"speedup on {title} (geometric mean): {', '.join(speedups)}")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m bench.gpu", description=__doc__)
     parser.add_argument("library", help="the built libnormkit_bench.so")
@@ -120,15 +130,21 @@ def main() -> None:
     torch.cuda.set_stream(torch.cuda.Stream())  # the default stream cannot be captured
     torch._functorch.config.donated_buffer = False  # so that a compiled backward can run again
     print(f"{torch.cuda.get_device_name()}; PyTorch {torch.__version__}")
+    everything: dict[str, dict[str, float]] = {}
     for table in options.tables:
         names = "".join(f"{name:>11}" for name in NAMES)
         print(f"\n{table + ', microseconds':38}{names}{'TB/s':>8}")
-        results = [
-            measure(case, library, options.rounds) for case in cases(TABLES[table], options.only)
-        ]
-        for peer in NAMES[1:] if results else ():
-            speedup = statistics.geometric_mean(r[peer] / r["normkit"] for r in results)
-            print(f"speedup over {peer}: {speedup:.2f} (geometric mean)")
+        results = {
+            str(case): measure(case, library, options.rounds)
+            for case in cases(TABLES[table], options.only)
+        }
+        summarize(table, list(results.values()))
+        everything |= results
+    summarize("all these cases", list(everything.values()))
+    summarize(
+        "channels-last GroupNorm",
+        [seconds for case, seconds in everything.items() if re.match("group.*nhwc", case)],
+    )
 
 
 if __name__ == "__main__":

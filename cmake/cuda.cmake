@@ -18,8 +18,9 @@ foreach(type storage IN ZIP_LISTS cuda_types cuda_storage)
     target_include_directories(${target} PRIVATE include src)
     target_compile_definitions(${target} PRIVATE STORAGE=${storage} KERNEL_TABLE=normkit_gpu_${type})
     set_target_properties(${target} PROPERTIES CUDA_STANDARD 17 CUDA_VISIBILITY_PRESET hidden)
-    # Every fma is explicit, as on the CPU. The host flags keep the C++ library out.
-    target_compile_options(${target} PRIVATE -fmad=false
+    # Every fma is explicit, as on the CPU, and a host project's --use_fast_math is undone. The host
+    # compiler's flags keep the C++ library out.
+    target_compile_options(${target} PRIVATE -fmad=false -ftz=false -prec-div=true -prec-sqrt=true
         -Xcompiler=-fno-exceptions,-fno-threadsafe-statics
         $<$<BOOL:${NORMKIT_WERROR}>:-Werror=all-warnings>)
     list(APPEND objects $<TARGET_OBJECTS:${target}>)

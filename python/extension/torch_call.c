@@ -159,6 +159,27 @@ static tensor allocate(struct call *call, struct dims dims, normkit_dtype dtype,
     return result;
 }
 
+static tensor copy_packed(struct call *call, const char *name, tensor t, bool channels_last) {
+    int64_t strides[MOST_TORCH_RANK];
+    tensor copy = allocate(call, dims_of(t), dtype_of(call, name, t), channels_last, strides);
+    if (!copy)
+        return NULL;
+    call->owned[call->owned_count++] = copy;
+    shim.copy(copy, t, false);
+    return copy;
+}
+
+void view_operand(struct call *call, const char *name, tensor t, bool channels_last,
+                  normkit_tensor *view) {
+    const struct dims dims = call->cuda ? dims_of(t) : (struct dims){0, NULL};
+    if (dims.rank > 1) {
+        const int64_t inner = axis_in_place(dims.rank, 0, channels_last);
+        if (dims.sizes[inner] > 1 && strides_of(t)[inner] != 1)
+            t = copy_packed(call, name, t, channels_last);
+    }
+    view_tensor(call, name, t, OPERAND, view);
+}
+
 static void describe(const struct call *call, enum role role, struct dims dims,
                      const int64_t *strides, normkit_tensor *view) {
     if (call->flat_rank > 0) {
@@ -184,15 +205,10 @@ void view_tensor(struct call *call, const char *name, tensor t, enum role role,
     view->dtype = dtype_of(call, name, t);
     if (call->flat_rank > 0 && role == UPDATED_VECTOR && !is_packed(t, false))
         fail_call(call, "%s must be contiguous when input has so many dimensions", name);
-    if (call->flat_rank > 0 && !is_packed(t, false)) {
-        int64_t strides[MOST_TORCH_RANK];
-        tensor copy = allocate(call, dims, view->dtype, false, strides);
-        if (!copy)
-            return;
-        call->owned[call->owned_count++] = copy;
-        shim.copy(copy, t, false);
-        t = copy;
-    }
+    if (call->flat_rank > 0 && !is_packed(t, false))
+        t = copy_packed(call, name, t, false);
+    if (!t)
+        return;
     if ((role == UPDATED_VECTOR ? shim.get_mutable_data : shim.get_const_data)(t, &view->data) != 0)
         fail_call(call, "%s has no data", name);
     if (!view->data && role != OPERAND) // an empty tensor, which must not pass for an absent one

@@ -53,6 +53,9 @@ enum role { OPERAND, VECTOR, UPDATED_VECTOR };
 // Leaves `view` as it is if `t` is NULL.
 void view_tensor(struct call *call, const char *name, tensor t, enum role role,
                  normkit_tensor *view);
+// For x and dy. A GPU gathers slowly, so there one that lies across the result's layout is copied.
+void view_operand(struct call *call, const char *name, tensor t, bool channels_last,
+                  normkit_tensor *view);
 // Adds a result, which is None unless `wanted`, and views it.
 void add_result(struct call *call, bool wanted, enum role role, struct dims dims,
                 normkit_dtype dtype, bool channels_last, normkit_tensor *view);

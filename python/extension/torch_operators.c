@@ -67,11 +67,12 @@ static normkit_dtype saved_type(struct call *call, const normkit_forward_args *a
     return call->cuda ? accumulation_type(args->x.dtype) : parameter_type(call, args);
 }
 
-static void view_gradient(struct call *call, tensor dy, struct dims x, normkit_tensor *view) {
+static void view_gradient(struct call *call, tensor dy, struct dims x, bool channels_last,
+                          normkit_tensor *view) {
     const struct dims dims = dims_of(dy);
     if (call->flat_rank > 0 && product(dims.sizes, 0, dims.rank) != product(x.sizes, 0, x.rank))
         fail_call(call, "grad_out must have the shape of input");
-    view_tensor(call, "grad_out", dy, OPERAND, view);
+    view_operand(call, "grad_out", dy, channels_last, view);
 }
 
 // ---- Over trailing axes ----
@@ -122,7 +123,7 @@ void torch_layer_norm(value *stack, bool cuda) {
     tensor x = take_input(c, stack[0]);
     take_normalized_shape(c, stack[1], x, &shapes);
     args.axes = shapes.axes;
-    view_tensor(c, "input", x, OPERAND, &args.x);
+    view_operand(c, "input", x, false, &args.x);
     view_tensor(c, "weight", take_optional_tensor(c, stack[2]), VECTOR, &args.weight);
     view_tensor(c, "bias", take_optional_tensor(c, stack[3]), VECTOR, &args.bias);
     const normkit_dtype saved = saved_type(c, &args);
@@ -141,7 +142,7 @@ void torch_rms_norm(value *stack, bool cuda) {
     tensor x = take_input(c, stack[0]);
     take_normalized_shape(c, stack[1], x, &shapes);
     args.axes = shapes.axes;
-    view_tensor(c, "input", x, OPERAND, &args.x);
+    view_operand(c, "input", x, false, &args.x);
     view_tensor(c, "weight", take_optional_tensor(c, stack[2]), VECTOR, &args.weight);
     args.eps =
         take_optional_real(stack[3], args.x.dtype == NORMKIT_F64 ? DBL_EPSILON : FLT_EPSILON);
@@ -181,8 +182,8 @@ static void trailing_backward(enum norm norm, value *stack, bool cuda) {
     tensor x = take_input(c, stack[1]);
     take_normalized_shape(c, stack[2], x, &shapes);
     args.axes = shapes.axes;
-    view_tensor(c, "input", x, OPERAND, &args.x);
-    view_gradient(c, take_tensor(c, stack[0]), shapes.x, &args.dy);
+    view_operand(c, "input", x, false, &args.x);
+    view_gradient(c, take_tensor(c, stack[0]), shapes.x, false, &args.dy);
     const value *next = stack + 3;
     if (norm == LAYER)
         view_tensor(c, "mean", take_tensor(c, *next++), VECTOR, &args.mean);
@@ -218,10 +219,10 @@ static struct image take_image(struct call *call, enum norm norm, value argument
         call->flat_shape[1] = dims.sizes[1];
         call->flat_shape[2] = product(dims.sizes, 2, dims.rank);
     }
-    view_tensor(call, "input", x, OPERAND, view);
     const bool channels_last =
         norm == BATCH ? !is_packed(x, false) && (is_packed(x, true) || looks_channels_last(x))
                       : looks_channels_last(x);
+    view_operand(call, "input", x, channels_last, view);
     return (struct image){dims, {1, dims.sizes + 1}, channels_last};
 }
 
@@ -258,7 +259,7 @@ void torch_group_norm_backward(value *stack, bool cuda) {
     normkit_backward_args args = {.size = sizeof args};
     start_call(c, "group_norm_backward", cuda);
     const struct image x = take_image(c, GROUP, stack[1], &args.x);
-    view_gradient(c, take_tensor(c, stack[0]), x.dims, &args.dy);
+    view_gradient(c, take_tensor(c, stack[0]), x.dims, x.channels_last, &args.dy);
     view_tensor(c, "mean", take_tensor(c, stack[2]), VECTOR, &args.mean);
     view_tensor(c, "rstd", take_tensor(c, stack[3]), VECTOR, &args.rstd);
     view_tensor(c, "weight", take_optional_tensor(c, stack[4]), VECTOR, &args.weight);
@@ -298,7 +299,7 @@ void torch_batch_norm_backward(value *stack, bool cuda) {
     const bool training = stack[7].flag;
     start_call(c, "batch_norm_backward", cuda);
     const struct image x = take_image(c, BATCH, stack[1], &args.x);
-    view_gradient(c, take_tensor(c, stack[0]), x.dims, &args.dy);
+    view_gradient(c, take_tensor(c, stack[0]), x.dims, x.channels_last, &args.dy);
     view_tensor(c, "weight", take_optional_tensor(c, stack[2]), VECTOR, &args.weight);
     tensor given[4];
     for (int i = 0; i < 4; i++)

@@ -14,7 +14,14 @@ normkit_status normkit_check_cuda(void) {
     return normkit_cuda_status(cudaGetDeviceCount(&count), "find a GPU");
 }
 
-normkit_status normkit_find_device(const struct plan *plan, const void *workspace, int *device) {
+static bool is_capturing(cudaStream_t stream) {
+    enum cudaStreamCaptureStatus status = cudaStreamCaptureStatusNone;
+    (void)normkit_cuda_status(cudaStreamIsCapturing(stream, &status), "query the stream");
+    return status == cudaStreamCaptureStatusActive;
+}
+
+normkit_status normkit_find_device(const struct plan *plan, const void *workspace,
+                                   cudaStream_t stream, int *device) {
     const bool backward = plan->backward;
     const int64_t elements = plan->lines * plan->positions;
     const struct {
@@ -41,8 +48,13 @@ normkit_status normkit_find_device(const struct plan *plan, const void *workspac
         struct cudaPointerAttributes where;
         if (!operands[i].data || operands[i].count == 0)
             continue;
-        TRY(normkit_cuda_status(cudaPointerGetAttributes(&where, operands[i].data),
-                                "locate an operand"));
+        const normkit_status status = normkit_cuda_status(
+            cudaPointerGetAttributes(&where, operands[i].data), "locate an operand");
+        // What a graph allocates has no place until the graph runs.
+        if ((status != NORMKIT_OK || where.type == cudaMemoryTypeUnregistered) &&
+            is_capturing(stream))
+            continue;
+        TRY(status);
         if (where.type == cudaMemoryTypeManaged) // any GPU reaches it
             continue;
         if (where.type != cudaMemoryTypeDevice)

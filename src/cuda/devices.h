@@ -11,6 +11,7 @@ normkit_status normkit_cuda_status(cudaError_t error, const char *action);
 
 // Checks that all operands, and `workspace` if given, lie on one GPU. If none has any elements,
 // `device` is left as it is.
-normkit_status normkit_find_device(const struct plan *plan, const void *workspace, int *device);
+normkit_status normkit_find_device(const struct plan *plan, const void *workspace,
+                                   cudaStream_t stream, int *device);
 
 #endif

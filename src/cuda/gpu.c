@@ -141,7 +141,7 @@ static normkit_status launch_call(const struct plan *plan, struct call *call,
     int before = 0;
     TRY(normkit_cuda_status(cudaGetDevice(&before), "find a GPU"));
     int device = before;
-    TRY(normkit_find_device(plan, workspace, &device));
+    TRY(normkit_find_device(plan, workspace, context->stream, &device));
     if (device != before)
         TRY(normkit_cuda_status(cudaSetDevice(device), "select the operands' GPU"));
     normkit_status status = call->count == 0 ? launch_empty(plan, context->stream) : NORMKIT_OK;

@@ -1,4 +1,5 @@
 // Makes a call on copies of its tensors in GPU memory.
+#include <stdio.h>
 #include <stdlib.h>
 
 #include "call.h"
@@ -16,7 +17,11 @@ const int setting_count = COUNT(settings);
 
 void *copy_to_gpu(const void *from, size_t bytes) {
     void *copy = NULL;
-    CUDA(cudaMalloc(&copy, bytes));
+    const cudaError_t error = cudaMalloc(&copy, bytes);
+    if (error != cudaSuccess) {
+        (void)fprintf(stderr, "no memory on a GPU: %s\n", cudaGetErrorString(error));
+        _Exit(1);
+    }
     if (from)
         CUDA(cudaMemcpy(copy, from, bytes, cudaMemcpyDefault));
     return copy;

@@ -1,7 +1,7 @@
 #!/bin/sh
 # Usage: machine_code.sh NVCC SOURCE_DIR STORAGE
-# Compiles one type's kernels for sm_90. Fails if any spills, or if a packed one does not both load
-# and store 16 bytes at a time.
+# Compiles one type's kernels for sm_90. Fails if any spills, or if a packed one does not load and
+# store its packs 16 bytes at a time.
 set -eu
 ptx=kernels_$3.ptx
 "$1" -std=c++17 -fmad=false -arch=sm_90 -I"$2/include" -I"$2/src" -DSTORAGE="$3" \
@@ -9,15 +9,17 @@ ptx=kernels_$3.ptx
 "$1" -fmad=false -arch=sm_90 --cubin -o "$ptx.cubin" "$ptx" \
     -Xptxas=--warn-on-spills,--warn-on-local-memory-usage,--warning-as-error
 
-# A tile's last template argument says whether it is packed.
+# A tile's last template argument says whether it is packed. Packs move as integers, and a thread
+# has 8 of them in forward, and in backward at least 2 of each of its 3 inputs.
 c++filt <"$ptx" | awk '
     /\.entry|\.func/ { kernel = /tile<[^>]*true>/ ? $0 : ""; if (kernel) packed[kernel] }
-    /ld\.global(\.nc)?\.v4\..32/ { loads[kernel]++ }
-    /st\.global\.v4\..32/ { stores[kernel]++ }
+    /ld\.global(\.nc)?\.v4\.[ub]32/ { loads[kernel]++ }
+    /st\.global\.v4\.[ub]32/ { stores[kernel]++ }
     END {
         for (kernel in packed) {
             print loads[kernel] + 0, "wide loads,", stores[kernel] + 0, "wide stores:", kernel
-            good += loads[kernel] && stores[kernel]
+            forward = kernel ~ /forward</
+            good += loads[kernel] >= (forward ? 8 : 6) && stores[kernel] >= (forward ? 8 : 2)
         }
         exit good != 8 # forward and backward, two walks, two kinds of parameters
     }'

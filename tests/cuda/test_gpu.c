@@ -96,6 +96,24 @@ TEST(a_graph_reads_its_input_at_each_replay) {
     CUDA(cudaFree(y));
 }
 
+TEST(a_graph_may_allocate_an_operand) {
+    float *x = copy_to_gpu(row, sizeof row), *y = copy_to_gpu(row, sizeof row), *between = NULL;
+    cudaStream_t stream = NULL;
+    CUDA(cudaStreamCreate(&stream));
+    CUDA(cudaStreamBeginCapture(stream, cudaStreamCaptureModeGlobal));
+    CUDA(cudaMallocAsync((void **)&between, sizeof row, stream));
+    CHECK(normalize_row(stream, x, between) == NORMKIT_OK);
+    CHECK(normalize_row(stream, between, y) == NORMKIT_OK);
+    cudaGraphExec_t graph = end_capture(stream);
+    CUDA(cudaGraphLaunch(graph, stream));
+    CHECK(holds(y, normalized_row));
+    CUDA(cudaFree(between));
+    CUDA(cudaGraphExecDestroy(graph));
+    CUDA(cudaStreamDestroy(stream));
+    CUDA(cudaFree(x));
+    CUDA(cudaFree(y));
+}
+
 TEST(host_memory_is_refused_and_managed_memory_is_not) {
     float *y = copy_to_gpu(row, sizeof row), *managed = NULL;
     CHECK(normkit_check_cuda() == NORMKIT_OK);

@@ -55,7 +55,7 @@ def test_matches_the_formula(norm, dtype, layout, shape):
     dy, before = torch.randn_like(x), call_counts()
     with enable(cuda=True):
         ours = results(norm, x, weight, bias, dy)
-    name = norm.replace("instance", "group") + "_norm"
+    name = norm.replace("instance", "batch") + "_norm"
     assert all(call_counts()[key] == before[key] + 1 for key in (name, f"{name}_backward"))
     axes = [3 if norm in ("layer", "rms") else 1]
     exact = exact_results(norm, x, weight, bias * (norm != "rms"), dy, axes=axes, groups=2)
@@ -86,9 +86,24 @@ def test_a_graph_outlives_a_switch(norm, dtype, ours_first):
     expected = results(norm, x, weight, bias, dy)[1]
     switches = [lambda: enable(cuda=True), disable]
     switches[not ours_first]()
-    y = FUNCTIONS[norm](x, weight, bias)
+    before = sum(call_counts().values())
+    with torch.backends.cudnn.flags(enabled=False):  # or its backward would run, and not ours
+        y = FUNCTIONS[norm](x, weight, bias)
     switches[ours_first]()
     assert_near(torch.autograd.grad(y, x, dy)[0], expected.double(), TOLERANCES[dtype])
+    assert sum(call_counts().values()) == before + 1
+
+
+@needs_gpu
+@pytest.mark.parametrize("norm", ["batch", "instance"])
+def test_a_graph_of_mixed_types_outlives_disable(norm):
+    x, weight, bias = on_gpu(norm, (3, 6, 4, 5))
+    x = x.bfloat16()
+    dy = torch.randn_like(x)
+    expected = results(norm, x, weight, bias, dy)[1]
+    with enable(cuda=True):
+        y = FUNCTIONS[norm](x, weight, bias)
+    assert_near(torch.autograd.grad(y, x, dy)[0], expected.double(), TOLERANCES[x.dtype])
 
 
 @needs_gpu

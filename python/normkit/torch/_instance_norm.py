@@ -1,4 +1,4 @@
-"""aten::instance_norm, as GroupNorm with one channel in each group.
+"""aten::instance_norm, on a CPU as GroupNorm with one channel in each group.
 
 PyTorch's own copies its input to channels-first, and spoils the running mean on an empty batch.
 """
@@ -18,6 +18,15 @@ def normalize(
     input: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float
 ) -> tuple[Tensor, Tensor, Tensor]:
     samples, channels, *image = input.shape
+    if input.is_cuda and input.numel() > 0:
+        # PyTorch's CUDA GroupNorm takes no float32 statistics for 16-bit input, and must be able to
+        # run backward after `disable`.
+        lines = input.reshape(1, samples * channels, -1)
+        weight, bias = (
+            None if vector is None else vector.repeat(samples) for vector in (weight, bias)
+        )
+        y, mean, rstd = torch.native_batch_norm(lines, weight, bias, None, None, True, 0, eps)
+        return y.view(input.shape), mean.view(samples, channels), rstd.view(samples, channels)
     if forward_ad._current_level >= 0:  # PyTorch's formula for the tangent needs this layout
         input = input.contiguous()
     sizes = samples, channels, math.prod(image), max(channels, 1)
@@ -76,7 +85,7 @@ def instance_norm(
     y, _, _ = normalize(input, weight, bias, eps)
     for name in running.keys() & batch.keys():
         # Through .data, so that a graph that saved the buffer for inference stays valid,
-        # and through a view, since torch.func lets only tensors made inside it change.
-        buffer = running[name].data.view_as(running[name])
+        # and through an alias, since nested torch.func transforms let no other view change.
+        buffer = torch.ops.aten.alias(running[name].data)
         buffer.copy_(torch.lerp(buffer.double(), batch[name], momentum))
     return y

@@ -82,6 +82,8 @@ cudaError_t cudaLaunchKernel(const void *kernel, dim3 grid, dim3 block, void **a
     if (capture.stream && stream != capture.stream)
         return fail(cudaErrorStreamCaptureImplicit);
     struct launch launch = {NULL, grid, block, shared_bytes, *(struct gpu_job *)args[0]};
+    if (block.x * block.y > (launch.job.plan.walk == ROWS ? MOST_ROW_THREADS : MOST_THREADS))
+        return fail(cudaErrorInvalidConfiguration); // past the kernels' launch bounds
     memcpy(&launch.kernel, &kernel, sizeof kernel);
     if (capture.stream)
         capture.graph->launches[capture.graph->count++] = launch;
@@ -109,6 +111,12 @@ cudaError_t cudaStreamSynchronize(cudaStream_t stream) {
 cudaError_t cudaStreamBeginCapture(cudaStream_t stream, enum cudaStreamCaptureMode mode) {
     capture.stream = stream;
     capture.graph = calloc(1, sizeof *capture.graph);
+    return cudaSuccess;
+}
+
+cudaError_t cudaStreamIsCapturing(cudaStream_t stream, enum cudaStreamCaptureStatus *status) {
+    *status = stream && stream == capture.stream ? cudaStreamCaptureStatusActive
+                                                 : cudaStreamCaptureStatusNone;
     return cudaSuccess;
 }
 
@@ -150,7 +158,7 @@ static struct allocation {
 } allocations[MOST_ALLOCATIONS];
 
 static cudaError_t allocate(void **data, size_t size, enum cudaMemoryType type) {
-    if (capture.stream)
+    if (capture.stream && type != cudaMemoryTypeUnregistered)
         return fail(cudaErrorStreamCaptureUnsupported);
     for (struct allocation *a = allocations; a < allocations + MOST_ALLOCATIONS; a++)
         if (!a->data && posix_memalign(data, 256, size) == 0) {
@@ -164,6 +172,10 @@ static cudaError_t allocate(void **data, size_t size, enum cudaMemoryType type) 
 
 cudaError_t cudaMalloc(void **data, size_t size) {
     return allocate(data, size, cudaMemoryTypeDevice);
+}
+
+cudaError_t cudaMallocAsync(void **data, size_t size, cudaStream_t stream) {
+    return allocate(data, size, capture.stream ? cudaMemoryTypeUnregistered : cudaMemoryTypeDevice);
 }
 
 cudaError_t cudaMallocManaged(void **data, size_t size, unsigned flags) {
