@@ -3,7 +3,10 @@
 import argparse
 import ctypes
 import statistics
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 
@@ -62,18 +65,27 @@ def summarize(results: list[Result]) -> None:
             print(f"{dtype}: {statistics.geometric_mean(ratios):.2f} times the streaming pass")
 
 
+@contextmanager
+def holding(x: torch.Tensor, values: torch.Tensor) -> Iterator[None]:
+    """Inputs take turns in one buffer, since where a buffer lies changes the time."""
+    x.copy_(values)
+    yield
+
+
 def compare_off_centre(library: ctypes.CDLL, pattern: str, rounds: int) -> None:
     print(f"{'normkit, time over centred input':38}{'after ReLU':>11}{'pixels':>11}")
     for case in cases(SUITES["channels"], pattern):
         inputs = {
-            "centred": case.x,
+            "centred": case.x.clone(),
             "ReLU": case.x.relu(),
             "pixels": torch.randint_like(case.x, 256),
         }
         runs = {}
-        for name, case.x in inputs.items():
-            runs[name] = contestants.normkit(case, library).run
-        seconds = timing.race(runs, rounds)
+        scopes = {name: partial(holding, case.x, values) for name, values in inputs.items()}
+        for name, scope in scopes.items():
+            with scope():
+                runs[name] = contestants.normkit(case, library).run
+        seconds = timing.race(runs, rounds, scopes)
         ratios = "".join(
             f"{seconds[name] / seconds['centred']:11.2f}" for name in ("ReLU", "pixels")
         )

@@ -12,7 +12,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 import normkit.torch
 
 MODEL = "distilbert/distilgpt2"
-ROUNDS = 15
+ROUNDS = 20
 PARAGRAPH = """The harbour was quiet before dawn. A few boats had already gone out, and their lights
 moved slowly along the edge of the bay. On the quay, an old man was mending a net that he had mended
 many times before. He knew that the weather would turn by noon, because the gulls had come inland
@@ -53,8 +53,8 @@ def main() -> None:
     timer = NormTimer(model)
 
     records = {"PyTorch": Record(), "normkit": Record()}
-    for _ in range(ROUNDS):
-        for name, record in records.items():
+    for round_ in range(ROUNDS):
+        for name, record in sorted(records.items(), reverse=round_ % 2 == 1):
             with normkit.torch.enable() if name == "normkit" else contextlib.nullcontext():
                 calls = normkit.torch.call_counts()["layer_norm"]
                 timer.seconds, start = 0, time.perf_counter()
