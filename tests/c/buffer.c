@@ -5,10 +5,10 @@
 
 enum { GUARD = 1 << 16, POISON = 0xff }; // all ones is a NaN in every type
 
-// Returns the element after `at`, whose coordinates are `index`.
-static char *next_element(const normkit_tensor *tensor, int64_t *index, char *at) {
+// Returns the row after the one at `at`, whose coordinates are `index`.
+static char *next_row(const normkit_tensor *tensor, int64_t *index, char *at) {
     const int64_t size = format_of(tensor->dtype).bytes;
-    for (int axis = tensor->rank; axis-- > 0;) {
+    for (int axis = tensor->rank - 1; axis-- > 0;) {
         if (++index[axis] < tensor->shape[axis])
             return at + tensor->strides[axis] * size;
         at -= (tensor->shape[axis] - 1) * tensor->strides[axis] * size;
@@ -17,10 +17,38 @@ static char *next_element(const normkit_tensor *tensor, int64_t *index, char *at
     return at;
 }
 
-#define FOR_EACH_ELEMENT(buffer, i, at)                                                            \
-    char *at = (char *)(buffer)->tensor.data;                                                      \
-    for (int64_t i = 0, index[NORMKIT_MAX_RANK] = {0}; i < (buffer)->count;                        \
-         i++, at = next_element(&(buffer)->tensor, index, at))
+enum action { ENCODE, DECODE, ERASE };
+
+// Always inlined, so that the type is a constant in the loop.
+static inline __attribute__((always_inline)) void
+visit_typed(normkit_dtype type, enum action action, const struct buffer *buffer, double *values) {
+    const normkit_tensor *tensor = &buffer->tensor;
+    const int64_t size = format_of(type).bytes, last = tensor->rank - 1;
+    const int64_t length = tensor->shape[last], step = tensor->strides[last] * size;
+    int64_t index[NORMKIT_MAX_RANK] = {0};
+    char *row = (char *)tensor->data;
+    for (int64_t first = 0; first < buffer->count;
+         first += length, row = next_row(tensor, index, row))
+        for (int64_t i = 0; i < length; i++)
+            if (action == ENCODE)
+                encode(type, row + i * step, values[first + i]);
+            else if (action == DECODE)
+                values[first + i] = decode(type, row + i * step);
+            else
+                memset(row + i * step, POISON, (size_t)size);
+}
+
+static void visit(enum action action, const struct buffer *buffer, double *values) {
+    const normkit_dtype type = buffer->tensor.dtype;
+    if (type == NORMKIT_F32)
+        visit_typed(NORMKIT_F32, action, buffer, values);
+    else if (type == NORMKIT_F64)
+        visit_typed(NORMKIT_F64, action, buffer, values);
+    else if (type == NORMKIT_F16)
+        visit_typed(NORMKIT_F16, action, buffer, values);
+    else
+        visit_typed(NORMKIT_BF16, action, buffer, values);
+}
 
 // The axis with the `place`-th shortest stride.
 static int axis_in_place(enum layout layout, int rank, int place) {
@@ -60,9 +88,8 @@ struct buffer make_buffer(normkit_dtype type, int rank, const int64_t *shape, en
     buffer.poison = buffer.mapping + GUARD + (offset == AT_END ? buffer.size - buffer.poisoned : 0);
     memset(buffer.poison, POISON, buffer.poisoned);
     buffer.tensor.data = layout == REVERSED && reach > 0 ? start + reach * size : start;
-    if (values) {
-        FOR_EACH_ELEMENT(&buffer, i, at) { encode(type, at, values[i]); }
-    }
+    if (values)
+        visit(ENCODE, &buffer, (double *)values);
     return buffer;
 }
 
@@ -74,7 +101,7 @@ double *read_buffer(const struct buffer *buffer) {
     if (!buffer->mapping)
         return NULL;
     double *values = allocate(buffer->count, sizeof(double));
-    FOR_EACH_ELEMENT(buffer, i, at) { values[i] = decode(buffer->tensor.dtype, at); }
+    visit(DECODE, buffer, values);
     return values;
 }
 
@@ -82,8 +109,7 @@ void free_buffer(struct buffer *buffer) {
     if (!buffer->mapping)
         return;
     CHECK(mprotect(buffer->mapping + GUARD, buffer->size, PROT_READ | PROT_WRITE) == 0);
-    const size_t size = (size_t)format_of(buffer->tensor.dtype).bytes;
-    FOR_EACH_ELEMENT(buffer, i, at) { memset(at, POISON, size); }
+    visit(ERASE, buffer, NULL);
     CHECK_THAT((unsigned char)*buffer->poison == POISON &&
                    memcmp(buffer->poison, buffer->poison + 1, buffer->poisoned - 1) == 0,
                "a byte outside a tensor's elements was written");

@@ -19,20 +19,35 @@ static inline struct format format_of(normkit_dtype type) {
                                  : (struct format){"bf16", 2, 8, -126};
 }
 
+// These two are ilogb and ldexp for normal doubles, in a fraction of the time.
+static inline int exponent_of(double value) {
+    uint64_t bits;
+    memcpy(&bits, &value, sizeof bits);
+    return (int)(bits >> 52 & 0x7ff) - 1023;
+}
+
+static inline double power_of_two(int exponent) {
+    const uint64_t bits = (uint64_t)(exponent + 1023) << 52;
+    double value;
+    memcpy(&value, &bits, sizeof value);
+    return value;
+}
+
 // The distance between neighbouring numbers near `value`.
 static inline double spacing_at(normkit_dtype type, double value) {
     const struct format format = format_of(type);
-    const int exponent = value != 0 && isfinite(value) ? ilogb(value) : format.least_exponent;
-    return ldexp(1, (exponent > format.least_exponent ? exponent : format.least_exponent) + 1 -
-                        format.precision);
+    const int exponent = isfinite(value) ? exponent_of(value) : format.least_exponent;
+    return power_of_two(exponent > format.least_exponent ? exponent : format.least_exponent) *
+           power_of_two(1 - format.precision);
 }
 
 static inline double round_to(normkit_dtype type, double value) {
     if (type == NORMKIT_F64 || type == NORMKIT_F32)
         return type == NORMKIT_F64 ? value : (float)value;
     const double spacing = spacing_at(type, value), rounded = rint(value / spacing) * spacing;
-    return fabs(rounded) >= ldexp(1, 2 - format_of(type).least_exponent) ? copysign(INFINITY, value)
-                                                                         : rounded;
+    return fabs(rounded) >= power_of_two(2 - format_of(type).least_exponent)
+               ? copysign(INFINITY, value)
+               : rounded;
 }
 
 static inline double decode(normkit_dtype type, const void *from) {
@@ -49,8 +64,8 @@ static inline double decode(normkit_dtype type, const void *from) {
     const int exponent = (stored.half & 0x7fff) / one, fraction = stored.half % one;
     double magnitude = fraction ? NAN : INFINITY;
     if (exponent != 0x7fff / one)
-        magnitude =
-            (exponent ? (one + fraction) * ldexp(1, exponent - 1) : fraction) * spacing_at(type, 0);
+        magnitude = (exponent ? (one + fraction) * power_of_two(exponent - 1) : fraction) *
+                    spacing_at(type, 0);
     return stored.half & 0x8000 ? -magnitude : magnitude;
 }
 
@@ -65,7 +80,7 @@ static inline void encode(normkit_dtype type, void *to, double value) {
     const double magnitude = fabs(round_to(type, value)), spacing = spacing_at(type, magnitude);
     int bits = isnan(value) ? 0x7fff : 0x7fff / one * one;
     if (isfinite(magnitude))
-        bits = ilogb(spacing / spacing_at(type, 0)) * one + (int)(magnitude / spacing);
+        bits = exponent_of(spacing / spacing_at(type, 0)) * one + (int)(magnitude / spacing);
     memcpy(to, &(uint16_t){(uint16_t)(signbit(value) ? bits | 0x8000 : bits)}, 2);
 }
 

@@ -1,13 +1,12 @@
 # The CPU's sweeps and hard cases, and the GPU's own tests: once for a GPU, and once for the emulator.
-set(harness buffer.c check.c problem.c reference.c solve.c verify.c test_hard_cases.c test_sweeps.c)
-list(TRANSFORM harness PREPEND ${PROJECT_SOURCE_DIR}/tests/c/)
+set(shared_tests solve.c test_hard_cases.c test_sweeps.c)
+list(TRANSFORM shared_tests PREPEND ${PROJECT_SOURCE_DIR}/tests/c/)
 
 function(add_harness name)
-    add_executable(${name} ${harness} call_gpu.c test_gpu.c ${ARGN})
-    target_include_directories(${name} PRIVATE ../c ${PROJECT_SOURCE_DIR}/include)
+    add_executable(${name} ${shared_tests} call_gpu.c test_gpu.c ${ARGN})
     target_include_directories(${name} SYSTEM PRIVATE ${CUDAToolkit_INCLUDE_DIRS})
     target_compile_definitions(${name} PRIVATE ON_GPU)
-    target_compile_options(${name} PRIVATE -ffp-contract=off -Wno-missing-field-initializers)
+    target_link_libraries(${name} PRIVATE harness)
 endfunction()
 
 if(NORMKIT_CUDA)

@@ -1,14 +1,8 @@
 #include "fiber.h"
 
+#include <sanitizer/common_interface_defs.h>
 #include <stdint.h>
 #include <stdlib.h>
-
-#ifdef __SANITIZE_ADDRESS__
-#include <sanitizer/common_interface_defs.h>
-#define ANNOUNCE(call) call
-#else
-#define ANNOUNCE(call) (void)0
-#endif
 
 // Not a power of two, or the tops of all stacks would share a few cache sets.
 enum { STACK_BYTES = (64 << 10) + 448, SAVED_REGISTERS = 6 };
@@ -31,7 +25,7 @@ __asm__(".pushsection .text\n"
         ".popsection");
 
 static void start(void) {
-    ANNOUNCE(__sanitizer_finish_switch_fiber(NULL, &home.stack, &home.stack_bytes));
+    __sanitizer_finish_switch_fiber(NULL, &home.stack, &home.stack_bytes);
     resumed->run();
 }
 
@@ -46,14 +40,16 @@ void create_fiber(struct fiber *fiber, void (*run)(void)) {
 }
 
 void resume_fiber(struct fiber *fiber) {
-    ANNOUNCE(void *locals; __sanitizer_start_switch_fiber(&locals, fiber->stack, STACK_BYTES));
+    void *locals;
+    __sanitizer_start_switch_fiber(&locals, fiber->stack, STACK_BYTES);
     resumed = fiber;
     switch_stacks(&home.stopped_at, fiber->stopped_at);
-    ANNOUNCE(__sanitizer_finish_switch_fiber(locals, NULL, NULL));
+    __sanitizer_finish_switch_fiber(locals, NULL, NULL);
 }
 
 void yield_fiber(struct fiber *fiber) {
-    ANNOUNCE(void *locals; __sanitizer_start_switch_fiber(&locals, home.stack, home.stack_bytes));
+    void *locals;
+    __sanitizer_start_switch_fiber(&locals, home.stack, home.stack_bytes);
     switch_stacks(&fiber->stopped_at, home.stopped_at);
-    ANNOUNCE(__sanitizer_finish_switch_fiber(locals, &home.stack, &home.stack_bytes));
+    __sanitizer_finish_switch_fiber(locals, &home.stack, &home.stack_bytes);
 }
