@@ -17,6 +17,25 @@ enum { MOST_REPEATS = 3 };
 
 #define RAW_SUMS(moments) ((double *[SUMS]){field(moments, RAW_SQUARES), field(moments, RAW_SUM)})
 
+// f64 data has no wider type for its statistics, so these two keep what doubles lose in rounding.
+
+INLINE double find_m2(double squares, double excess, double *low) {
+    *low = 0;
+    return SIMD_F64 ? add_exactly(squares, -excess, low) : squares - excess;
+}
+
+INLINE double find_rstd(double count, double m2, double more) {
+    double lost;
+    const double total = add_exactly(m2, more, &lost), rstd = sqrt(count / total);
+    if (!SIMD_F64)
+        return rstd;
+    // One step of Newton's method, on the exact residual.
+    const double high = rstd * total, low = fma(rstd, total, -high) + rstd * lost;
+    const double residual = fma(-rstd, high, count) - rstd * low;
+    const double step = rstd * (residual * (0.5 / count));
+    return fabs(step) < rstd ? rstd + step : rstd;
+}
+
 // Turns sums about `shift` into moments, and moves each shift that missed to its mean.
 // Returns whether any did.
 static bool settle(int64_t lines, double count, real *shift, struct records moments) {
@@ -28,13 +47,14 @@ static bool settle(int64_t lines, double count, real *shift, struct records mome
     for (int64_t i = 0; i < lines; i++) {
         const double distance = field(moments, RAW_SUM)[i] * share;
         const double excess = distance * field(moments, RAW_SUM)[i];
-        const double spread = field(moments, RAW_SQUARES)[i] - excess;
+        double spread_low;
+        const double spread = find_m2(field(moments, RAW_SQUARES)[i], excess, &spread_low);
         const double used = shift[i];
         const real next = (real)(4 * excess >= spread ? used + distance : used);
         mean[i] = used;
         mean_low[i] = distance;
         m2[i] = spread < 0 ? 0 : spread;
-        m2_low[i] = 0;
+        m2_low[i] = spread < 0 ? 0 : spread_low;
         shift[i] = next;
         missed |= next != used;
     }
@@ -157,7 +177,7 @@ static void finish_moments(struct records moments, int64_t lines, double count, 
         const double power = scale ? ((const real *)scale)[i] : 1;
         const double least_m2 = eps * power * power * count + field(moments, M2_LOW)[i];
         *mean = add_exactly(*mean, *mean_low, mean_low);
-        field(moments, RSTD)[i] = sqrt(count / (field(moments, M2)[i] + least_m2));
+        field(moments, RSTD)[i] = find_rstd(count, field(moments, M2)[i], least_m2);
     }
 }
 

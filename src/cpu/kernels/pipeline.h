@@ -42,8 +42,9 @@ INLINE bool settle_at_zero(const struct factors *factors, const struct row_stati
     for (int i = 0; i < STEP_LINES; i++) {
         const double sum = centred ? field(moments, RAW_SUM)[i] : 0;
         const double mean = centred ? sum * share + 0 : 0, excess = mean * sum;
-        const double m2 = field(moments, RAW_SQUARES)[i] - excess;
-        const double rstd = sqrt(count / (m2 + least_m2));
+        double m2_low;
+        const double m2 = find_m2(field(moments, RAW_SQUARES)[i], excess, &m2_low);
+        const double rstd = find_rstd(count, m2, SIMD_F64 ? least_m2 + m2_low : least_m2);
         field(moments, MEAN)[i] = mean;
         field(moments, RSTD)[i] = rstd;
         ((real *)step.shift)[i] = 0;
