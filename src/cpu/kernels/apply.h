@@ -27,9 +27,9 @@ INLINE struct lanes fetch_factors(struct apply_job job, enum direction direction
     fetch_statistics(job.v, job.factors, direction, index, n, &lanes);
     if (direction != parameter_direction(job.v))
         return lanes;
-    lanes.weight = fetch(job.factors->weight, direction, index, n);
+    lanes.weight = fetch(job.v, job.factors->weight, direction, index, n);
     if (!job.backward && !job.v.plain)
-        lanes.bias = fetch(job.factors->bias, direction, index, n);
+        lanes.bias = fetch(job.v, job.factors->bias, direction, index, n);
     return lanes;
 }
 
@@ -169,12 +169,13 @@ INLINE void apply_rows(struct apply_job job, bool stream, int64_t first, int64_t
 
     // A group repays what is loaded per column, and must be small enough that memory is still
     // written nearly in order. Short rows go in groups to keep the loop over them tight, and
-    // pairs share the loads and stores of dweight. Both pay only with 32 wide registers, and two
+    // two rows share the loads and stores of dweight. Both pay only with 32 wide registers, and two
     // streams a power of two apart are several times slower than one.
     const bool one_alignment = !stream || tile.out.stride % CACHE_LINE == 0;
     const bool is_short = !stream && SIMD_REGISTER_BYTES == 64 && tile.columns <= 96;
     if (job.v.rescaled || job.v.walk == COLUMNS || is_short) {
-        apply_groups(job, MANY_ROWS, !one_alignment ? 1 : is_short ? 16 : 4, first, end);
+        const int64_t size = is_short ? 16 : is_paired(job.v.type) && !stream ? 8 : 4;
+        apply_groups(job, MANY_ROWS, one_alignment ? size : 1, first, end);
         return;
     }
     if (sums_columns(job) && SIMD_REGISTER_BYTES == 64 && !stream)
@@ -189,7 +190,7 @@ typedef void apply_function(const struct tile *, const struct factors *, int64_t
                             void *const sums[TOTALS]);
 
 INLINE void apply_typed(normkit_dtype type, struct apply_job job, int64_t first, int64_t end) {
-    job.v.type = type;
+    job.v.type = job.v.walk == ROWS && job.v.by_position ? type : in_any_order(type);
     if (job.tile->stream)
         apply_rows(job, true, first, end);
     else

@@ -51,9 +51,13 @@ struct lanes {
 
 enum direction { DOWN, ACROSS };
 
-INLINE vec fetch(const void *array, enum direction direction, int64_t index, int n) {
+INLINE vec fetch(struct variant v, const void *array, enum direction direction, int64_t index,
+                 int n) {
     const real *at = (const real *)array + index;
-    return direction == ACROSS ? vec_load(REAL_TYPE, at, n) : vec_splat(*at);
+    if (direction == DOWN)
+        return vec_splat(*at);
+    return is_paired(v.type) ? vec_to_pairs(vec_load(REAL_TYPE, at, n))
+                             : vec_load(REAL_TYPE, at, n);
 }
 
 // Fetches the statistics if they vary in `direction`: one row's, or those of n columns.
@@ -61,16 +65,16 @@ INLINE void fetch_statistics(struct variant v, const struct factors *f, enum dir
                              int64_t index, int n, struct lanes *lanes) {
     if (direction != (v.walk == ROWS ? DOWN : ACROSS))
         return;
-    lanes->shift = fetch(f->shift, direction, index, n);
-    lanes->gain = lanes->rstd = fetch(f->gain, direction, index, n);
-    lanes->offset = fetch(f->offset, direction, index, n);
-    lanes->level = fetch(f->level, direction, index, n);
-    lanes->slope = fetch(f->slope, direction, index, n);
+    lanes->shift = fetch(v, f->shift, direction, index, n);
+    lanes->gain = lanes->rstd = fetch(v, f->gain, direction, index, n);
+    lanes->offset = fetch(v, f->offset, direction, index, n);
+    lanes->level = fetch(v, f->level, direction, index, n);
+    lanes->slope = fetch(v, f->slope, direction, index, n);
     if (v.rescaled) {
-        lanes->scale = fetch(f->scale, direction, index, n);
-        lanes->damping = fetch(f->damping, direction, index, n);
-        lanes->boost = fetch(f->boost, direction, index, n);
-        lanes->rstd = fetch(f->rstd, direction, index, n);
+        lanes->scale = fetch(v, f->scale, direction, index, n);
+        lanes->damping = fetch(v, f->damping, direction, index, n);
+        lanes->boost = fetch(v, f->boost, direction, index, n);
+        lanes->rstd = fetch(v, f->rstd, direction, index, n);
     }
 }
 

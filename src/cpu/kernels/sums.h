@@ -12,6 +12,7 @@ enum { CHAIN = 8 };
 
 // Element i of a row goes to lane i % ROW_LANES, however many registers that takes.
 #define ROW_LANES ((int)(128 / sizeof(real)))
+#define ROW_VECS (ROW_LANES / VEC_LANES)
 #define ROW_REGS (ROW_LANES / REG_LANES)
 
 enum terms {
@@ -68,7 +69,7 @@ INLINE struct sums add_terms(struct sum_job job, struct sums sums, int64_t row, 
     if (job.terms < GRADIENTS) {
         vec value = load_scaled(v, x, &lanes, n);
         if (job.terms == DEVIATIONS)
-            value = vec_first(vec_sub(value, lanes.shift), n);
+            value = vec_first(v.type, vec_sub(value, lanes.shift), n);
         return (struct sums){vec_fma(value, value, sums.first), vec_add(sums.second, value),
                              sums.third};
     }
@@ -76,7 +77,7 @@ INLINE struct sums add_terms(struct sum_job job, struct sums sums, int64_t row, 
     const bool along_lines = (job.direction == ACROSS) == (v.walk == ROWS);
     if (along_lines)
         lanes.offset = vec_splat(-(real)0);
-    const vec normal = vec_first(load_normal(v, x, &lanes, n), n);
+    const vec normal = vec_first(v.type, load_normal(v, x, &lanes, n), n);
     const char *dy = address(v, tile->dy, row, column);
     if (job.direction == DOWN)
         prefetch(v, dy, tile->dy.ahead);
@@ -84,7 +85,7 @@ INLINE struct sums add_terms(struct sum_job job, struct sums sums, int64_t row, 
     if (v.rescaled && along_lines)
         g = vec_mul(g, lanes.damping);
     if (job.terms == WEIGHTED)
-        g = vec_mul(g, fetch(job.factors->weight, job.direction,
+        g = vec_mul(g, fetch(v, job.factors->weight, job.direction,
                              job.direction == ACROSS ? column : row, n));
     return (struct sums){vec_fma(g, normal, sums.first), vec_add(sums.second, g),
                          vec_add(sums.third, normal)};
@@ -97,37 +98,43 @@ INLINE struct sums add_step(struct sum_job job, struct sums sums, int64_t row, i
                                  : add_terms(job, sums, row, column + step * ROW_LANES, n);
 }
 
-// Sums at least one step.
-INLINE struct sums sum_chain(struct sum_job job, int64_t row, int64_t column, int64_t steps,
-                             int n) {
-    struct sums sums = add_step(job, no_sums(), row, column, 0, n);
+// Sums steps [first, end), of which there is at least one.
+INLINE struct sums sum_chain(struct sum_job job, int64_t row, int64_t column, int64_t first,
+                             int64_t end, int n) {
+    struct sums sums = add_step(job, no_sums(), row, column, first, n);
 #pragma GCC unroll 1
-    for (int64_t step = 1; step < steps; step++)
+    for (int64_t step = first + 1; step < end; step++)
         sums = add_step(job, sums, row, column, step, n);
     return sums;
 }
 
-// Sums 2 * CHAIN steps as two interleaved chains, which hides the latency of the additions.
+// Two chains at once hide the latency of the additions. With three terms they would spill from
+// AVX2's 16 registers.
+INLINE bool fits_two_chains(struct sum_job job) {
+    return SIMD_REGISTER_BYTES != 32 || term_count(job) < SUMS;
+}
+
+// Sums 2 * CHAIN steps as two chains.
 INLINE struct sums sum_block(struct sum_job job, int64_t row, int64_t column, int n) {
-    struct sums even = add_step(job, no_sums(), row, column, 0, n);
-    struct sums odd = add_step(job, no_sums(), row, column, 1, n);
-#pragma GCC unroll 1
-    for (int64_t step = 2; step < 2 * CHAIN; step += 2) {
-        even = add_step(job, even, row, column, step, n);
-        odd = add_step(job, odd, row, column, step + 1, n);
+    if (!fits_two_chains(job)) {
+        const struct sums first = sum_chain(job, row, column, 0, CHAIN, n);
+        return add_sums(first, sum_chain(job, row, column, CHAIN, 2 * CHAIN, n));
     }
-    return add_sums(even, odd);
+    struct sums first = add_step(job, no_sums(), row, column, 0, n);
+    struct sums second = add_step(job, no_sums(), row, column, CHAIN, n);
+#pragma GCC unroll 1
+    for (int64_t step = 1; step < CHAIN; step++) {
+        first = add_step(job, first, row, column, step, n);
+        second = add_step(job, second, row, column, CHAIN + step, n);
+    }
+    return add_sums(first, second);
 }
 
 // Sums fewer steps than a block has, and at least one.
 INLINE struct sums sum_short_block(struct sum_job job, int64_t row, int64_t column, int64_t steps,
                                    int n) {
-    const struct sums sums = sum_chain(job, row, column, least(steps, CHAIN), n);
-    if (steps <= CHAIN)
-        return sums;
-    return add_sums(sums, job.direction == DOWN
-                              ? sum_chain(job, row + CHAIN, column, steps - CHAIN, n)
-                              : sum_chain(job, row, column + CHAIN * ROW_LANES, steps - CHAIN, n));
+    const struct sums sums = sum_chain(job, row, column, 0, least(steps, CHAIN), n);
+    return steps <= CHAIN ? sums : add_sums(sums, sum_chain(job, row, column, CHAIN, steps, n));
 }
 
 // ---- Along rows ----
@@ -135,28 +142,78 @@ INLINE struct sums sum_short_block(struct sum_job job, int64_t row, int64_t colu
 // Constants, so that the loop over rows is tight where they are short.
 enum row_length { ONE_STEP, ONE_CHAIN, ANY_LENGTH };
 
-// Sums the lanes of a row that start at `lane`.
-INLINE struct sums sum_row_lanes(struct sum_job job, int64_t row, int lane,
-                                 enum row_length length) {
+// The sums in all of a row's lanes.
+struct row_sums {
+    struct sums at[ROW_VECS];
+};
+
+#define FOR_EACH_ROW_VEC(i) _Pragma("GCC unroll 4") for (int i = 0; i < ROW_VECS; i++)
+
+INLINE struct row_sums no_row_sums(void) {
+    struct row_sums sums;
+    FOR_EACH_ROW_VEC(i) { sums.at[i] = no_sums(); }
+    return sums;
+}
+
+INLINE struct row_sums add_row_sums(struct row_sums a, struct row_sums b) {
+    FOR_EACH_ROW_VEC(i) { a.at[i] = add_sums(a.at[i], b.at[i]); }
+    return a;
+}
+
+// A row is read in order, as far as the registers allow, which hardware prefetchers repay.
+INLINE struct row_sums sum_row_chain(struct sum_job job, int64_t row, int64_t first, int64_t end) {
+    struct row_sums sums;
+    if (!fits_two_chains(job)) {
+        FOR_EACH_ROW_VEC(i) {
+            sums.at[i] = sum_chain(job, row, i * VEC_LANES, first, end, VEC_LANES);
+        }
+        return sums;
+    }
+    FOR_EACH_ROW_VEC(i) {
+        sums.at[i] = add_step(job, no_sums(), row, i * VEC_LANES, first, VEC_LANES);
+    }
+#pragma GCC unroll 1
+    for (int64_t step = first + 1; step < end; step++)
+        FOR_EACH_ROW_VEC(i) {
+            sums.at[i] = add_step(job, sums.at[i], row, i * VEC_LANES, step, VEC_LANES);
+        }
+    return sums;
+}
+
+// Sums a block's steps, or fewer.
+INLINE struct row_sums sum_row_block(struct sum_job job, int64_t row, int64_t first,
+                                     int64_t steps) {
+    if (ROW_VECS == 1 && steps == 2 * CHAIN)
+        return (struct row_sums){{sum_block(job, row, first * ROW_LANES, VEC_LANES)}};
+    const struct row_sums sums = sum_row_chain(job, row, first, first + least(steps, CHAIN));
+    return steps <= CHAIN
+               ? sums
+               : add_row_sums(sums, sum_row_chain(job, row, first + CHAIN, first + steps));
+}
+
+INLINE struct row_sums sum_row_lanes(struct sum_job job, int64_t row, enum row_length length) {
     const int64_t columns = job.tile->columns, steps = (int64_t)((uint64_t)columns / ROW_LANES);
-    struct sums sums = no_sums();
+    struct row_sums sums = no_row_sums();
     if (length != ANY_LENGTH) {
-        sums = sum_chain(job, row, lane, length == ONE_STEP ? 1 : steps, VEC_LANES);
+        sums = sum_row_chain(job, row, 0, length == ONE_STEP ? 1 : steps);
     } else {
-        const int64_t blocks = steps / (2 * CHAIN), block_columns = 2 * CHAIN * ROW_LANES;
+        const int64_t blocks = steps / (2 * CHAIN);
         for (int64_t block = 0; block < blocks;) {
-            struct sums some = sum_block(job, row, block * block_columns + lane, VEC_LANES);
+            struct row_sums some = sum_row_block(job, row, block * 2 * CHAIN, 2 * CHAIN);
             while (++block < blocks && block % CHAIN != 0)
-                some = add_sums(some, sum_block(job, row, block * block_columns + lane, VEC_LANES));
-            sums = add_sums(sums, some);
+                some = add_row_sums(some, sum_row_block(job, row, block * 2 * CHAIN, 2 * CHAIN));
+            sums = add_row_sums(sums, some);
         }
         if (steps % (2 * CHAIN) != 0)
-            sums = add_sums(sums, sum_short_block(job, row, blocks * block_columns + lane,
-                                                  steps % (2 * CHAIN), VEC_LANES));
+            sums = add_row_sums(sums,
+                                sum_row_block(job, row, blocks * 2 * CHAIN, steps % (2 * CHAIN)));
     }
-    const int64_t last = steps * ROW_LANES + lane;
-    if (last < columns)
-        sums = add_terms(job, sums, row, last, (int)least(VEC_LANES, columns - last));
+    FOR_EACH_ROW_VEC(i) {
+        const int64_t last = steps * ROW_LANES + i * VEC_LANES;
+        if (last < columns)
+            sums.at[i] =
+                add_terms(job, sums.at[i], row, last, (int)least(VEC_LANES, columns - last));
+    }
     return sums;
 }
 
@@ -174,18 +231,19 @@ INLINE reg fold_registers(reg *regs, int count) {
 INLINE void sum_row(struct sum_job job, int64_t row, enum row_length length, reg *folded,
                     int spacing) {
     reg regs[SUMS][ROW_REGS];
-#pragma GCC unroll 2
-    for (int i = 0; i < ROW_REGS; i += 2) {
-        const struct sums sums = sum_row_lanes(job, row, i * REG_LANES, length);
+    const struct row_sums sums = sum_row_lanes(job, row, length);
+    FOR_EACH_ROW_VEC(i) {
         for (int term = 0; term < term_count(job); term++) {
-            regs[term][i] = sum_at(sums, term).lo;
-            regs[term][i + 1] = sum_at(sums, term).hi;
+            regs[term][2 * i] = sum_at(sums.at[i], term).lo;
+            regs[term][2 * i + 1] = sum_at(sums.at[i], term).hi;
         }
     }
     for (int term = 0; term < term_count(job); term++) {
         for (int i = 0; i < ROW_REGS / 2; i++)
             regs[term][i] = reg_add(regs[term][i], regs[term][i + ROW_REGS / 2]);
-        folded[term * spacing] = fold_registers(regs[term], ROW_REGS / 2);
+        // In pairs, neighbouring elements already share a lane.
+        folded[term * spacing] = is_paired(job.v.type) ? reg_add(regs[term][0], regs[term][1])
+                                                       : fold_registers(regs[term], ROW_REGS / 2);
     }
 }
 
@@ -268,6 +326,10 @@ INLINE void add_to_panel(struct sum_job job, struct sums sums, bool is_first, st
     }
 }
 
+INLINE void unpair_lanes(real *lanes) {
+    vec_store_all(REAL_TYPE, lanes, vec_from_pairs(vec_load_all(REAL_TYPE, lanes)), false);
+}
+
 INLINE struct sums sum_strip(struct sum_job job, int64_t row, int64_t column, int n) {
     const int64_t steps = job.tile->rows - row;
     return steps >= 2 * CHAIN ? sum_block(job, row, column, n)
@@ -286,9 +348,15 @@ INLINE void sum_columns(struct sum_job job, int64_t first, int64_t end, double *
                 add_to_panel(job, sum_strip(job, row, first + at, (int)(width % VEC_LANES)),
                              row == 0, panel, at);
         }
-        for (int term = 0; term < term_count(job); term++)
+        for (int term = 0; term < term_count(job); term++) {
+            real *high = panel->high[term], *low = panel->low[term];
+            for (int64_t at = 0; is_paired(job.v.type) && at < width; at += VEC_LANES) {
+                unpair_lanes(high + at);
+                unpair_lanes(low + at);
+            }
             for (int64_t i = 0; i < width; i++)
-                totals[term][first + i] = (double)panel->high[term][i] + panel->low[term][i];
+                totals[term][first + i] = (double)high[i] + low[i];
+        }
     }
 }
 
@@ -313,7 +381,9 @@ INLINE void sum_tile(struct sum_job job, int64_t first, int64_t end, double *con
 
 INLINE void sum_typed(normkit_dtype type, struct sum_job job, int64_t first, int64_t end,
                       double *const totals[SUMS], struct panel *panel) {
-    job.v.type = type;
+    const bool loads_factors =
+        job.direction == ACROSS && (job.terms == WEIGHTED || job.v.walk == COLUMNS);
+    job.v.type = loads_factors ? type : in_any_order(type);
     sum_tile(job, first, end, totals, panel);
 }
 

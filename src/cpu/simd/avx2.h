@@ -54,8 +54,22 @@ INLINE reg reg_first(reg a, int n) {
 
 #if SIMD_F64
 INLINE vec widen_halves(normkit_dtype type, __m128i lo, __m128i hi) { __builtin_unreachable(); }
+INLINE vec widen_pairs(__m256i pairs) { __builtin_unreachable(); }
 INLINE __m256i narrow_to_halves(normkit_dtype type, vec a) { __builtin_unreachable(); }
 #else
+#define SIMD_PAIRS 1
+
+INLINE vec vec_to_pairs(vec a) {
+    const reg low = _mm256_permute2f128_ps(a.lo, a.hi, 0x20);
+    const reg high = _mm256_permute2f128_ps(a.lo, a.hi, 0x31);
+    return (vec){_mm256_shuffle_ps(low, high, EVEN_LANES), _mm256_shuffle_ps(low, high, ODD_LANES)};
+}
+
+INLINE vec vec_from_pairs(vec a) {
+    const reg low = _mm256_unpacklo_ps(a.lo, a.hi), high = _mm256_unpackhi_ps(a.lo, a.hi);
+    return (vec){_mm256_permute2f128_ps(low, high, 0x20), _mm256_permute2f128_ps(low, high, 0x31)};
+}
+
 INLINE reg widen_bf16(__m128i halves) {
     const __m256i to_upper_words =
         _mm256_setr_epi8(-1, -1, 0, 1, -1, -1, 2, 3, -1, -1, 4, 5, -1, -1, 6, 7, -1, -1, 8, 9, -1,
@@ -68,26 +82,43 @@ INLINE vec widen_halves(normkit_dtype type, __m128i lo, __m128i hi) {
                                : (vec){widen_bf16(lo), widen_bf16(hi)};
 }
 
+INLINE vec widen_pairs(__m256i pairs) {
+    return (vec){(reg)_mm256_slli_epi32(pairs, 16),
+                 (reg)_mm256_and_si256(pairs, _mm256_set1_epi32(~0xffff))};
+}
+
+// From the upper and lower halves of 16 floats.
+INLINE __m256i round_to_bf16(__m256i kept, __m256i dropped) {
+    // Lowering what is dropped by one when `kept` is even turns a tie into less than a half.
+    const __m256i even = _mm256_andnot_si256(kept, _mm256_set1_epi16(1));
+    const __m256i up = _mm256_srli_epi16(_mm256_subs_epu16(dropped, even), 15);
+    // Saturation stops the NaN 0x7fff from wrapping around, and the maximum does so for 0xffff.
+    return _mm256_max_epu16(kept, _mm256_adds_epi16(kept, up));
+}
+
 INLINE __m256i narrow_to_halves(normkit_dtype type, vec a) {
     if (type == NORMKIT_F16)
         return _mm256_setr_m128i(_mm256_cvtps_ph(a.lo, _MM_FROUND_TO_NEAREST_INT),
                                  _mm256_cvtps_ph(a.hi, _MM_FROUND_TO_NEAREST_INT));
 
+    if (type == BF16_PAIRS) {
+        const __m256i evens = (__m256i)a.lo, odds = (__m256i)a.hi;
+        return round_to_bf16(_mm256_blend_epi16(_mm256_srli_epi32(evens, 16), odds, 0xaa),
+                             _mm256_blend_epi16(evens, _mm256_slli_epi32(odds, 16), 0xaa));
+    }
     const __m256i sort_words = _mm256_broadcastsi128_si256(
         _mm_setr_epi8(0, 1, 4, 5, 8, 9, 12, 13, 2, 3, 6, 7, 10, 11, 14, 15));
     const __m256i lo = _mm256_shuffle_epi8((__m256i)a.lo, sort_words);
     const __m256i hi = _mm256_shuffle_epi8((__m256i)a.hi, sort_words);
-    const __m256i kept = _mm256_unpackhi_epi64(lo, hi), dropped = _mm256_unpacklo_epi64(lo, hi);
-    // Lowering what is dropped by one when `kept` is even turns a tie into less than a half.
-    const __m256i even = _mm256_andnot_si256(kept, _mm256_set1_epi16(1));
-    const __m256i up = _mm256_srli_epi16(_mm256_subs_epu16(dropped, even), 15);
-    // Saturation stops the NaN 0x7fff from wrapping around, and the maximum does so for 0xffff.
-    return order_quarters(_mm256_max_epu16(kept, _mm256_adds_epi16(kept, up)));
+    return order_quarters(
+        round_to_bf16(_mm256_unpackhi_epi64(lo, hi), _mm256_unpacklo_epi64(lo, hi)));
 }
 #endif
 
 INLINE vec vec_load_all(normkit_dtype type, const void *from) {
     const char *bytes = from;
+    if (type == BF16_PAIRS)
+        return widen_pairs(_mm256_loadu_si256(from));
     if (type != REAL_TYPE)
         return widen_halves(type, _mm_loadu_si128(from),
                             _mm_loadu_si128((const void *)(bytes + 16)));
@@ -107,7 +138,9 @@ INLINE vec vec_load_first(normkit_dtype type, const void *from, int n) {
         const __m256i word = _mm256_andnot_si256(first_words(size), first_words(size + 2));
         bits = _mm256_blendv_epi8(bits, _mm256_set1_epi32(last), word);
     }
-    return widen_halves(type, _mm256_castsi256_si128(bits), _mm256_extracti128_si256(bits, 1));
+    return type == BF16_PAIRS ? widen_pairs(bits)
+                              : widen_halves(type, _mm256_castsi256_si128(bits),
+                                             _mm256_extracti128_si256(bits, 1));
 }
 
 INLINE void store_bits(void *to, __m256i bits, bool stream) {

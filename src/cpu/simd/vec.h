@@ -43,7 +43,24 @@ typedef float real;
 #define REG_LANES ((int)(SIMD_REGISTER_BYTES / sizeof(real)))
 #define VEC_LANES (2 * REG_LANES)
 
+// bf16 with its even elements in `lo` and its odd ones in `hi`, which takes fewer shuffles to load
+// and store. A header that offers it defines SIMD_PAIRS, vec_to_pairs and vec_from_pairs.
+#define BF16_PAIRS ((normkit_dtype)-NORMKIT_BF16)
+
 #include SIMD_HEADER
+
+#ifndef SIMD_PAIRS
+#define SIMD_PAIRS 0
+INLINE vec vec_to_pairs(vec a) { __builtin_unreachable(); }
+INLINE vec vec_from_pairs(vec a) { __builtin_unreachable(); }
+#endif
+
+INLINE bool is_paired(normkit_dtype type) { return SIMD_PAIRS && type == BF16_PAIRS; }
+
+// For kernels that seldom load factors for each lane, since those must be put in the same order.
+INLINE normkit_dtype in_any_order(normkit_dtype type) {
+    return SIMD_PAIRS && type == NORMKIT_BF16 ? BF16_PAIRS : type;
+}
 
 INLINE vec vec_splat(real a) { return (vec){reg_splat(a), reg_splat(a)}; }
 INLINE vec vec_add(vec a, vec b) { return (vec){reg_add(a.lo, b.lo), reg_add(a.hi, b.hi)}; }
@@ -56,8 +73,11 @@ INLINE vec vec_fma(vec a, vec b, vec c) {
 
 // In what follows, 0 < n <= VEC_LANES, and is a constant in the hot loops.
 
-INLINE vec vec_first(vec a, int n) {
-    return n == VEC_LANES ? a : (vec){reg_first(a.lo, n), reg_first(a.hi, n - REG_LANES)};
+// Sets to 0 the lanes past the first n elements of a type.
+INLINE vec vec_first(normkit_dtype type, vec a, int n) {
+    return n == VEC_LANES    ? a
+           : is_paired(type) ? (vec){reg_first(a.lo, (n + 1) / 2), reg_first(a.hi, n / 2)}
+                             : (vec){reg_first(a.lo, n), reg_first(a.hi, n - REG_LANES)};
 }
 
 INLINE vec vec_load(normkit_dtype type, const void *from, int n) {
