@@ -114,30 +114,9 @@ INLINE bool fits_two_chains(struct sum_job job) {
     return SIMD_REGISTER_BYTES != 32 || term_count(job) < SUMS;
 }
 
-// Sums 2 * CHAIN steps as two chains.
-INLINE struct sums sum_block(struct sum_job job, int64_t row, int64_t column, int n) {
-    if (!fits_two_chains(job)) {
-        const struct sums first = sum_chain(job, row, column, 0, CHAIN, n);
-        return add_sums(first, sum_chain(job, row, column, CHAIN, 2 * CHAIN, n));
-    }
-    struct sums first = add_step(job, no_sums(), row, column, 0, n);
-    struct sums second = add_step(job, no_sums(), row, column, CHAIN, n);
-#pragma GCC unroll 1
-    for (int64_t step = 1; step < CHAIN; step++) {
-        first = add_step(job, first, row, column, step, n);
-        second = add_step(job, second, row, column, CHAIN + step, n);
-    }
-    return add_sums(first, second);
-}
-
-// Sums fewer steps than a block has, and at least one.
-INLINE struct sums sum_short_block(struct sum_job job, int64_t row, int64_t column, int64_t steps,
-                                   int n) {
-    const struct sums sums = sum_chain(job, row, column, 0, least(steps, CHAIN), n);
-    return steps <= CHAIN ? sums : add_sums(sums, sum_chain(job, row, column, CHAIN, steps, n));
-}
-
 // ---- Along rows ----
+
+_Static_assert(!SIMD_PAIRS || ROW_VECS == 2, "sum_row folds pairs from two vectors");
 
 // Constants, so that the loop over rows is tight where they are short.
 enum row_length { ONE_STEP, ONE_CHAIN, ANY_LENGTH };
@@ -180,11 +159,9 @@ INLINE struct row_sums sum_row_chain(struct sum_job job, int64_t row, int64_t fi
     return sums;
 }
 
-// Sums a block's steps, or fewer.
+// Sums a block of at most 2 * CHAIN steps.
 INLINE struct row_sums sum_row_block(struct sum_job job, int64_t row, int64_t first,
                                      int64_t steps) {
-    if (ROW_VECS == 1 && steps == 2 * CHAIN)
-        return (struct row_sums){{sum_block(job, row, first * ROW_LANES, VEC_LANES)}};
     const struct row_sums sums = sum_row_chain(job, row, first, first + least(steps, CHAIN));
     return steps <= CHAIN
                ? sums
@@ -328,6 +305,29 @@ INLINE void add_to_panel(struct sum_job job, struct sums sums, bool is_first, st
 
 INLINE void unpair_lanes(real *lanes) {
     vec_store_all(REAL_TYPE, lanes, vec_from_pairs(vec_load_all(REAL_TYPE, lanes)), false);
+}
+
+// Sums 2 * CHAIN steps as two chains.
+INLINE struct sums sum_block(struct sum_job job, int64_t row, int64_t column, int n) {
+    if (!fits_two_chains(job)) {
+        const struct sums first = sum_chain(job, row, column, 0, CHAIN, n);
+        return add_sums(first, sum_chain(job, row, column, CHAIN, 2 * CHAIN, n));
+    }
+    struct sums first = add_step(job, no_sums(), row, column, 0, n);
+    struct sums second = add_step(job, no_sums(), row, column, CHAIN, n);
+#pragma GCC unroll 1
+    for (int64_t step = 1; step < CHAIN; step++) {
+        first = add_step(job, first, row, column, step, n);
+        second = add_step(job, second, row, column, CHAIN + step, n);
+    }
+    return add_sums(first, second);
+}
+
+// Sums fewer steps than a block has, and at least one.
+INLINE struct sums sum_short_block(struct sum_job job, int64_t row, int64_t column, int64_t steps,
+                                   int n) {
+    const struct sums sums = sum_chain(job, row, column, 0, least(steps, CHAIN), n);
+    return steps <= CHAIN ? sums : add_sums(sums, sum_chain(job, row, column, CHAIN, steps, n));
 }
 
 INLINE struct sums sum_strip(struct sum_job job, int64_t row, int64_t column, int n) {
