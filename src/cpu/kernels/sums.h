@@ -307,12 +307,15 @@ INLINE void unpair_lanes(real *lanes) {
     vec_store_all(REAL_TYPE, lanes, vec_from_pairs(vec_load_all(REAL_TYPE, lanes)), false);
 }
 
-// Sums 2 * CHAIN steps as two chains.
-INLINE struct sums sum_block(struct sum_job job, int64_t row, int64_t column, int n) {
-    if (!fits_two_chains(job)) {
-        const struct sums first = sum_chain(job, row, column, 0, CHAIN, n);
-        return add_sums(first, sum_chain(job, row, column, CHAIN, 2 * CHAIN, n));
-    }
+// Sums at most 2 * CHAIN steps, and at least one.
+INLINE struct sums sum_chains_in_turn(struct sum_job job, int64_t row, int64_t column,
+                                      int64_t steps, int n) {
+    const struct sums sums = sum_chain(job, row, column, 0, least(steps, CHAIN), n);
+    return steps <= CHAIN ? sums : add_sums(sums, sum_chain(job, row, column, CHAIN, steps, n));
+}
+
+// The same for exactly 2 * CHAIN steps.
+INLINE struct sums sum_chains_at_once(struct sum_job job, int64_t row, int64_t column, int n) {
     struct sums first = add_step(job, no_sums(), row, column, 0, n);
     struct sums second = add_step(job, no_sums(), row, column, CHAIN, n);
 #pragma GCC unroll 1
@@ -323,17 +326,12 @@ INLINE struct sums sum_block(struct sum_job job, int64_t row, int64_t column, in
     return add_sums(first, second);
 }
 
-// Sums fewer steps than a block has, and at least one.
-INLINE struct sums sum_short_block(struct sum_job job, int64_t row, int64_t column, int64_t steps,
-                                   int n) {
-    const struct sums sums = sum_chain(job, row, column, 0, least(steps, CHAIN), n);
-    return steps <= CHAIN ? sums : add_sums(sums, sum_chain(job, row, column, CHAIN, steps, n));
-}
-
 INLINE struct sums sum_strip(struct sum_job job, int64_t row, int64_t column, int n) {
     const int64_t steps = job.tile->rows - row;
-    return steps >= 2 * CHAIN ? sum_block(job, row, column, n)
-                              : sum_short_block(job, row, column, steps, n);
+    if (steps < 2 * CHAIN)
+        return sum_chains_in_turn(job, row, column, steps, n);
+    return fits_two_chains(job) ? sum_chains_at_once(job, row, column, n)
+                                : sum_chains_in_turn(job, row, column, 2 * CHAIN, n);
 }
 
 INLINE void sum_columns(struct sum_job job, int64_t first, int64_t end, double *const totals[SUMS],
