@@ -48,8 +48,8 @@ NORMKIT_API const char *normkit_last_error(void);
 
 // ---- Tensors ----
 
-// Each operand has its own type. Arithmetic is in f64 if x, y, dy, dx or dx_addend is f64, and
-// otherwise in f32; weight and bias are rounded to that type.
+// Each operand has its own type. Arithmetic is in f64 if an operand of x's shape is f64, and
+// otherwise in f32; weight, bias, scale and shift are rounded to that type.
 typedef enum normkit_dtype {
     NORMKIT_F32 = 1,
     NORMKIT_F16 = 2,
@@ -123,7 +123,8 @@ typedef enum normkit_backend {
 //
 // On a CPU, scratch memory is at most 4 MiB a thread plus a quarter of x's size, and usually far
 // less: a forward LayerNorm of packed f32 rows takes a few KiB a thread. GroupNorm adds 320 bytes a
-// thread for each channel of a group. Calls use up to 64 KiB of stack.
+// thread for each channel of a group, and a modulated backward 16 for each element of scale. Calls
+// use up to 64 KiB of stack.
 typedef struct normkit_context {
     size_t size;                       // sizeof(normkit_context)
     normkit_parallel_for parallel_for; // NULL: the calling thread does all the work
@@ -151,7 +152,7 @@ static inline normkit_context normkit_make_context(normkit_parallel_for parallel
 //
 // A forward LayerNorm of rows up to 8192 long needs no workspace. No call needs more than 40 MiB
 // plus a quarter of x's size, plus 192 bytes for each statistic or, in GroupNorm, each channel of
-// each sample.
+// each sample. A modulated backward adds an eighth of x's size, and 16 for each element of scale.
 static inline normkit_context normkit_make_cuda_context(void *stream, void *workspace,
                                                         size_t workspace_size) {
     normkit_context context = normkit_make_context(NULL, NULL, 1);
@@ -179,8 +180,8 @@ static inline normkit_context normkit_make_pool_context(normkit_pool *pool) {
 
 // ---- Arguments ----
 //
-// Shapes. y, dy, dx and dx_addend have x's shape. The others are shaped as follows, give or take
-// axes of extent 1, or are flat with as many elements.
+// Shapes. y, residual, sum, dy, dx, dx_addend and dresidual have x's shape. The others are shaped
+// as follows, give or take axes of extent 1, or are flat with as many elements.
 //
 //                      `axes` names               weight, bias, running_*    mean, rstd
 //     layer, rms       the axes to normalize      those axes                 the other axes
@@ -191,22 +192,42 @@ static inline normkit_context normkit_make_pool_context(normkit_pool *pool) {
 // Samples lie along axis 0. The layout in memory is read from the strides, so a channels-last
 // image may be given as (N, H, W, C) with NORMKIT_AXIS(3), or as (N, C, H, W) with its strides.
 //
-// Overlap. y may be the very same view as x, and dx the same as dy, x or dx_addend. Otherwise no
-// output may share memory with itself or another operand, and the call checks that. Slices of one
-// buffer may interleave, as two blocks of columns do.
+// Overlap. An output of x's shape may be the very same view as an input of that shape: y as x, sum
+// as residual, dx as dy. Otherwise no output may share memory with itself or another operand, and
+// the call checks that. Slices of one buffer may interleave, as two blocks of columns do.
 //
 // A statistic of no values has mean 0 and variance 0, and leaves running statistics as they were.
 
 #define NORMKIT_AXIS(axis) (UINT32_C(1) << (axis))
 
 enum normkit_flags {
-    // Backward: add to dweight and dbias instead of overwriting them.
+    // Backward: add to dweight, dbias, dscale and dshift instead of overwriting them.
     NORMKIT_ACCUMULATE = 1 << 0,
     // Batch and instance: normalize by running_mean and running_var, and leave them unchanged.
     NORMKIT_INFERENCE = 1 << 1,
     // Batch and instance, forward: track the biased variance (ONNX), not the unbiased (PyTorch).
     NORMKIT_BIASED_RUNNING_VAR = 1 << 2,
+    // Layer and RMS: multiply by 1 + weight, as Gemma does.
+    NORMKIT_ZERO_CENTERED = 1 << 3,
 };
+
+// Fusions do a neighbour's work in the norm's own pass over memory. Any of a norm's may be
+// combined. Backward must be given the same inputs and options as forward.
+//
+//     layer, rms                s = x + residual, rounded to sum's type
+//                               n = (s - mean) * rstd, rounded to round_to
+//                               y = (n * weight + bias) * (1 + scale) + shift
+//     group, instance, batch    y = activation((x - mean) * rstd * weight + bias)
+//
+// scale, shift and their gradients have an axis of samples, and then weight's shape. Gradients
+// pass through the roundings unchanged.
+
+typedef enum normkit_activation {
+    NORMKIT_NO_ACTIVATION = 0,
+    NORMKIT_RELU = 1,
+    NORMKIT_LEAKY_RELU = 2, // multiplies negative values by negative_slope
+    NORMKIT_SILU = 3,       // z / (1 + exp(-z))
+} normkit_activation;
 
 typedef struct normkit_forward_args {
     size_t size;    // sizeof(normkit_forward_args)
@@ -227,28 +248,57 @@ typedef struct normkit_forward_args {
     normkit_tensor running_mean;
     normkit_tensor running_var;
     double momentum;
+
+    // Fusions, each optional.
+    normkit_tensor residual;
+    normkit_tensor sum; // output; without it, s has the type that holds both x and residual
+    normkit_tensor scale;
+    normkit_tensor shift;
+    int32_t round_to;   // a normkit_dtype, or 0
+    int32_t activation; // a normkit_activation. With one, mean and rstd must be f64.
+    double negative_slope;
+
+    normkit_tensor moments; // see "BatchNorm across processes"
 } normkit_forward_args;
 
 typedef struct normkit_backward_args {
     size_t size;    // sizeof(normkit_backward_args)
-    double eps;     // as in forward; used only if the statistics are computed again
+    double eps;     // as in forward
     uint32_t axes;  // as in forward
     uint32_t flags; // normkit_flags
     int64_t groups; // as in forward
 
-    normkit_tensor x;
+    normkit_tensor x; // after a residual, the sum
     normkit_tensor dy;
     normkit_tensor weight;    // optional: 1
     normkit_tensor mean;      // optional: if mean or rstd is absent, both are computed again.
     normkit_tensor rstd;      //     f32 statistics are precise enough for all but f64 data.
     normkit_tensor dx;        // optional output
-    normkit_tensor dx_addend; // optional: added to dx; pass dx itself to accumulate
+    normkit_tensor dx_addend; // optional: added to dx, as the sum's gradient is; may be dx itself
     normkit_tensor dweight;   // optional output
     normkit_tensor dbias;     // optional output
 
     // With NORMKIT_INFERENCE only, where they take the place of mean and rstd.
     normkit_tensor running_mean;
     normkit_tensor running_var;
+
+    // Fusions, as in forward. bias is needed with an activation, dscale or y, and shift with y.
+    normkit_tensor bias;
+    normkit_tensor scale;
+    normkit_tensor shift;
+    int32_t round_to;
+    int32_t activation;
+    double negative_slope;
+    normkit_tensor dresidual; // optional output: dx again, for a residual of another type
+    normkit_tensor dscale;    // optional output
+    normkit_tensor dshift;    // optional output
+
+    // Layer and RMS: forward's output, given in place of x, so that x need not be kept. It needs
+    // rstd, and no mean. Gradients are finite, but only as accurate as (y - bias) / weight.
+    normkit_tensor y;
+
+    normkit_tensor moments; // see "BatchNorm across processes"
+    normkit_tensor gradient_sums;
 } normkit_backward_args;
 
 #ifdef __cplusplus
@@ -306,6 +356,36 @@ NORMKIT_API normkit_status normkit_batch_norm(const normkit_context *context,
                                               const normkit_forward_args *args);
 NORMKIT_API normkit_status normkit_batch_norm_backward(const normkit_context *context,
                                                        const normkit_backward_args *args);
+
+// ---- BatchNorm across processes ----
+//
+// Each process holds a part of the batch, which may be empty, and the host carries two small f64
+// tensors between them:
+//
+//     forward     normkit_batch_norm_moments          x -> this part's moments
+//                 the host gathers them from all parts
+//                 normkit_merge_moments               -> the batch's moments
+//                 normkit_batch_norm                  x, moments -> y, running statistics
+//     backward    normkit_batch_norm_gradient_sums    x, dy, moments -> this part's gradient_sums
+//                 the host adds them up over all parts
+//                 normkit_batch_norm_backward         x, dy, moments, gradient_sums -> dx
+//
+// moments has the shape (4, channels): the count, the mean, what the mean lost in rounding, and the
+// standard deviation. It takes the place of mean and rstd. gradient_sums has the shape
+// (2, channels): dweight and dbias. The last step's dweight and dbias are the whole batch's.
+
+// Writes args->moments. Of the other arguments it reads only x and axes.
+NORMKIT_API normkit_status normkit_batch_norm_moments(const normkit_context *context,
+                                                      const normkit_forward_args *args);
+
+// `parts` has the shape (parts, 4, channels). The same parts in the same order give the same bits.
+NORMKIT_API normkit_status normkit_merge_moments(const normkit_context *context,
+                                                 const normkit_tensor *parts,
+                                                 const normkit_tensor *moments);
+
+// Writes args->gradient_sums, and ignores the other outputs and dx_addend.
+NORMKIT_API normkit_status normkit_batch_norm_gradient_sums(const normkit_context *context,
+                                                            const normkit_backward_args *args);
 
 // ---- The library ----
 

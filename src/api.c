@@ -47,17 +47,23 @@ static normkit_status run(const normkit_context *given, const struct plan *plan)
     return normkit_cpu_run(&context, plan);
 }
 
+// Points `args` at a struct of this version, which is `converted` if it must be.
+#define ADMIT_ARGS(type, args, converted)                                                          \
+    do {                                                                                           \
+        if (!(args))                                                                               \
+            return REFUSE("args is NULL");                                                         \
+        if ((args)->size != sizeof(type)) {                                                        \
+            TRY(convert_struct("args", args, (args)->size, offsetof(type, weight), &(converted),   \
+                               sizeof(type)));                                                     \
+            (args) = &(converted);                                                                 \
+        }                                                                                          \
+    } while (0)
+
 static normkit_status forward(enum norm norm, const normkit_context *context,
                               const normkit_forward_args *args) {
     normkit_forward_args converted;
     struct plan plan;
-    if (!args)
-        return REFUSE("args is NULL");
-    if (args->size != sizeof converted) {
-        TRY(convert_struct("args", args, args->size, offsetof(normkit_forward_args, weight),
-                           &converted, sizeof converted));
-        args = &converted;
-    }
+    ADMIT_ARGS(normkit_forward_args, args, converted);
     TRY(normkit_plan_forward(norm, args, &plan));
     return run(context, &plan);
 }
@@ -66,13 +72,7 @@ static normkit_status backward(enum norm norm, const normkit_context *context,
                                const normkit_backward_args *args) {
     normkit_backward_args converted;
     struct plan plan;
-    if (!args)
-        return REFUSE("args is NULL");
-    if (args->size != sizeof converted) {
-        TRY(convert_struct("args", args, args->size, offsetof(normkit_backward_args, weight),
-                           &converted, sizeof converted));
-        args = &converted;
-    }
+    ADMIT_ARGS(normkit_backward_args, args, converted);
     TRY(normkit_plan_backward(norm, args, &plan));
     return run(context, &plan);
 }
@@ -124,6 +124,33 @@ normkit_status normkit_batch_norm(const normkit_context *context,
 normkit_status normkit_batch_norm_backward(const normkit_context *context,
                                            const normkit_backward_args *args) {
     return backward(BATCH_NORM, context, args);
+}
+
+normkit_status normkit_batch_norm_moments(const normkit_context *context,
+                                          const normkit_forward_args *args) {
+    normkit_forward_args converted;
+    struct plan plan;
+    ADMIT_ARGS(normkit_forward_args, args, converted);
+    TRY(normkit_plan_moments(args, &plan));
+    return run(context, &plan);
+}
+
+normkit_status normkit_merge_moments(const normkit_context *context, const normkit_tensor *parts,
+                                     const normkit_tensor *moments) {
+    struct plan plan;
+    if (!parts || !moments)
+        return REFUSE("%s is NULL", parts ? "moments" : "parts");
+    TRY(normkit_plan_merge(parts, moments, &plan));
+    return run(context, &plan);
+}
+
+normkit_status normkit_batch_norm_gradient_sums(const normkit_context *context,
+                                                const normkit_backward_args *args) {
+    normkit_backward_args converted;
+    struct plan plan;
+    ADMIT_ARGS(normkit_backward_args, args, converted);
+    TRY(normkit_plan_gradient_sums(args, &plan));
+    return run(context, &plan);
 }
 
 const char *normkit_version(void) { return NORMKIT_VERSION; }

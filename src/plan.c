@@ -1,27 +1,9 @@
 // Checks a call's arguments against each other and describes the norm as a plan.
-#include "plan.h"
+#include "planner.h"
 
 #include <inttypes.h>
 #include <math.h>
 #include <stdlib.h>
-
-#include "error.h"
-#include "integers.h"
-#include "views.h"
-
-struct shape {
-    int rank;
-    int64_t extents[NORMKIT_MAX_RANK];
-};
-
-// What planning knows of x, for the other operands to be checked against.
-struct planner {
-    struct plan *plan;
-    const normkit_tensor *x;
-    uint32_t line_axes; // the rest are positions
-    struct shape parameters, statistics;
-    struct views views;
-};
 
 static bool has_axis(uint32_t axes, int axis) { return axes >> axis & 1; }
 static uint32_t all_axes(const normkit_tensor *tensor) { return NORMKIT_AXIS(tensor->rank) - 1; }
@@ -131,9 +113,9 @@ static normkit_status describe_channel_norm(struct planner *planner, enum norm n
 
 // ---- Operands ----
 
-static normkit_status plan_operand(struct planner *planner, const char *name,
-                                   const normkit_tensor *tensor, enum access access,
-                                   struct operand *operand) {
+normkit_status normkit_plan_operand(struct planner *planner, const char *name,
+                                    const normkit_tensor *tensor, enum access access,
+                                    struct operand *operand) {
     const normkit_tensor *x = planner->x;
     if (tensor != x) {
         TRY(normkit_admit_view(&planner->views, name, tensor, access));
@@ -141,8 +123,8 @@ static normkit_status plan_operand(struct planner *planner, const char *name,
         for (int axis = 0; same && axis < x->rank; axis++)
             same = tensor->shape[axis] == x->shape[axis];
         if (!same)
-            return REFUSE("%s has shape %s, but x has shape %s", name,
-                          normkit_shape_text(tensor->rank, tensor->shape).text,
+            return REFUSE("%s has shape %s, but %s has shape %s", name,
+                          normkit_shape_text(tensor->rank, tensor->shape).text, planner->x_name,
                           normkit_shape_text(x->rank, x->shape).text);
     }
     operand->data = (char *)tensor->data;
@@ -170,13 +152,13 @@ static bool fits_shape(const normkit_tensor *tensor, const struct shape *shape) 
     return (same || tensor->rank == 1) && count_along(tensor, all_axes(tensor)) == count;
 }
 
-static normkit_status plan_present_vector(struct planner *planner, const char *name,
-                                          const normkit_tensor *tensor, enum access access,
-                                          const struct shape *shape, struct vector *vector) {
+normkit_status normkit_plan_vector(struct planner *planner, const char *name,
+                                   const normkit_tensor *tensor, enum access access,
+                                   const struct shape *shape, struct vector *vector) {
     TRY(normkit_admit_view(&planner->views, name, tensor, access));
     if (!fits_shape(tensor, shape))
-        return REFUSE("%s has shape %s, but x of shape %s needs %s", name,
-                      normkit_shape_text(tensor->rank, tensor->shape).text,
+        return REFUSE("%s has shape %s, but %s of shape %s needs %s", name,
+                      normkit_shape_text(tensor->rank, tensor->shape).text, planner->x_name,
                       normkit_shape_text(planner->x->rank, planner->x->shape).text,
                       normkit_shape_text(shape->rank, shape->extents).text);
     vector->data = (char *)tensor->data;
@@ -185,27 +167,28 @@ static normkit_status plan_present_vector(struct planner *planner, const char *n
     return NORMKIT_OK;
 }
 
-static inline normkit_status plan_vector(struct planner *planner, const char *name,
-                                         const normkit_tensor *tensor, enum access access,
-                                         const struct shape *shape, struct vector *vector) {
-    return tensor->data ? plan_present_vector(planner, name, tensor, access, shape, vector)
-                        : NORMKIT_OK;
+normkit_status normkit_plan_sample_vectors(struct planner *planner, const char *name,
+                                           const normkit_tensor *tensor, enum access access,
+                                           struct sample_vectors *vectors) {
+    TRY(normkit_admit_view(&planner->views, name, tensor, access));
+    const int64_t samples = planner->x->shape[0];
+    const bool has_samples = tensor->rank > 0 && tensor->shape[0] == samples;
+    normkit_tensor first = *tensor;
+    first.shape[0] = has_samples ? 1 : first.shape[0];
+    if (!(has_samples || samples == 1) || !fits_shape(&first, &planner->parameters))
+        return REFUSE(
+            "%s has shape %s, but %s of shape %s needs %" PRId64 " samples of %s", name,
+            normkit_shape_text(tensor->rank, tensor->shape).text, planner->x_name,
+            normkit_shape_text(planner->x->rank, planner->x->shape).text, samples,
+            normkit_shape_text(planner->parameters.rank, planner->parameters.extents).text);
+    vectors->first.data = (char *)tensor->data;
+    vectors->first.type = tensor->dtype;
+    merge_axes(&first, all_axes(&first), &vectors->first.axes);
+    vectors->stride = samples > 1 ? tensor->strides[0] * dtype_size(tensor->dtype) : 0;
+    return NORMKIT_OK;
 }
 
 // ---- Calls ----
-
-// The arguments that forward and backward share.
-struct common_args {
-    double eps;
-    uint32_t axes, flags;
-    int64_t groups;
-    const normkit_tensor *x, *weight, *mean, *rstd, *running_mean, *running_var;
-};
-
-#define COMMON_ARGS(args)                                                                          \
-    (&(struct common_args){(args)->eps, (args)->axes, (args)->flags, (args)->groups, &(args)->x,   \
-                           &(args)->weight, &(args)->mean, &(args)->rstd, &(args)->running_mean,   \
-                           &(args)->running_var})
 
 static normkit_status check_options(enum norm norm, bool backward, const struct common_args *args) {
     const uint32_t running_flags = NORMKIT_INFERENCE | NORMKIT_BIASED_RUNNING_VAR;
@@ -214,7 +197,7 @@ static normkit_status check_options(enum norm norm, bool backward, const struct 
     const char *running_name = args->running_mean->data ? "running_mean" : "running_var";
     if (!(args->eps >= 0) || isinf(args->eps))
         return REFUSE("eps is %g, but must be finite and not negative", args->eps);
-    if (args->flags & ~(running_flags | NORMKIT_ACCUMULATE))
+    if (args->flags & ~(running_flags | NORMKIT_ACCUMULATE | NORMKIT_ZERO_CENTERED))
         return FAIL(NORMKIT_UNSUPPORTED, "flags is 0x%x, with bits that this version does not know",
                     args->flags);
     if (args->flags & NORMKIT_ACCUMULATE && !backward)
@@ -238,14 +221,16 @@ static normkit_status check_options(enum norm norm, bool backward, const struct 
     return NORMKIT_OK;
 }
 
-static normkit_status plan_common(struct planner *planner, struct plan *plan, enum norm norm,
-                                  bool backward, const struct common_args *args) {
+normkit_status normkit_plan_common(struct planner *planner, struct plan *plan, enum norm norm,
+                                   bool backward, const struct common_args *args) {
     TRY(check_options(norm, backward, args));
     const normkit_tensor *x = args->x;
     planner->plan = plan;
+    planner->norm = norm;
     planner->x = x;
+    planner->x_name = args->x_name;
     planner->views.count = 0;
-    TRY(normkit_admit_view(&planner->views, "x", x, READ_ELEMENTWISE));
+    TRY(normkit_admit_view(&planner->views, args->x_name, x, READ_ELEMENTWISE));
     if (args->axes & ~all_axes(x))
         return REFUSE("axes names axis %d, but x has rank %d", 31 - __builtin_clz(args->axes),
                       x->rank);
@@ -262,14 +247,27 @@ static normkit_status plan_common(struct planner *planner, struct plan *plan, en
     plan->eps = args->eps;
     plan->lines = count_along(x, planner->line_axes);
     plan->positions = count_along(x, ~planner->line_axes);
-    plan->dy.data = plan->addend.data = plan->out.data = NULL;
+    plan->dy.data = plan->addend.data = plan->out.data = plan->sum.data = NULL;
     plan->weight.data = plan->bias.data = plan->mean.data = plan->rstd.data = NULL;
     plan->running_mean.data = plan->running_var.data = NULL;
     plan->totals[0].data = plan->totals[1].data = NULL;
+    plan->zero_centred = plan->modulated = plan->from_output = false;
+    plan->sum_type = plan->round_to = 0;
+    plan->activation = NORMKIT_NO_ACTIVATION;
+    plan->negative_slope = 0;
+    plan->modulations = 1;
+    plan->sample_lines = plan->lines;
+    plan->scale.first.data = plan->shift.first.data = NULL;
+    plan->scale.stride = plan->sample_totals[0].stride = plan->sample_totals[1].stride = 0;
+    plan->sample_totals[0].first.data = plan->sample_totals[1].first.data = NULL;
+    plan->moments.data = plan->gradient_sums.data = plan->moments_out.data = NULL;
 
     const struct shape *parameters = &planner->parameters;
-    TRY(plan_operand(planner, "x", x, READ_ELEMENTWISE, &plan->x));
+    TRY(normkit_plan_operand(planner, args->x_name, x, READ_ELEMENTWISE, &plan->x));
     TRY(plan_vector(planner, "weight", args->weight, READ, parameters, &plan->weight));
+    TRY(plan_vector(planner, "bias", args->bias, READ, parameters, &plan->bias));
+    if (args->moments->data)
+        TRY(normkit_plan_given_moments(planner, args));
     if (!plan->inference)
         return NORMKIT_OK;
     if (plan->parameters > 0 && !(args->running_mean->data && args->running_var->data))
@@ -287,7 +285,7 @@ static normkit_status plan_running_update(struct planner *planner,
     if (!isfinite(args->momentum))
         return REFUSE("momentum is %g, but must be finite", args->momentum);
     if (args->running_var.data && plan->unbiased_variance && plan->positions == 1 &&
-        plan->lines > 0)
+        plan->lines > 0 && !plan->moments.data)
         return REFUSE("running_var needs more than one value for each statistic, to be unbiased, "
                       "but x has shape %s",
                       normkit_shape_text(args->x.rank, args->x.shape).text);
@@ -302,10 +300,13 @@ static normkit_status plan_running_update(struct planner *planner,
 normkit_status normkit_plan_forward(enum norm norm, const normkit_forward_args *args,
                                     struct plan *plan) {
     struct planner planner;
-    TRY(plan_common(&planner, plan, norm, false, COMMON_ARGS(args)));
-    TRY(plan_vector(&planner, "bias", &args->bias, READ, &planner.parameters, &plan->bias));
+    const struct common_args common = COMMON_ARGS(args);
+    const bool fused = has_fusions(&common) || args->residual.data || args->sum.data;
+    TRY(normkit_plan_common(&planner, plan, norm, false, &common));
+    if (fused)
+        TRY(normkit_plan_forward_fusions(&planner, &common, args));
 
-    TRY(plan_operand(&planner, "y", &args->y, WRITE_ELEMENTWISE, &plan->out));
+    TRY(normkit_plan_operand(&planner, "y", &args->y, WRITE_ELEMENTWISE, &plan->out));
     TRY(plan_vector(&planner, "mean", &args->mean, WRITE, &planner.statistics, &plan->mean));
     TRY(plan_vector(&planner, "rstd", &args->rstd, WRITE, &planner.statistics, &plan->rstd));
     if (!plan->inference && (args->running_mean.data || args->running_var.data))
@@ -313,23 +314,47 @@ normkit_status normkit_plan_forward(enum norm norm, const normkit_forward_args *
     return NORMKIT_OK;
 }
 
+normkit_status normkit_plan_backward_inputs(struct planner *planner, struct plan *plan,
+                                            enum norm norm, const normkit_backward_args *args) {
+    if (args->y.data && args->x.data)
+        return REFUSE("y is given, but so is x, whose place it takes");
+    struct common_args common = COMMON_ARGS(args);
+    if (args->y.data || (args->y.dtype && !args->x.dtype)) { // an empty one may have no data
+        common.x = &args->y;
+        common.x_name = "y";
+    }
+    TRY(normkit_plan_common(planner, plan, norm, true, &common));
+    TRY(normkit_plan_operand(planner, "dy", &args->dy, READ_ELEMENTWISE, &plan->dy));
+    TRY(plan_vector(planner, "mean", &args->mean, READ, &planner->statistics, &plan->mean));
+    TRY(plan_vector(planner, "rstd", &args->rstd, READ, &planner->statistics, &plan->rstd));
+    plan->totals_keep = 0;
+    plan->totals_gain = 1;
+    return has_fusions(&common) || args->y.data
+               ? normkit_plan_backward_fusions(planner, &common, args)
+               : NORMKIT_OK;
+}
+
 normkit_status normkit_plan_backward(enum norm norm, const normkit_backward_args *args,
                                      struct plan *plan) {
     struct planner planner;
-    TRY(plan_common(&planner, plan, norm, true, COMMON_ARGS(args)));
-    TRY(plan_operand(&planner, "dy", &args->dy, READ_ELEMENTWISE, &plan->dy));
-    TRY(plan_vector(&planner, "mean", &args->mean, READ, &planner.statistics, &plan->mean));
-    TRY(plan_vector(&planner, "rstd", &args->rstd, READ, &planner.statistics, &plan->rstd));
-    if (args->dx_addend.data) {
-        if (!args->dx.data && plan->lines * plan->positions > 0)
-            return REFUSE("dx_addend is given, but dx is not");
-        TRY(plan_operand(&planner, "dx_addend", &args->dx_addend, READ_ELEMENTWISE, &plan->addend));
-    }
+    TRY(normkit_plan_backward_inputs(&planner, plan, norm, args));
+    if (args->moments.data || args->gradient_sums.data)
+        TRY(normkit_plan_given_sums(&planner, &args->gradient_sums));
+    if ((args->dx_addend.data || args->dresidual.data) && !args->dx.data &&
+        plan->lines * plan->positions > 0)
+        return REFUSE("%s is given, but dx is not",
+                      args->dx_addend.data ? "dx_addend" : "dresidual");
+    if (args->dx_addend.data)
+        TRY(normkit_plan_operand(&planner, "dx_addend", &args->dx_addend, READ_ELEMENTWISE,
+                                 &plan->addend));
 
     if (args->dx.data)
-        TRY(plan_operand(&planner, "dx", &args->dx, WRITE_ELEMENTWISE, &plan->out));
+        TRY(normkit_plan_operand(&planner, "dx", &args->dx, WRITE_ELEMENTWISE, &plan->out));
+    if (args->dresidual.data || args->dscale.data || args->dshift.data)
+        TRY(normkit_plan_fused_gradients(&planner, args));
+    if (plan->activation && !works_from_saved(plan))
+        plan->mean.data = plan->rstd.data = NULL;
     plan->totals_keep = args->flags & NORMKIT_ACCUMULATE ? 1 : 0;
-    plan->totals_gain = 1;
     TRY(plan_vector(&planner, "dweight", &args->dweight, WRITE, &planner.parameters,
                     &plan->totals[0]));
     return plan_vector(&planner, "dbias", &args->dbias, WRITE, &planner.parameters,

@@ -58,6 +58,25 @@ struct vector {
     struct axes axes;
 };
 
+// A vector for each sample, `stride` bytes apart.
+struct sample_vectors {
+    struct vector first;
+    int64_t stride;
+};
+
+EVERYWHERE struct vector of_sample(const struct sample_vectors *vectors, int64_t sample) {
+    struct vector vector = vectors->first;
+    if (vector.data)
+        vector.data += sample * vectors->stride;
+    return vector;
+}
+
+// Rows of doubles with a column for each channel, from one or more parts of a batch.
+struct table {
+    char *data;
+    int64_t parts, part_stride, row_stride, channel_stride;
+};
+
 // Which way lines lie in memory: as the rows of a matrix, or side by side as its columns.
 enum walk { ROWS, COLUMNS };
 
@@ -76,7 +95,8 @@ struct plan {
     int64_t line_span;     // lines come in runs of this many, as the channels of one sample do
     int64_t position_span; // and so do positions, as the pixels of one plane do
 
-    struct operand x, dy, addend, out; // `out` is y or dx
+    // `addend` is the residual or dx_addend, `out` is y or dx, and `sum` is the sum or dresidual.
+    struct operand x, dy, addend, out, sum;
     struct vector weight, bias, mean, rstd, running_mean, running_var;
 
     // Sums over all samples, one for each parameter: dweight and dbias in backward, the running
@@ -84,14 +104,27 @@ struct plan {
     struct vector totals[TOTALS];
     double totals_keep, totals_gain;
     bool unbiased_variance;
+
+    // Fusions. A type is 0 if there is no such rounding.
+    bool zero_centred, modulated;
+    bool from_output; // x holds forward's y
+    normkit_dtype sum_type, round_to;
+    normkit_activation activation;
+    double negative_slope;
+    int64_t modulations, sample_lines; // the samples and their lines; unless modulated, 1 and all
+    struct sample_vectors scale, shift, sample_totals[TOTALS]; // dscale and dshift
+
+    // A batch across processes. With both tables of moments, the call only merges.
+    struct table moments, gradient_sums, moments_out;
 };
 
-enum operand_index { X, DY, ADDEND, OUT, OPERANDS };
+enum operand_index { X, DY, ADDEND, OUT, SUM, OPERANDS };
 
 EVERYWHERE const struct operand *operand_at(const struct plan *plan, enum operand_index index) {
     return index == X     ? &plan->x
            : index == DY  ? &plan->dy
            : index == OUT ? &plan->out
+           : index == SUM ? &plan->sum
                           : &plan->addend;
 }
 
@@ -99,10 +132,30 @@ EVERYWHERE bool has_totals(const struct plan *plan) {
     return plan->totals[0].data || plan->totals[1].data;
 }
 
+EVERYWHERE bool has_sample_totals(const struct plan *plan) {
+    return plan->sample_totals[0].first.data || plan->sample_totals[1].first.data;
+}
+
+EVERYWHERE bool adds_residual(const struct plan *plan) {
+    return !plan->backward && plan->addend.data;
+}
+
+// Whether the statistics were not taken from this x alone.
+static inline bool has_foreign_statistics(const struct plan *plan) {
+    return plan->inference || plan->moments.data;
+}
+
 // Whether statistics must be measured, as they are not given.
 static inline bool needs_moments(const struct plan *plan) {
-    return !plan->inference &&
-           !(plan->backward && plan->rstd.data && (plan->mean.data || !plan->centred));
+    return !has_foreign_statistics(plan) &&
+           !(plan->backward && plan->rstd.data &&
+             (plan->mean.data || !plan->centred || plan->from_output));
+}
+
+// An activation's backward must find forward's very values from the saved statistics, so forward
+// then takes its factors from them too. They are too coarse for f64 data, which is measured again.
+EVERYWHERE bool works_from_saved(const struct plan *plan) {
+    return plan->activation && plan->arithmetic != NORMKIT_F64;
 }
 
 enum norm { LAYER_NORM, RMS_NORM, GROUP_NORM, INSTANCE_NORM, BATCH_NORM };
@@ -111,5 +164,10 @@ normkit_status normkit_plan_forward(enum norm norm, const normkit_forward_args *
                                     struct plan *plan);
 normkit_status normkit_plan_backward(enum norm norm, const normkit_backward_args *args,
                                      struct plan *plan);
+
+normkit_status normkit_plan_moments(const normkit_forward_args *args, struct plan *plan);
+normkit_status normkit_plan_merge(const normkit_tensor *parts, const normkit_tensor *moments,
+                                  struct plan *plan);
+normkit_status normkit_plan_gradient_sums(const normkit_backward_args *args, struct plan *plan);
 
 #endif

@@ -9,8 +9,8 @@
 enum access {
     READ,
     WRITE,
-    READ_ELEMENTWISE,  // an input that the elementwise output may replace in place
-    WRITE_ELEMENTWISE, // y or dx
+    READ_ELEMENTWISE,  // an input that an elementwise output may replace in place
+    WRITE_ELEMENTWISE, // an output of x's shape
 };
 
 // The views admitted so far, and the bytes [begin, end) that bound each.
@@ -21,7 +21,7 @@ struct views {
         const char *name;
         enum access access;
         uintptr_t begin, end;
-    } at[12];
+    } at[20];
 };
 
 // Checks that `tensor` is well formed and that it neither overwrites nor is overwritten by an

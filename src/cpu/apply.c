@@ -3,10 +3,13 @@
 
 // Rows by position always add to totals, wanted or not: that is cheaper than a second kernel.
 static struct column_totals column_totals(const struct worker *worker, const struct slice *slice) {
-    const int64_t offset = (slice->positions.first - worker->totals.window.first) *
-                           dtype_size(worker->job->plan->arithmetic);
-    struct column_totals totals = {.lines_before = slice->lines.first};
-    for (int i = 0; i < total_count(worker->job->plan); i++) {
+    const struct plan *plan = worker->job->plan;
+    const int64_t offset =
+        (slice->positions.first - worker->totals.window.first) * dtype_size(plan->arithmetic);
+    struct column_totals totals = {.lines_before = plan->modulated
+                                                       ? slice->lines.first % plan->sample_lines
+                                                       : slice->lines.first};
+    for (int i = 0; i < total_count(plan); i++) {
         totals.high[i] = worker->totals.high[i] + offset;
         totals.low[i] = worker->totals.low[i] + offset;
     }
@@ -32,30 +35,38 @@ static void differentiate_slice(struct worker *worker, const struct slice *slice
         job->kernels->differentiate(&slice->tile, slice->factors, NULL);
 }
 
+static int64_t differentiate_rows(struct worker *worker, const struct slice *slice) {
+    normkit_find_statistics(worker);
+    if (worker->factors.rescaled)
+        return 0;
+    const struct column_totals totals = column_totals(worker, slice);
+    return worker->job->kernels->differentiate_rows(
+        &slice->tile, &worker->factors, worker->band_records, worker->job->plan->centred, &totals);
+}
+
 int64_t normkit_pipeline_band(struct worker *worker) {
-    const struct job *job = worker->job;
-    const struct plan *plan = job->plan;
+    const struct plan *plan = worker->job->plan;
     const struct range positions = {0, plan->positions};
     struct slice slice;
     normkit_load_parameters(worker, positions);
     normkit_open_slice(worker, 0, positions, OPERANDS, &slice);
-    if (!plan->backward)
-        return normkit_normalize_rows(worker, &slice.tile);
-
-    normkit_find_statistics(worker);
-    if (worker->factors.rescaled)
-        return 0;
-    const struct column_totals totals = column_totals(worker, &slice);
-    return job->kernels->differentiate_rows(&slice.tile, &worker->factors, worker->band_records,
-                                            plan->centred, &totals);
+    worker->summed = true;
+    slice.lines.count = plan->backward ? differentiate_rows(worker, &slice)
+                                       : normkit_normalize_rows(worker, &slice.tile);
+    normkit_store_slice(worker, &slice);
+    return slice.lines.count;
 }
 
 void normkit_prepare_output(struct worker *worker) {
     const struct job *job = worker->job;
-    if (job->plan->parameters_by_position)
+    if (job->plan->parameters_by_position) {
+        if (worker->factors.round_to && job->plan->walk == COLUMNS) // too rare for its own kernels
+            normkit_allow_rescaling(worker);
         return;
+    }
     normkit_load_parameters(worker, (struct range){0, 0});
-    if (job->kernels->fold(&worker->factors, worker->band.count * job->schedule.replicas,
+    if (job->plan->activation ||
+        job->kernels->fold(&worker->factors, worker->band.count * job->schedule.replicas,
                            job->plan->backward, worker->leaf_records.data,
                            field(worker->leaf_records, 1)))
         return;

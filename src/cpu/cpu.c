@@ -5,6 +5,7 @@
 #include <math.h>
 #include <stdlib.h>
 
+#include "../sync.h"
 #include "error.h"
 #include "float_mode.h"
 #include "machine.h"
@@ -25,8 +26,16 @@ static __attribute__((noinline)) void finish_empty(const struct kernels *f64_ker
         fill(f64_kernels, &plan->mean, plan->statistics, 0);
         fill(f64_kernels, &plan->rstd, plan->statistics, 1 / sqrt(plan->eps));
     }
-    for (int total = 0; plan->backward && plan->totals_keep == 0 && total < TOTALS; total++)
+    for (int total = 0; plan->backward && plan->totals_keep == 0 && total < TOTALS; total++) {
         fill(f64_kernels, &plan->totals[total], plan->parameters, 0);
+        const bool by_sample = plan->sample_totals[total].first.data && plan->parameters > 0;
+        for (int64_t sample = 0; by_sample && sample < plan->modulations; sample++) {
+            const struct vector sums = of_sample(&plan->sample_totals[total], sample);
+            fill(f64_kernels, &sums, plan->parameters, 0);
+        }
+    }
+    if (plan->moments_out.data)
+        normkit_merge_parts(plan);
 }
 
 static void run_in(const normkit_context *context, struct job *job, char *memory) {
@@ -40,7 +49,7 @@ static __attribute__((noinline)) void run_on_stack(const normkit_context *contex
     run_in(context, job, memory);
 }
 
-normkit_status normkit_cpu_run(const normkit_context *context, const struct plan *plan) {
+static normkit_status run_plan(const normkit_context *context, const struct plan *plan) {
     const struct machine *machine = normkit_machine();
     struct job job;
     job.plan = plan;
@@ -75,4 +84,20 @@ normkit_status normkit_cpu_run(const normkit_context *context, const struct plan
         free(memory);
     }
     return NORMKIT_OK;
+}
+
+static __attribute__((noinline)) normkit_status
+run_with_batch_totals(const normkit_context *context, const struct plan *plan) {
+    struct plan passes = *plan;
+    passes.totals[0].data = passes.totals[1].data = NULL;
+    TRY(run_plan(context, &passes));
+    const uint64_t float_mode = enter_default_float_mode();
+    if (!context->workspace_query)
+        normkit_write_batch_totals(normkit_machine()->isa->f64, plan);
+    restore_float_mode(float_mode);
+    return NORMKIT_OK;
+}
+
+normkit_status normkit_cpu_run(const normkit_context *context, const struct plan *plan) {
+    return has_batch_totals(plan) ? run_with_batch_totals(context, plan) : run_plan(context, plan);
 }

@@ -2,6 +2,7 @@
 #include <math.h>
 #include <string.h>
 
+#include "../sync.h"
 #include "exact.h"
 #include "worker.h"
 
@@ -24,8 +25,9 @@ static inline void weigh_channels(struct worker *worker, int64_t members, bool p
             tally_add(&gradients, dy[i] * weight, precise);
             tally_add(&normals, normal[i], precise);
         }
-        const double drift =
-            plan->inference ? -get_real(plan, worker->factors.offset, first) : normals.sum * share;
+        const double drift = has_foreign_statistics(plan) && !plan->activation
+                                 ? -get_real(plan, worker->factors.offset, first)
+                                 : normals.sum * share;
         for (int64_t i = first; i < first + members; i++) {
             dweight[i] = product[i] - drift * dy[i];
             dbias[i] = dy[i];
@@ -36,10 +38,38 @@ static inline void weigh_channels(struct worker *worker, int64_t members, bool p
     }
 }
 
+// Whether the offset is right already, and there is no drift to measure.
+static bool keeps_offset(const struct plan *plan) {
+    return plan->activation || plan->from_output || plan->moments.data;
+}
+
+// Brings the whole batch's sums to this part's count, over which they will be averaged.
+static void read_batch_sums(struct worker *worker) {
+    const struct plan *plan = worker->job->plan;
+    const struct factors *factors = &worker->factors;
+    normkit_load_parameters(worker, (struct range){0, 0});
+    for (int64_t i = 0; i < worker->band.count; i++) {
+        const int64_t channel = worker->band.first + i;
+        const double share =
+            (double)plan->positions / read_moments(&plan->moments, 0, channel).count;
+        const double damping = factors->rescaled ? get_real(plan, factors->damping, i) : 1;
+        for (int total = 0; total < TOTALS; total++)
+            field(worker->band_records, SUM_PRODUCT + total)[i] =
+                read_table(&plan->gradient_sums, 0, total, channel) * damping * share *
+                get_real(plan, factors->weight, i);
+    }
+}
+
 static void project_band(struct worker *worker, bool stored) {
     const struct plan *plan = worker->job->plan;
-    normkit_reduce_band(worker, PROJECTIONS, stored);
-    if (plan->parameters_by_position)
+    if (plan->gradient_sums.data)
+        read_batch_sums(worker);
+    else
+        normkit_reduce_band(worker, PROJECTIONS, stored);
+    if (keeps_offset(plan))
+        memset(field(worker->band_records, SUM_NORMAL), 0,
+               (size_t)worker->band.count * sizeof(double));
+    if (plan->parameters_by_position || plan->gradient_sums.data)
         return;
     normkit_load_parameters(worker, (struct range){0, 0});
     if (plan->arithmetic == NORMKIT_F64)
@@ -68,15 +98,18 @@ static __attribute__((cold)) void project_damped(struct worker *worker) {
     }
     normkit_replicate_factors(worker);
     project_band(worker, false);
-    for (int64_t i = 0; !plan->parameters_by_position && i < lines; i++)
+    for (int64_t i = 0; has_totals(plan) && !plan->parameters_by_position && i < lines; i++)
         for (int total = 0; total < TOTALS; total++)
             field(worker->leaf_records, total)[i] /= get_real(plan, worker->factors.damping, i);
 }
 
 static bool set_gradient_factors(struct worker *worker) {
     const struct plan *plan = worker->job->plan;
+    struct factors factors = worker->factors;
+    if (keeps_offset(plan))
+        factors.offset = field(worker->leaf_records, TOTALS); // which nothing reads
     return worker->job->kernels->set_gradient_factors(
-        &worker->factors, worker->band_records, worker->band.count,
+        &factors, worker->band_records, worker->band.count,
         (double)(plan->positions * plan->pooled_lines), plan->centred);
 }
 
@@ -84,11 +117,11 @@ void normkit_find_gradients(struct worker *worker) {
     const struct job *job = worker->job;
     const struct plan *plan = job->plan;
     const struct factors *factors = &worker->factors;
-    if (needs_projections(job))
+    if (needs_projections(job) || plan->gradient_sums.data)
         project_band(worker, job->schedule.split);
     if (plan->inference) { // dx = dy * weight * rstd
-        void *unused[] = {factors->shift, factors->offset, factors->level, factors->slope};
-        for (int i = 0; i < 4; i++)
+        void *unused[] = {factors->level, factors->slope, factors->shift, factors->offset};
+        for (int i = 0; i < (ignores_x(plan) ? 4 : 2); i++)
             memset(unused[i], 0, (size_t)(worker->band.count * dtype_size(plan->arithmetic)));
     } else if (!set_gradient_factors(worker)) {
         project_damped(worker);

@@ -16,8 +16,11 @@ static struct region region_at(const struct job *job, int64_t index) {
     const struct schedule *s = &job->schedule;
     const int64_t chunk = s->slots == 1 ? index : index / s->slots, slot = index - chunk * s->slots;
     const int64_t lines = s->chunk_samples * (plan->parameters_by_position ? 1 : plan->line_span);
-    return (struct region){chunk, chunk * lines + slot * s->band_lines,
-                           least((chunk + 1) * lines, plan->lines)};
+    const int64_t sample = plan->modulated ? chunk / s->chunks_per_modulation : 0;
+    const int64_t start = sample * plan->sample_lines;
+    const int64_t first = start + (chunk - sample * s->chunks_per_modulation) * lines;
+    return (struct region){chunk, first + slot * s->band_lines,
+                           least(first + lines, start + plan->sample_lines)};
 }
 
 // Takes up the region's band that starts at `line`. Returns false if there is none.
@@ -75,6 +78,7 @@ static void run_region(struct worker *worker, int64_t index) {
     if (s->has_totals)
         open_region_totals(worker, region);
     FOR_EACH_BAND(worker, region) {
+        worker->summed = false;
         if (s->pipelined) {
             const struct range band = worker->band;
             const int64_t done = normkit_pipeline_band(worker);
@@ -149,6 +153,7 @@ static bool enter_slice(struct worker *worker, struct piece piece) {
 
 static void measure_piece(struct worker *worker, int64_t index) {
     const struct piece piece = piece_at(worker->job, index);
+    worker->summed = false;
     FOR_EACH_SLICE(worker, piece) { normkit_store_part(worker, MOMENTS, piece.part); }
 }
 
@@ -208,7 +213,7 @@ static void settle_gradients(struct worker *worker, int64_t index) {
 // ---- Merging totals ----
 
 static int64_t merge_width(const struct job *job) {
-    return least(job->schedule.totals_window, 256);
+    return least(job->schedule.totals_window, WIDEST_MERGE);
 }
 
 static void merge_window(struct worker *worker, int64_t index) {
@@ -261,7 +266,7 @@ static void run_workers(int64_t begin, int64_t end, void *arg) {
         run_units(pass, &worker, (struct range){0, pass->units}, 0, pass->units);
     for (int64_t index = begin; pass->workers > 1 && index < end; index++)
         run_shares(pass, &worker, index);
-    if (pass->job->schedule.stream)
+    if (pass->job->schedule.stream || pass->job->schedule.stream_sum)
         pass->job->kernels->fence();
     restore_float_mode(float_mode);
 }
@@ -298,7 +303,7 @@ void normkit_run_passes(const normkit_context *context, const struct job *job) {
         if (applies(job))
             run_pass(context, (struct pass){job, apply_piece, pieces, s->workers, true});
     }
-    if (s->has_totals && s->chunks > 1)
+    if (s->merges_totals && (has_totals(plan) || has_sample_totals(plan)))
         run_pass(context,
                  (struct pass){job, merge_window, divide_up(plan->parameters, merge_width(job)),
                                plan->parameters * s->chunks / MERGES_PER_WORKER, false});

@@ -5,7 +5,9 @@
 #include "worker.h"
 
 static int field_count(const struct worker *worker, enum reduction reduction) {
-    return reduction == MOMENTS ? STORED_FIELDS : worker->factors.plain ? 1 : SUMS;
+    if (reduction == MOMENTS)
+        return STORED_FIELDS;
+    return worker->factors.plain ? 1 : worker->factors.activation ? SUM_NORMAL : SUMS;
 }
 
 static void join_replicas(const struct worker *worker, enum reduction reduction,
@@ -16,7 +18,8 @@ static void join_replicas(const struct worker *worker, enum reduction reduction,
         const struct records upper = records_from(records, half);
         if (reduction == MOMENTS)
             worker->job->kernels->merge_moments(records, (double)count, upper, (double)count, half);
-        for (int term = 0; reduction == PROJECTIONS && term < SUMS; term++)
+        for (int term = 0; reduction == PROJECTIONS && term < field_count(worker, reduction);
+             term++)
             for (int64_t i = 0; i < half; i++)
                 field(records, term)[i] += field(upper, term)[i];
     }
@@ -26,7 +29,7 @@ static void join_replicas(const struct worker *worker, enum reduction reduction,
 static void reduce_leaf(struct worker *worker, enum reduction reduction, struct range leaf,
                         const double *so_far, struct records records) {
     const struct job *job = worker->job;
-    if (reduction == PROJECTIONS && job->plan->parameters_by_position)
+    if (reduction == PROJECTIONS && (job->plan->parameters_by_position || job->plan->activation))
         normkit_load_parameters(worker, leaf);
     struct slice slice;
     for (int64_t line = 0; line < worker->band.count; line += slice.lines.count) {

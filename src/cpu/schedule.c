@@ -11,6 +11,7 @@ enum {
     MOST_ROWS = 256,
     TILE_BYTES = 64 << 10,  // enough to hide the cost of a kernel call
     BAND_BYTES = 256 << 10, // what stays in L2 between two passes, beside the output
+    STAGE_BYTES = 8 << 10,  // a few such copies stay in L1 from one stage to the next
     TRANSPOSED_LINES = 16,  // a transposing copy should use whole cache lines
 };
 
@@ -58,7 +59,9 @@ static bool fits_walk(const struct plan *plan, const struct schedule *s,
 
 // Returns whether an operand lies across the walk.
 static bool choose_staging(const struct plan *plan, struct schedule *s) {
-    bool uniform = true, transposed = false;
+    // x is recovered, and dresidual copied, in the arithmetic type.
+    const bool copies_dx = plan->backward && plan->sum.data;
+    bool uniform = !plan->from_output && !copies_dx, transposed = false;
     for (int i = 0; i < OPERANDS; i++) {
         const struct operand *operand = operand_at(plan, i);
         s->staged[i] = operand->data && !fits_walk(plan, s, operand);
@@ -66,23 +69,31 @@ static bool choose_staging(const struct plan *plan, struct schedule *s) {
         transposed |= s->staged[i] && operand->lines.at[0].stride == dtype_size(operand->type);
     }
     s->tile_type = uniform ? plan->x.type : plan->arithmetic;
-    for (int i = 0; i < OPERANDS && !uniform; i++)
+    if (uniform)
+        return false;
+    const bool addition_widens_x = adds_residual(plan) && plan->arithmetic == NORMKIT_F32;
+    for (int i = addition_widens_x ? X + 1 : X; i < OPERANDS; i++)
         s->staged[i] |= operand_at(plan, i)->data && operand_at(plan, i)->type != s->tile_type;
+    s->staged[X] |= plan->from_output;
+    s->staged[SUM] |= copies_dx;
+    s->staged[OUT] |= copies_dx && (uintptr_t)plan->out.data % (uintptr_t)dtype_size(s->tile_type);
     return transposed;
 }
 
-static bool copies_tiles(const struct schedule *s) {
-    return s->staged[X] || s->staged[DY] || s->staged[ADDEND] || s->staged[OUT];
+static bool copies_tiles(const struct plan *plan, const struct schedule *s) {
+    return s->staged[X] || s->staged[DY] || s->staged[ADDEND] || s->staged[OUT] || s->staged[SUM] ||
+           adds_residual(plan);
 }
 
 static void cut_rows(const struct plan *plan, struct schedule *s, bool transposed) {
     const bool by_position = plan->parameters_by_position;
     const int64_t size = dtype_size(s->tile_type), row_bytes = s->leaf_positions * size;
-    s->pipelined = by_position && s->leaves == 1 && !copies_tiles(s) && plan->out.data;
+    s->pipelined =
+        by_position && s->leaves == 1 && plan->out.data && !transposed && !plan->from_output;
     int64_t lines = 1;
     if (plan->line_span > 1) {
         if (s->pipelined)
-            lines = BAND_BYTES / row_bytes;
+            lines = (copies_tiles(plan, s) ? STAGE_BYTES : BAND_BYTES) / row_bytes;
         else if (transposed)
             lines =
                 clamp(TILE_BYTES / row_bytes, least(TRANSPOSED_LINES, BAND_BYTES / row_bytes), 64);
@@ -118,26 +129,27 @@ static void cut_columns(const struct plan *plan, struct schedule *s) {
         grain *= 2;
     s->band_lines = least(round_up(divide_up(span, bands), grain), span);
     // Totals by position are summed across a slice, so its width must not depend on the strides.
-    s->slice_lines =
-        least(s->band_lines,
-              copies_tiles(s) && !plan->parameters_by_position ? WIDEST_VECTOR : 2 * WIDEST_BAND);
+    s->slice_lines = least(s->band_lines, copies_tiles(plan, s) && !plan->parameters_by_position
+                                              ? WIDEST_VECTOR
+                                              : 2 * WIDEST_BAND);
 }
 
 // The chunks of a call with totals depend on its shape alone, since they fix the order of
 // additions. Each is large enough that its partial totals are small beside it.
 static void cut_samples(const struct plan *plan, struct schedule *s) {
     const bool by_position = plan->parameters_by_position;
-    const int64_t samples = by_position ? plan->lines : plan->lines / plan->line_span;
+    const int64_t samples = by_position ? plan->sample_lines : plan->lines / plan->line_span;
     s->slots = by_position ? 1 : divide_up(plan->line_span, s->band_lines);
     int64_t chunks = !by_position      ? samples
                      : s->workers == 1 ? 1
                                        : least(16 * s->workers,
                                                plan->lines * plan->positions / ELEMENTS_PER_WORKER);
+    chunks = plan->modulated ? divide_up(chunks, plan->modulations) : chunks;
     if (s->has_totals) {
         const int64_t values_per_total = by_position ? samples : samples * plan->positions;
         const bool few_totals = plan->walk == ROWS && by_position && s->leaves == 1;
         chunks = least(values_per_total / (few_totals ? 64 : 256),
-                       plan->lines * plan->positions / ELEMENTS_PER_WORKER);
+                       plan->sample_lines * plan->positions / ELEMENTS_PER_WORKER);
         chunks = power_of_two_below(clamp(chunks, 1, MOST_PIECES));
     }
     s->chunk_samples = chunks == 1 ? samples : divide_up(samples, chunks);
@@ -146,7 +158,9 @@ static void cut_samples(const struct plan *plan, struct schedule *s) {
             s->chunk_samples, plan->line_span <= s->band_lines ? plan->line_span : WIDEST_VECTOR);
     else if (by_position && s->chunk_samples > 64)
         s->chunk_samples = round_up(s->chunk_samples, 16);
-    s->chunks = divide_up(samples, s->chunk_samples);
+    s->chunks_per_modulation = divide_up(samples, s->chunk_samples);
+    s->chunks = s->chunks_per_modulation * plan->modulations;
+    s->merges_totals = s->has_totals && (s->chunks > 1 || plan->modulated);
 }
 
 static void share_work(const struct plan *plan, struct schedule *s) {
@@ -157,7 +171,8 @@ static void share_work(const struct plan *plan, struct schedule *s) {
     const bool unbalanced = s->workers > 1 && regions < 4 * s->workers &&
                             (regions % s->workers != 0 || plan->walk == COLUMNS);
     // Whole rows of totals would rival a tensor of a few long lines.
-    const bool long_totals = sums_positions && s->chunks == 1 && plan->positions > 16384;
+    const bool long_totals =
+        sums_positions && s->chunks_per_modulation == 1 && plan->positions > 16384;
     // A split keeps some bytes for every line and part, which short lines would not repay.
     const bool affordable = plan->lines * (32 * s->parts + 80) <=
                             s->workers * BAND_BYTES + plan->lines * plan->positions / 16;
@@ -173,14 +188,15 @@ static void share_work(const struct plan *plan, struct schedule *s) {
     s->parameter_window = most(needed, least(plan->parameters, reused ? 32768 : 1024));
 }
 
-static bool should_stream(const struct plan *plan, const struct schedule *s, int64_t cache_bytes) {
-    const struct operand *out = &plan->out;
-    if (!out->data || s->staged[OUT])
+static bool should_stream(const struct plan *plan, const struct schedule *s,
+                          enum operand_index index, int64_t cache_bytes) {
+    const struct operand *out = operand_at(plan, index);
+    if (!out->data || s->staged[index])
         return false;
     int64_t tensors = 0;
     for (int i = 0; i < OPERANDS; i++) {
         const char *data = operand_at(plan, i)->data;
-        if (i != OUT && data == out->data)
+        if (i != (int)index && data == out->data)
             return false; // in place, the output is in cache from being read
         tensors += data != NULL;
     }
@@ -197,6 +213,10 @@ static bool should_stream(const struct plan *plan, const struct schedule *s, int
     const int64_t stride = (plan->walk == ROWS ? out->lines : out->positions).at[0].stride;
     const uintptr_t misalignment =
         (uintptr_t)out->data | (uintptr_t)(row_bytes | stride * s->replicas);
+    if (index == SUM) // the copy of it must serve every pass
+        return s->pipelined && misalignment % 64 == 0 &&
+               (uintptr_t)row_bytes % (uintptr_t)(WIDEST_VECTOR * size) == 0 &&
+               out->lines.rank == 1;
     return (uintptr_t)out->data % (uintptr_t)size == 0 &&
            (misalignment % 64 == 0 || row_bytes >= (bytes > cache_bytes / 8 * 7 ? 2048 : 16384));
 }
@@ -205,8 +225,8 @@ void normkit_schedule(const struct plan *plan, int64_t threads, int64_t cache_by
                       struct schedule *s) {
     s->workers = clamp(plan->lines * plan->positions / ELEMENTS_PER_WORKER, 1, threads);
     s->pipelined = false;
-    s->has_totals =
-        has_totals(plan) || (plan->backward && plan->parameters_by_position && plan->walk == ROWS);
+    s->has_totals = has_totals(plan) || has_sample_totals(plan) ||
+                    (plan->backward && plan->parameters_by_position && plan->walk == ROWS);
     cut_positions(plan, s);
     const bool transposed = choose_staging(plan, s);
     if (plan->walk == ROWS)
@@ -215,5 +235,6 @@ void normkit_schedule(const struct plan *plan, int64_t threads, int64_t cache_by
         cut_columns(plan, s);
     cut_samples(plan, s);
     share_work(plan, s);
-    s->stream = should_stream(plan, s, cache_bytes);
+    s->stream = !s->staged[SUM] && should_stream(plan, s, OUT, cache_bytes);
+    s->stream_sum = should_stream(plan, s, SUM, cache_bytes);
 }

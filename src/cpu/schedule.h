@@ -14,7 +14,8 @@
 
 // RMSNorm as models use it has kernels of its own.
 static inline bool is_plain(const struct plan *plan) {
-    return !plan->centred && plan->walk == ROWS && !plan->bias.data && !plan->totals[1].data;
+    return !plan->centred && plan->walk == ROWS && !plan->bias.data && !plan->totals[1].data &&
+           !plan->modulated && !plan->round_to && !plan->from_output;
 }
 
 struct schedule {
@@ -27,6 +28,7 @@ struct schedule {
     // A region is one of `slots` bands in each sample of a chunk. With parameters by position there
     // is one slot, and a line is a sample.
     int64_t chunk_samples, chunks, slots;
+    int64_t chunks_per_modulation; // the lines of a chunk share their scale and shift
 
     int64_t workers;
     // Normally a thread finishes a band while it is in cache. If there are too few regions for
@@ -35,7 +37,7 @@ struct schedule {
 
     bool pipelined; // a band is one tile of complete rows, which one kernel call can finish
 
-    bool has_totals;
+    bool has_totals, merges_totals;
     normkit_dtype totals_type;
     int64_t totals_window;    // how many totals a thread works on at a time
     int64_t parameter_window; // how many parameters it keeps converted
@@ -43,7 +45,7 @@ struct schedule {
     // Kernels need one type and adjacent elements. Other operands are copied tile by tile.
     normkit_dtype tile_type;
     bool staged[OPERANDS];
-    bool stream; // the output would not stay in cache anyway
+    bool stream, stream_sum; // an output would not stay in cache anyway
 };
 
 void normkit_schedule(const struct plan *plan, int64_t threads, int64_t cache_bytes,

@@ -21,18 +21,20 @@ static inline void place_worker(struct worker *worker, const struct job *job, st
 
     // Backward has two more uses for a tile: zeros in place of x, and a dx that nobody wants.
     const int64_t tile_bytes = s->slice_lines * s->leaf_positions * dtype_size(s->tile_type);
-    for (int i = 0; i < OPERANDS; i++) {
+    for (int i = 0; i < SUM; i++) {
         const bool used =
-            s->staged[i] || (i == X && plan->backward && plan->inference) ||
+            s->staged[i] || (i == X && (ignores_x(plan) || adds_residual(plan))) ||
             (i == OUT && !plan->out.data && plan->parameters_by_position && plan->walk == ROWS);
         worker->staging[i] = take(arena, used ? tile_bytes : 0);
     }
+    worker->staging[SUM] = worker->staging[X];
 
     const int64_t parameter_bytes = s->parameter_window * s->replicas * real;
-    const bool has_bias = !plan->backward && !is_plain(plan);
     worker->parameters.weight = take(arena, converts(job, &plan->weight) ? parameter_bytes : 0);
     worker->parameters.bias =
-        take(arena, has_bias && converts(job, &plan->bias) ? parameter_bytes : 0);
+        take(arena, reads_bias(plan) && converts(job, &plan->bias) ? parameter_bytes : 0);
+    worker->parameters.scale = take(arena, plan->modulated ? parameter_bytes : 0);
+    worker->parameters.shift = take(arena, plan->modulated ? parameter_bytes : 0);
 
     if (!s->has_totals)
         return;
@@ -55,7 +57,7 @@ int64_t normkit_place_scratch(struct job *job, struct arena arena) {
     }
     job->scratch = take(&arena, s->workers * job->scratch_bytes);
     job->progress = take(&arena, s->workers * (int64_t)sizeof(struct progress));
-    if (s->has_totals && s->chunks > 1)
+    if (s->merges_totals)
         job->partial_totals = take(&arena, s->chunks * total_count(plan) * plan->parameters *
                                                dtype_size(s->totals_type));
     if (s->split) {
@@ -76,4 +78,10 @@ void normkit_start_worker(struct worker *worker, const struct job *job, int64_t 
     worker->factors.by_position = plan->parameters_by_position;
     worker->factors.plain = is_plain(plan);
     worker->factors.rescaled = false;
+    worker->factors.round_to = if_narrower(plan, plan->round_to);
+    worker->factors.activation = plan->activation;
+    worker->factors.negative_slope = plan->negative_slope;
+    worker->parameters.sample = 0;
+    worker->held[X].lines = worker->held[DY].lines = (struct range){0, 0};
+    worker->summed = true;
 }

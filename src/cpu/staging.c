@@ -34,12 +34,6 @@ void normkit_write_vector(const struct kernels *kernels, const struct vector *ve
     convert_vector(kernels, vector, range, (char *)from, false);
 }
 
-// `replicas` is a power of two.
-static void replicate(char *array, int64_t bytes, int64_t replicas) {
-    for (; replicas > 1; replicas /= 2, bytes *= 2)
-        memcpy(array + bytes, array, (size_t)bytes);
-}
-
 void normkit_replicate_factors(struct worker *worker) {
     const int64_t real = dtype_size(worker->job->plan->arithmetic);
     const int64_t replicas = worker->job->schedule.replicas;
@@ -49,46 +43,11 @@ void normkit_replicate_factors(struct worker *worker) {
                   worker->band.count * real, replicas);
 }
 
-static const void *load_parameter(struct worker *worker, const struct vector *parameter,
-                                  float if_absent, char *buffer, int64_t first, bool refill) {
-    const struct job *job = worker->job;
-    const struct range window = worker->parameters.window;
-    const int64_t real = dtype_size(job->plan->arithmetic);
-    if (!converts(job, parameter))
-        return parameter->data + first * real;
-    if (refill) {
-        if (parameter->data)
-            normkit_read_vector(job->kernels, parameter, window, buffer);
-        else
-            job->kernels->widen(
-                buffer, 0, &(struct block){(char *)&if_absent, NORMKIT_F32, 1, window.count, 0, 0});
-        replicate(buffer, window.count * real, job->schedule.replicas);
-    }
-    return buffer + (first - window.first) * real;
-}
-
-void normkit_load_parameters(struct worker *worker, struct range positions) {
-    const struct plan *plan = worker->job->plan;
-    const struct range needed = plan->parameters_by_position ? positions : band_channels(worker);
-    struct range *window = &worker->parameters.window;
-    const bool refill =
-        needed.first < window->first || needed.first + needed.count > window->first + window->count;
-    if (refill) {
-        window->count = worker->job->schedule.parameter_window;
-        window->first = least(needed.first, plan->parameters - window->count);
-    }
-    worker->factors.weight =
-        load_parameter(worker, &plan->weight, 1, worker->parameters.weight, needed.first, refill);
-    // Adding -0 changes nothing, not even the sign of a zero.
-    if (!plan->backward && !worker->factors.plain)
-        worker->factors.bias = load_parameter(worker, &plan->bias, -0.0F, worker->parameters.bias,
-                                              needed.first, refill);
-}
-
 // ---- Tiles ----
 
+// Between an operand and a copy in the arithmetic type.
 static void copy_tile(const struct worker *worker, enum operand_index index,
-                      const struct slice *slice) {
+                      const struct slice *slice, struct matrix copy, bool stores) {
     const struct job *job = worker->job;
     const struct operand *operand = operand_at(job->plan, index);
     const bool by_rows = job->plan->walk == ROWS;
@@ -97,6 +56,8 @@ static void copy_tile(const struct worker *worker, enum operand_index index,
     const struct range rows = by_rows ? slice->lines : slice->positions;
     const struct range columns = by_rows ? slice->positions : slice->lines;
 
+    const int64_t real = dtype_size(job->plan->arithmetic),
+                  pitch = copy.stride / (real * slice->replicas);
     struct block block = {.type = operand->type,
                           .row_stride = down->at[0].stride,
                           .column_stride = across->at[0].stride};
@@ -106,12 +67,11 @@ static void copy_tile(const struct worker *worker, enum operand_index index,
             block.columns = least(axes_run(across, columns.first + column), columns.count - column);
             block.data = operand->data + axes_offset(down, rows.first + row) +
                          axes_offset(across, columns.first + column);
-            char *packed = worker->staging[index] +
-                           (row * columns.count + column) * dtype_size(job->plan->arithmetic);
-            if (index == OUT)
-                job->kernels->narrow(&block, packed, columns.count);
+            char *packed = copy.data + (row * pitch + column) * real;
+            if (stores)
+                job->kernels->narrow(&block, packed, pitch);
             else
-                job->kernels->widen(packed, columns.count, &block);
+                job->kernels->widen(packed, pitch, &block);
         }
     }
 }
@@ -131,30 +91,82 @@ static inline int64_t distance_ahead(const struct worker *worker, const struct o
            axes_offset(&operand->lines, worker->band.first);
 }
 
-static inline struct matrix open_matrix(struct worker *worker, enum operand_index index,
-                                        const struct slice *slice, bool writes) {
-    const struct job *job = worker->job;
-    const struct plan *plan = job->plan;
+static inline struct matrix staging_of(const struct worker *worker, enum operand_index index,
+                                       const struct slice *slice) {
+    return (struct matrix){worker->staging[index],
+                           slice->tile.columns * dtype_size(slice->tile.type), 0};
+}
+
+static inline struct matrix in_place(const struct worker *worker, enum operand_index index,
+                                     const struct slice *slice, bool writes) {
+    const struct plan *plan = worker->job->plan;
     const struct operand *operand = operand_at(plan, index);
-    const struct matrix copy = {worker->staging[index],
-                                slice->tile.columns * dtype_size(slice->tile.type), 0};
-    if (!operand->data)
-        return index == OUT ? copy : (struct matrix){NULL, 0, 0};
-    if (index == X && writes && plan->backward && plan->inference) {
-        // dx does not depend on x, which need not be read and whose NaNs must not spread.
-        memset(copy.data, 0, (size_t)copy.stride);
-        return (struct matrix){copy.data, 0, 0};
-    }
-    if (job->schedule.staged[index]) {
-        if (index != OUT)
-            copy_tile(worker, index, slice);
-        return copy;
-    }
     const int64_t stride = plan->walk == ROWS ? operand->lines.at[0].stride
                                               : operand->positions.at[0].stride * slice->replicas;
     return (struct matrix){operand->data + axes_offset(&operand->lines, slice->lines.first) +
                                axes_offset(&operand->positions, slice->positions.first),
                            stride, distance_ahead(worker, operand, stride, writes)};
+}
+
+static inline struct matrix read_matrix(const struct worker *worker, enum operand_index index,
+                                        const struct slice *slice, bool writes) {
+    if (!worker->job->schedule.staged[index])
+        return in_place(worker, index, slice, writes);
+    copy_tile(worker, index, slice, staging_of(worker, index, slice), false);
+    return staging_of(worker, index, slice);
+}
+
+// The sum may replace x or the residual, so only a tile's first pass stores it.
+static struct matrix add_residual(const struct worker *worker, const struct slice *slice) {
+    const struct plan *plan = worker->job->plan;
+    const struct schedule *s = &worker->job->schedule;
+    if (plan->sum.data && worker->summed)
+        return read_matrix(worker, SUM, slice, false);
+    const bool direct = plan->sum.data && !s->staged[SUM];
+    struct addition addition = {.rows = slice->tile.rows,
+                                .columns = slice->tile.columns,
+                                .x = read_matrix(worker, X, slice, false),
+                                .residual = read_matrix(worker, ADDEND, slice, false),
+                                .sum = staging_of(worker, SUM, slice),
+                                .x_type = s->staged[X] ? s->tile_type : plan->x.type,
+                                .type = s->tile_type,
+                                .round_to = if_narrower(plan, plan->sum_type)};
+    if (direct)
+        *(s->stream_sum ? &addition.streamed : &addition.sum) = in_place(worker, SUM, slice, true);
+    worker->job->kernels->add(&addition);
+    if (s->staged[SUM])
+        copy_tile(worker, SUM, slice, addition.sum, true);
+    addition.sum.ahead = 0;
+    return addition.sum;
+}
+
+static void stage_input(struct worker *worker, enum operand_index index, struct slice *slice) {
+    const struct plan *plan = worker->job->plan;
+    struct matrix *matrix = index == X ? &slice->tile.x : &slice->tile.dy;
+    struct held *held = &worker->held[index];
+    if (held->lines.count == slice->lines.count && held->lines.first == slice->lines.first &&
+        held->position == slice->positions.first) {
+        *matrix = held->matrix;
+        return;
+    }
+    *matrix = adds_residual(plan) ? add_residual(worker, slice)
+                                  : read_matrix(worker, index, slice, false);
+    if (index == X && plan->from_output)
+        worker->job->kernels->recover(&slice->tile, slice->factors, plan->positions);
+    *held = (struct held){slice->lines, slice->positions.first, *matrix};
+}
+
+static inline void open_x(struct worker *worker, struct slice *slice, bool writes) {
+    const struct plan *plan = worker->job->plan;
+    if (writes && ignores_x(plan)) {
+        const struct matrix zeros = staging_of(worker, X, slice);
+        slice->tile.x = (struct matrix){memset(zeros.data, 0, (size_t)zeros.stride), 0, 0};
+        worker->held[X].lines.count = 0;
+    } else if (worker->job->schedule.staged[X] || adds_residual(plan)) {
+        stage_input(worker, X, slice);
+    } else {
+        slice->tile.x = in_place(worker, X, slice, writes);
+    }
 }
 
 static void move_factors(const struct worker *worker, int64_t line, struct factors *moved) {
@@ -186,19 +198,25 @@ void normkit_open_slice(struct worker *worker, int64_t line, struct range positi
     tile->stream = s->stream;
     tile->rows = plan->walk == ROWS ? slice->lines.count : positions.count / slice->replicas;
     tile->columns = plan->walk == ROWS ? positions.count : slice->lines.count * slice->replicas;
-    tile->x = open_matrix(worker, X, slice, writes);
-    if (end > DY && plan->backward)
-        tile->dy = open_matrix(worker, DY, slice, writes);
-    if (writes && plan->backward)
-        tile->addend = open_matrix(worker, ADDEND, slice, writes);
+    open_x(worker, slice, writes);
+    if (end > DY && plan->backward && s->staged[DY])
+        stage_input(worker, DY, slice);
+    else if (end > DY && plan->backward)
+        tile->dy = in_place(worker, DY, slice, writes);
     if (!writes)
         return;
-    tile->out = open_matrix(worker, OUT, slice, writes);
+    tile->addend = plan->backward && plan->addend.data ? read_matrix(worker, ADDEND, slice, writes)
+                                                       : (struct matrix){NULL, 0, 0};
     const char *out = plan->out.data;
+    tile->out = out && !s->staged[OUT] ? in_place(worker, OUT, slice, writes)
+                                       : staging_of(worker, OUT, slice);
     tile->repeatable = out != plan->x.data && out != plan->dy.data && out != plan->addend.data;
 }
 
 void normkit_store_slice(struct worker *worker, const struct slice *slice) {
-    if (worker->job->schedule.staged[OUT])
-        copy_tile(worker, OUT, slice);
+    const struct job *job = worker->job;
+    if (job->schedule.staged[OUT])
+        copy_tile(worker, OUT, slice, slice->tile.out, true);
+    if (job->schedule.staged[SUM] && job->plan->backward)
+        copy_tile(worker, SUM, slice, slice->tile.out, true);
 }

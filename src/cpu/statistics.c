@@ -3,6 +3,7 @@
 #include <float.h>
 #include <math.h>
 
+#include "../sync.h"
 #include "exact.h"
 #include "worker.h"
 
@@ -54,6 +55,7 @@ static inline void pool_lines(const struct worker *worker, bool precise) {
 static void measure_band(struct worker *worker, bool stored) {
     const struct plan *plan = worker->job->plan;
     normkit_reduce_band(worker, MOMENTS, stored);
+    worker->summed = true;
     if (plan->pooled_lines > 1 && plan->arithmetic == NORMKIT_F64)
         pool_lines(worker, true);
     else if (plan->pooled_lines > 1)
@@ -100,12 +102,44 @@ static void save_statistics(const struct worker *worker) {
         write_saved(worker, &plan->rstd, field(worker->band_records, RSTD));
 }
 
+static void save_moments(const struct worker *worker) {
+    const struct plan *plan = worker->job->plan;
+    const struct records records = worker->band_records;
+    const double count = (double)plan->positions;
+    for (int64_t i = 0; i < worker->band.count; i++) {
+        const double scale =
+            worker->factors.rescaled ? get_real(plan, worker->factors.scale, i) : 1;
+        const double variance = (field(records, M2)[i] + field(records, M2_LOW)[i]) / count;
+        write_moments(&plan->moments_out, worker->band.first + i,
+                      (struct channel_moments){count, field(records, MEAN)[i],
+                                               field(records, MEAN_LOW)[i],
+                                               sqrt(variance) / scale});
+    }
+}
+
+static void load_moments(const struct worker *worker) {
+    const struct plan *plan = worker->job->plan;
+    const struct records records = worker->band_records;
+    for (int64_t i = 0; i < worker->band.count; i++) {
+        const struct channel_moments given =
+            read_moments(&plan->moments, 0, worker->band.first + i);
+        field(records, MEAN)[i] = given.mean;
+        field(records, MEAN_LOW)[i] = given.mean_low;
+        field(records, M2)[i] = given.deviation; // only whether it is 0 matters
+        field(records, RSTD)[i] = rstd_of(given, plan->eps);
+    }
+}
+
 static void load_band(const struct worker *worker) {
     const struct plan *plan = worker->job->plan;
     const struct records moments = worker->band_records;
     const int64_t lines = worker->band.count;
     double *rstd = field(moments, RSTD);
     worker->job->kernels->clear_moments(moments, lines);
+    if (plan->moments.data) {
+        load_moments(worker);
+        return;
+    }
     if (plan->inference) {
         const struct range channels = band_channels(worker);
         normkit_read_vector(worker->job->f64_kernels, &plan->running_mean, channels,
@@ -115,7 +149,7 @@ static void load_band(const struct worker *worker) {
         worker->job->kernels->finish_moments(moments, lines, 1, plan->eps, NULL);
         return;
     }
-    if (plan->centred)
+    if (plan->mean.data)
         read_saved(worker, &plan->mean, field(moments, MEAN));
     read_saved(worker, &plan->rstd, rstd);
 }
@@ -165,13 +199,14 @@ static double scale_for_given(const struct limits *limits, double mean, double r
     return fabs(mean) > limits->largest * 0x1p-26 ? 0.5 : 1;
 }
 
-// Sets the factors so that other lines keep their bits. Leaves MEAN and RSTD unscaled.
+// Sets the factors so that other lines keep their bits. Leaves the mean and RSTD unscaled.
 static __attribute__((cold)) void rescale_band(struct worker *worker, bool measured) {
     const struct plan *plan = worker->job->plan;
     const struct limits *limits = limits_of(plan);
     const struct factors *factors = &worker->factors;
     const struct records moments = worker->band_records;
     double *mean = field(moments, MEAN), *m2 = field(moments, M2), *rstd = field(moments, RSTD);
+    double *mean_low = field(moments, MEAN_LOW);
     const int64_t lines = worker->band.count;
 
     normkit_allow_rescaling(worker);
@@ -182,6 +217,7 @@ static __attribute__((cold)) void rescale_band(struct worker *worker, bool measu
                                       : scale_for_given(limits, mean[i], rstd[i]);
         set_real(plan, factors->scale, i, scale);
         mean[i] *= scale;
+        mean_low[i] *= scale;
         rstd[i] /= scale;
     }
     if (measured) {
@@ -204,34 +240,54 @@ static __attribute__((cold)) void rescale_band(struct worker *worker, bool measu
         if (gain > limits->largest && isfinite(gain))
             set_real(plan, factors->gain, i, limits->largest); // it multiplies only zeros
         mean[i] /= scale;
+        mean_low[i] /= scale;
         rstd[i] *= scale;
+        if (plan->from_output) // x will be recovered in the new scale
+            set_real(plan, factors->scale, i, 1);
         const bool fits = rstd[i] <= limits->largest;
         set_real(plan, factors->boost, i, fits ? 1 : scale);
         set_real(plan, factors->rstd, i, fits ? rstd[i] : gain);
     }
 }
 
+static inline void set_factors(struct worker *worker, bool measured) {
+    const struct limits *limits = limits_of(worker->job->plan);
+    if (!worker->job->kernels->set_factors(&worker->factors, worker->band_records,
+                                           worker->band.count, limits->least_rstd,
+                                           limits->most_rstd))
+        rescale_band(worker, measured);
+}
+
+// Sets the factors again, from no more than the saved statistics hold.
+static void set_factors_as_saved(struct worker *worker) {
+    const size_t bytes = (size_t)worker->band.count * sizeof(double);
+    memset(field(worker->band_records, MEAN_LOW), 0, bytes);
+    memset(field(worker->band_records, M2), 0, bytes);
+    worker->factors.rescaled = false;
+    set_factors(worker, false);
+}
+
 void normkit_find_statistics(struct worker *worker) {
     const struct job *job = worker->job;
     const struct plan *plan = job->plan;
-    const struct limits *limits = limits_of(plan);
-    const struct records moments = worker->band_records;
     const bool measured = needs_moments(plan);
     worker->factors.rescaled = false;
     if (measured)
         measure_band(worker, job->schedule.split);
     else
         load_band(worker);
-    if (!job->kernels->set_factors(&worker->factors, moments, worker->band.count,
-                                   limits->least_rstd, limits->most_rstd))
-        rescale_band(worker, measured);
-    normkit_replicate_factors(worker);
+    set_factors(worker, measured);
 
-    if (plan->backward)
-        return;
-    save_statistics(worker);
-    if (job->schedule.has_totals)
-        add_to_running(worker);
+    if (!plan->backward) {
+        save_statistics(worker);
+        if (plan->moments_out.data)
+            save_moments(worker);
+        if (job->schedule.has_totals)
+            add_to_running(worker);
+    }
+    if (measured && works_from_saved(plan))
+        set_factors_as_saved(worker);
+    normkit_replicate_factors(worker);
 }
 
 int64_t normkit_normalize_rows(struct worker *worker, const struct tile *tile) {

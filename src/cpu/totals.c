@@ -28,8 +28,8 @@ void normkit_open_totals(struct worker *worker, int64_t chunk, struct range wind
     worker->totals.window = window;
     for (int total = 0; total < total_count(job->plan); total++)
         start_total(worker, total,
-                    job->schedule.chunks > 1 ? partial_total(job, chunk, total, window.first)
-                                             : worker->totals.own_high[total]);
+                    job->schedule.merges_totals ? partial_total(job, chunk, total, window.first)
+                                                : worker->totals.own_high[total]);
 }
 
 void normkit_add_to_total(struct worker *worker, int total, struct range range,
@@ -63,19 +63,90 @@ static void write_total(struct worker *worker, int total) {
 void normkit_close_totals(struct worker *worker) {
     for (int total = 0; total < total_count(worker->job->plan); total++) {
         normkit_add_to_total(worker, total, worker->totals.window, NULL);
-        if (worker->job->schedule.chunks == 1)
+        if (!worker->job->schedule.merges_totals)
             write_total(worker, total);
     }
+}
+
+static void add_chunks(struct worker *worker, int total, struct range chunks) {
+    const struct range window = worker->totals.window;
+    start_total(worker, total, worker->totals.own_high[total]);
+    for (int64_t chunk = chunks.first; chunk < chunks.first + chunks.count; chunk++)
+        normkit_add_to_total(worker, total, window,
+                             partial_total(worker->job, chunk, total, window.first));
+}
+
+// ---- Modulated ----
+
+// In doubles, for one window of parameters.
+struct merge {
+    const struct job *job;
+    struct range window;
+};
+
+static void read_window(struct merge merge, const struct vector *vector, double if_absent,
+                        double *values) {
+    for (int64_t i = 0; !vector->data && i < merge.window.count; i++)
+        values[i] = if_absent;
+    if (vector->data)
+        normkit_read_vector(merge.job->f64_kernels, vector, merge.window, values);
+}
+
+static void write_window(struct merge merge, const struct vector *vector, double *values) {
+    if (!vector->data)
+        return;
+    double before[WIDEST_MERGE];
+    if (merge.job->plan->totals_keep != 0) {
+        read_window(merge, vector, 0, before);
+        merge.job->f64_kernels->carry(values, before, NULL, merge.window.count);
+    }
+    normkit_write_vector(merge.job->f64_kernels, vector, merge.window, values);
+}
+
+// A sample's own sums of dy * normal and of dy give all four gradients.
+static void merge_modulated(struct worker *worker) {
+    const struct job *job = worker->job;
+    const struct plan *plan = job->plan;
+    const struct merge merge = {job, worker->totals.window};
+    const int64_t count = merge.window.count, chunks = job->schedule.chunks_per_modulation;
+    double weight[WIDEST_MERGE], bias[WIDEST_MERGE], scale[WIDEST_MERGE], terms[WIDEST_MERGE];
+    double sums[TOTALS][WIDEST_MERGE], high[TOTALS][WIDEST_MERGE] = {0},
+                                       low[TOTALS][WIDEST_MERGE] = {0};
+    read_window(merge, &plan->weight, 1, weight);
+    read_window(merge, &plan->bias, 0, bias);
+    for (int64_t sample = 0; sample < plan->modulations; sample++) {
+        const struct vector own_scale = of_sample(&plan->scale, sample);
+        const struct vector dscale = of_sample(&plan->sample_totals[0], sample);
+        const struct vector dshift = of_sample(&plan->sample_totals[1], sample);
+        read_window(merge, &own_scale, 0, scale);
+        for (int total = 0; total < TOTALS; total++) {
+            add_chunks(worker, total, (struct range){sample * chunks, chunks});
+            job->f64_kernels->widen(sums[total], 0,
+                                    &(struct block){worker->totals.high[total],
+                                                    job->schedule.totals_type, 1, count, 0,
+                                                    dtype_size(job->schedule.totals_type)});
+            for (int64_t i = 0; i < count; i++)
+                terms[i] = (1 + scale[i]) * sums[total][i];
+            job->f64_kernels->carry(high[total], low[total], terms, count);
+        }
+        for (int64_t i = 0; i < count; i++)
+            terms[i] = (weight[i] + plan->zero_centred) * sums[0][i] + bias[i] * sums[1][i];
+        write_window(merge, &dscale, terms);
+        write_window(merge, &dshift, sums[1]);
+    }
+    for (int total = 0; total < TOTALS; total++)
+        write_window(merge, &plan->totals[total], high[total]);
 }
 
 void normkit_merge_totals(struct worker *worker, struct range window) {
     const struct job *job = worker->job;
     worker->totals.window = window;
+    if (job->plan->modulated) {
+        merge_modulated(worker);
+        return;
+    }
     for (int total = 0; total < total_count(job->plan); total++) {
-        start_total(worker, total, worker->totals.own_high[total]);
-        for (int64_t chunk = 0; chunk < job->schedule.chunks; chunk++)
-            normkit_add_to_total(worker, total, window,
-                                 partial_total(job, chunk, total, window.first));
+        add_chunks(worker, total, (struct range){0, job->schedule.chunks});
         write_total(worker, total);
     }
 }

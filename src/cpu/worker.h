@@ -3,6 +3,7 @@
 #define NORMKIT_WORKER_H
 
 #include <stdatomic.h>
+#include <string.h>
 
 #include "arena.h"
 #include "kernels/kernels.h"
@@ -25,7 +26,7 @@ struct job {
         _Alignas(64) _Atomic int64_t taken;
     } * progress;
 
-    char *partial_totals; // [chunk][total][parameter], if there are several chunks
+    char *partial_totals; // [chunk][total][parameter], if they are merged
     // What a split schedule passes from step to step:
     double *part_records; // [part][field][line]
     char *factors;        // [factor][line]
@@ -46,11 +47,19 @@ struct worker {
     struct factors factors;
 
     char *staging[OPERANDS];
+    // The last tile's x and dy, so that a second pass over it need not copy them again.
+    struct held {
+        struct range lines;
+        int64_t position;
+        struct matrix matrix;
+    } held[DY + 1];
+    bool summed; // the band's residual has been added, and the sum stored
     struct records position_sums;
 
     struct {
         struct range window;
-        char *weight, *bias;
+        int64_t sample;
+        char *weight, *bias, *scale, *shift;
     } parameters;
 
     struct {
@@ -66,7 +75,28 @@ static inline bool converts(const struct job *job, const struct vector *paramete
     const int64_t size = dtype_size(job->plan->arithmetic);
     return !parameter->data || parameter->type != job->plan->arithmetic ||
            parameter->axes.rank > 1 || parameter->axes.at[0].stride != size ||
-           ((uintptr_t)parameter->data & (uintptr_t)(size - 1)) != 0 || job->schedule.replicas > 1;
+           ((uintptr_t)parameter->data & (uintptr_t)(size - 1)) != 0 ||
+           job->schedule.replicas > 1 || job->plan->modulated || job->plan->zero_centred;
+}
+
+static inline bool reads_bias(const struct plan *plan) {
+    return plan->backward ? plan->activation || plan->from_output : !is_plain(plan);
+}
+
+// Whether dx does not depend on x, which then need not be read, and whose NaNs must not spread.
+static inline bool ignores_x(const struct plan *plan) {
+    return plan->backward && plan->inference && !plan->activation;
+}
+
+// A rounding's type, or 0 if it would change nothing.
+static inline normkit_dtype if_narrower(const struct plan *plan, normkit_dtype type) {
+    return type && dtype_size(type) < dtype_size(plan->arithmetic) ? type : 0;
+}
+
+// `replicas` is a power of two.
+static inline void replicate(char *array, int64_t bytes, int64_t replicas) {
+    for (; replicas > 1; replicas /= 2, bytes *= 2)
+        memcpy(array + bytes, array, (size_t)bytes);
 }
 
 // ---- scratch.c ----
@@ -83,9 +113,6 @@ void normkit_read_vector(const struct kernels *kernels, const struct vector *vec
 void normkit_write_vector(const struct kernels *kernels, const struct vector *vector,
                           struct range range, const void *from);
 
-// Points the worker's factors at the parameters for its band and these positions.
-void normkit_load_parameters(struct worker *worker, struct range positions);
-
 // A kernel call's arguments: the tile, and the factors from its first line on.
 struct slice {
     struct range lines, positions;
@@ -98,10 +125,15 @@ struct slice {
 // Prepares the slice that starts `line` lines into the band, with the operands before `end`.
 void normkit_open_slice(struct worker *worker, int64_t line, struct range positions,
                         enum operand_index end, struct slice *slice);
-// Copies a staged output to its place.
+// Copies staged outputs to their places.
 void normkit_store_slice(struct worker *worker, const struct slice *slice);
 // Repeats the band's factors for each replica.
 void normkit_replicate_factors(struct worker *worker);
+
+// ---- parameters.c ----
+
+// Points the worker's factors at the parameters for its band and these positions.
+void normkit_load_parameters(struct worker *worker, struct range positions);
 
 // ---- reduce.c ----
 
@@ -122,7 +154,7 @@ void normkit_allow_rescaling(struct worker *worker);
 // ---- gradients.c ----
 
 static inline bool needs_projections(const struct job *job) {
-    return job->plan->backward && (!job->plan->inference || job->schedule.has_totals);
+    return job->plan->backward && (!has_foreign_statistics(job->plan) || job->schedule.has_totals);
 }
 
 // Sets the band's level and slope, and adds to the totals if parameters vary by line.
@@ -146,7 +178,13 @@ void normkit_close_totals(struct worker *worker);
 // Adds `values`, if given, to a range of one total, and carries.
 void normkit_add_to_total(struct worker *worker, int total, struct range range, const void *values);
 // Adds up the chunks' partial totals in order, and writes the result.
+enum { WIDEST_MERGE = 256 };
 void normkit_merge_totals(struct worker *worker, struct range window);
+
+// ---- sync.c ----
+
+void normkit_write_batch_totals(const struct kernels *f64_kernels, const struct plan *plan);
+void normkit_merge_parts(const struct plan *plan);
 
 // ---- Per-line values in the arithmetic type ----
 

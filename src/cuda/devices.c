@@ -24,15 +24,25 @@ normkit_status normkit_find_device(const struct plan *plan, const void *workspac
                                    cudaStream_t stream, int *device) {
     const bool backward = plan->backward;
     const int64_t elements = plan->lines * plan->positions;
+    const int64_t modulations = plan->modulations * plan->parameters;
     const struct {
         const char *name;
         const void *data;
         int64_t count;
     } operands[] = {
-        {"x", plan->x.data, elements},
+        {plan->from_output ? "y" : "x", plan->x.data, elements},
         {"dy", plan->dy.data, elements},
-        {"dx_addend", plan->addend.data, elements},
+        {backward ? "dx_addend" : "residual", plan->addend.data, elements},
         {backward ? "dx" : "y", plan->out.data, elements},
+        {backward ? "dresidual" : "sum", plan->sum.data, elements},
+        {"scale", plan->scale.first.data, modulations},
+        {"shift", plan->shift.first.data, modulations},
+        {"dscale", plan->sample_totals[0].first.data, modulations},
+        {"dshift", plan->sample_totals[1].first.data, modulations},
+        {plan->moments_out.data ? "parts" : "moments", plan->moments.data,
+         plan->moments.data ? plan->moments.parts * plan->parameters : 0},
+        {"moments", plan->moments_out.data, plan->parameters},
+        {"gradient_sums", plan->gradient_sums.data, plan->parameters},
         {"weight", plan->weight.data, plan->parameters},
         {"bias", plan->bias.data, plan->parameters},
         {"mean", plan->mean.data, plan->statistics},

@@ -5,6 +5,7 @@
 #include "devices.h"
 #include "error.h"
 #include "schedule.h"
+#include "sync.h"
 
 extern const struct gpu_kernels normkit_gpu_f32, normkit_gpu_f16, normkit_gpu_bf16, normkit_gpu_f64;
 
@@ -16,10 +17,12 @@ static const struct gpu_kernels *kernels_of(const struct gpu_job *job) {
     return tables[job->schedule.type];
 }
 
+_Static_assert(sizeof(struct gpu_job) <= 4096, "the most that a kernel's arguments may take");
+
 // ---- Jobs and their workspace ----
 
 static bool reduces(const struct plan *plan) {
-    return !plan->inference || (plan->backward && has_totals(plan));
+    return !has_foreign_statistics(plan) || (plan->backward && has_totals(plan));
 }
 
 // A backward call without saved statistics first runs a forward job that leaves only its factors.
@@ -28,16 +31,28 @@ struct call {
     int count;
 };
 
+static void keep_only_factors(struct plan *plan) {
+    plan->backward = plan->modulated = false;
+    plan->modulations = 1;
+    plan->sample_lines = plan->lines;
+    plan->addend.data = plan->out.data = plan->sum.data = NULL;
+    plan->mean.data = plan->rstd.data = plan->totals[0].data = plan->totals[1].data = NULL;
+    plan->sample_totals[0].first.data = plan->sample_totals[1].first.data = NULL;
+    if (!plan->activation) // which needs forward's bits, and so its packs: dy has the type of y
+        plan->dy.data = NULL;
+}
+
 static void make_jobs(const struct plan *plan, struct call *call) {
     call->count = plan->backward && needs_moments(plan) ? 2 : 1;
     for (int i = 0; i < call->count; i++) {
         struct plan *own = &call->jobs[i].plan;
         *own = *plan;
-        if (i + 1 < call->count) {
-            own->backward = false;
-            own->dy.data = own->addend.data = own->out.data = NULL;
-            own->mean.data = own->rstd.data = own->totals[0].data = own->totals[1].data = NULL;
-        }
+        if (i + 1 < call->count)
+            keep_only_factors(own);
+        // To the tiles, a batch's moments are as running statistics, but for the slopes they give.
+        own->inference |= plan->moments.data && !plan->gradient_sums.data;
+        if (has_batch_totals(plan))
+            own->totals[0].data = own->totals[1].data = NULL;
         normkit_gpu_schedule(&call->jobs[i]);
     }
 }
@@ -47,7 +62,8 @@ static int64_t place_workspace(struct call *call, struct arena arena) {
     const struct plan *plan = &call->jobs[call->count - 1].plan;
     const int64_t real = dtype_size(plan->arithmetic), entries = plan->lines * ENTRY_REALS * real;
     const bool keeps_factors =
-        needs_moments(plan) && (plan->backward || !call->jobs->schedule.whole);
+        plan->moments.data ||
+        (needs_moments(plan) && (plan->backward || !call->jobs->schedule.whole));
     void *factors = keeps_factors ? take(&arena, entries) : NULL;
     for (struct gpu_job *job = call->jobs; job < call->jobs + call->count; job++) {
         const struct gpu_schedule *s = &job->schedule;
@@ -55,8 +71,12 @@ static int64_t place_workspace(struct call *call, struct arena arena) {
         const int64_t row = TOTALS * plan->parameters * (plan->parameters_by_position ? real : 8);
         job->factors = factors;
         job->records = merges ? take(&arena, entries * s->chunks) : NULL;
-        job->slopes = merges && job->plan.backward ? take(&arena, entries) : NULL;
-        job->partials = s->partial_rows > 1 ? take(&arena, s->partial_rows * row) : NULL;
+        job->slopes = (merges && job->plan.backward) || plan->gradient_sums.data
+                          ? take(&arena, entries)
+                          : NULL;
+        job->partials = s->partial_rows > (job->plan.modulated ? 0 : 1)
+                            ? take(&arena, s->partial_rows * row)
+                            : NULL;
     }
     return arena.used;
 }
@@ -81,8 +101,8 @@ static normkit_status launch_tiles(struct gpu_job *job, cudaStream_t stream, enu
     const struct plan *plan = &job->plan;
     const struct gpu_schedule *s = &job->schedule;
     const void *kernel =
-        kernels_of(job)
-            ->tile[plan->backward][plan->walk][plan->parameters_by_position][s->lanes > 1];
+        kernels_of(job)->tile[plan->backward][plan->walk][plan->parameters_by_position][s->fused]
+                             [s->lanes > 1];
     job->stage = stage;
     return launch(job, stream,
                   (struct launch){kernel, s->blocks, s->width, s->height, s->shared_bytes});
@@ -99,14 +119,16 @@ static normkit_status launch_merge(struct gpu_job *job, cudaStream_t stream) {
                                   sizeof(double[MOST_THREADS][MOST_SUMS])});
 }
 
-// Parameters run across a block, and their partial sums down.
+// Parameters run across a block, and their partial sums, or modulated samples, down.
 static normkit_status launch_totals(struct gpu_job *job, cudaStream_t stream) {
     enum { NARROWEST = 8 };
-    const int64_t height =
-        least(power_of_two_above(job->schedule.partial_rows), MOST_THREADS / NARROWEST);
+    const bool modulated = job->plan.modulated;
+    const int64_t rows = modulated ? job->plan.modulations : job->schedule.partial_rows;
+    const int64_t height = least(power_of_two_above(rows), MOST_THREADS / NARROWEST);
     const int64_t width = MOST_THREADS / height;
     return launch(job, stream,
-                  (struct launch){kernels_of(job)->finish_totals,
+                  (struct launch){modulated ? kernels_of(job)->finish_modulated
+                                            : kernels_of(job)->finish_totals,
                                   divide_up(job->plan.parameters, width), width, height,
                                   sizeof(double[MOST_THREADS][TOTALS])});
 }
@@ -116,7 +138,7 @@ static normkit_status launch_job(struct gpu_job *job, cudaStream_t stream) {
     if (job->records) {
         TRY(launch_tiles(job, stream, REDUCE));
         TRY(launch_merge(job, stream));
-        if (plan->out.data || (plan->parameters_by_position && has_totals(plan)))
+        if (plan->out.data || sums_positions(plan))
             TRY(launch_tiles(job, stream, APPLY));
     } else {
         TRY(launch_tiles(job, stream, reduces(plan) ? WHOLE : APPLY));
@@ -124,10 +146,24 @@ static normkit_status launch_job(struct gpu_job *job, cudaStream_t stream) {
     return job->partials ? launch_totals(job, stream) : NORMKIT_OK;
 }
 
+// Leaves what it finds in the factors and slopes of `tiles`, if there are any.
+static normkit_status launch_batch(const struct plan *plan, const struct gpu_job *tiles,
+                                   cudaStream_t stream) {
+    struct gpu_job job = {.plan = *plan,
+                          .factors = tiles ? tiles->factors : NULL,
+                          .slopes = tiles ? tiles->slopes : NULL};
+    return launch(&job, stream,
+                  (struct launch){(tiles ? kernels_of(tiles) : &normkit_gpu_f64)->settle_batch,
+                                  divide_up(plan->parameters, WARP), WARP, 1, 0});
+}
+
 static normkit_status launch_empty(const struct plan *plan, cudaStream_t stream) {
+    if (plan->parameters > 0 && (plan->moments_out.data || has_batch_totals(plan)))
+        return launch_batch(plan, NULL, stream);
     // With nothing to write, no operand need have told which GPU the stream belongs to.
     if (!(plan->statistics > 0 && (plan->mean.data || plan->rstd.data)) &&
-        !(plan->parameters > 0 && has_totals(plan)))
+        !(plan->parameters > 0 &&
+          (has_totals(plan) || (has_sample_totals(plan) && plan->modulations > 0))))
         return NORMKIT_OK;
     struct gpu_job job = {.plan = *plan};
     return launch(&job, stream,
@@ -144,7 +180,9 @@ static normkit_status launch_call(const struct plan *plan, struct call *call,
     TRY(normkit_find_device(plan, workspace, context->stream, &device));
     if (device != before)
         TRY(normkit_cuda_status(cudaSetDevice(device), "select the operands' GPU"));
-    normkit_status status = call->count == 0 ? launch_empty(plan, context->stream) : NORMKIT_OK;
+    normkit_status status = call->count == 0     ? launch_empty(plan, context->stream)
+                            : plan->moments.data ? launch_batch(plan, call->jobs, context->stream)
+                                                 : NORMKIT_OK;
     for (int i = 0; status == NORMKIT_OK && i < call->count; i++)
         status = launch_job(&call->jobs[i], context->stream);
     if (device != before)

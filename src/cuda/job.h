@@ -25,15 +25,17 @@ enum { MOST_SUMS = 3, MOST_SHARED_REALS = 12 };
 struct gpu_schedule {
     normkit_dtype type; // of the packs
     int lanes;          // elements in a pack: 1 if the shape does not allow PACK_BYTES
+    bool fused;         // takes the kernels that have the fusions, and widen 16-bit operands
     int width, height;
     int64_t shared_bytes;
     bool whole;                      // a tile holds whole statistics
     int64_t chunks, chunk_positions; // of each line
     double share;                    // of one value in its statistic
-    int64_t tiles;                   // across the lines
+    int64_t tiles;                   // across the lines that share their parameters
     // Totals by position stay in registers while a block goes through its tiles.
     int64_t tiles_per_block, blocks;
-    int64_t partial_rows; // how many partial sums each total has
+    int64_t runs_per_modulation; // a block's run of tiles has one scale and shift
+    int64_t partial_rows;        // how many partial sums each total has
 };
 
 // Two axes without a division: offset = index * stride + (index * magic >> 32 >> shift) * jump.
@@ -66,11 +68,15 @@ struct gpu_job {
     void *partials; // [row][total][parameter]: of the arithmetic type by position, else doubles
 };
 
+EVERYWHERE bool sums_positions(const struct plan *plan) {
+    return plan->parameters_by_position && (has_totals(plan) || has_sample_totals(plan));
+}
+
 // One table for each type of pack. Every kernel takes a `struct gpu_job`.
 struct gpu_kernels {
-    const void *tile[2][2][2][2]; // [backward][walk][parameters by position][lanes > 1]
-    const void *merge[2];         // [backward]
-    const void *finish_totals, *finish_empty;
+    const void *tile[2][2][2][2][2]; // [backward][walk][parameters by position][fused][lanes > 1]
+    const void *merge[2];            // [backward]
+    const void *finish_totals, *finish_modulated, *finish_empty, *settle_batch;
 };
 
 #endif

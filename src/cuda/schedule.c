@@ -7,15 +7,24 @@ enum {
     SECTOR_BYTES = 32,            // the least that memory transfers
     RESIDENT_THREADS = 132 * 512, // an H100's in backward; a constant, so all GPUs add alike
     MOST_TILES_PER_BLOCK = 256,   // bounds the error of the sums in registers
+    MODULATED_RUN_LINES = 32,     // keeps a sample's partial sums small beside it
 };
+
+static bool has_fusions(const struct plan *plan) {
+    return adds_residual(plan) || plan->sum.data || plan->modulated || plan->zero_centred ||
+           plan->from_output || plan->round_to || plan->activation;
+}
 
 static void choose_packs(const struct plan *plan, struct gpu_schedule *s) {
     bool uniform = plan->arithmetic == NORMKIT_F32;
     for (int i = 0; i < OPERANDS; i++)
         uniform &= !operand_at(plan, i)->data || operand_at(plan, i)->type == plan->x.type;
+    const int64_t run = plan->walk == ROWS ? plan->position_span : plan->line_span;
+    s->fused = has_fusions(plan) || (!uniform && plan->arithmetic == NORMKIT_F32);
+    // The 16-bit types have fused kernels only for whole packs.
+    uniform &= !s->fused || run % (PACK_BYTES / 2) == 0;
     s->type = uniform ? plan->x.type : plan->arithmetic;
     const int lanes = PACK_BYTES / (int)dtype_size(s->type);
-    const int64_t run = plan->walk == ROWS ? plan->position_span : plan->line_span;
     s->lanes = s->type != NORMKIT_F64 && run % lanes == 0 ? lanes : 1;
 }
 
@@ -28,8 +37,8 @@ static void shape_row_tiles(const struct plan *plan, int64_t steps, struct gpu_s
     s->width = (int)(width <= WARP ? power_of_two_above(width) : round_up(width, WARP));
     s->height = (int)most((plan->backward ? MOST_THREADS : MOST_THREADS / 2) / s->width, 1);
     s->chunk_positions = s->width * steps * s->lanes;
-    s->tiles = divide_up(plan->lines, s->height);
-    const bool adds_teams = plan->parameters_by_position && has_totals(plan) && s->height > 1;
+    s->tiles = divide_up(plan->sample_lines, s->height);
+    const bool adds_teams = sums_positions(plan) && s->height > 1;
     const int64_t per_warp = adds_teams ? WARP * TOTALS * s->lanes : MOST_SUMS;
     s->shared_bytes = s->width * s->height / WARP * per_warp * dtype_size(plan->arithmetic);
 }
@@ -44,22 +53,27 @@ static void shape_column_tiles(const struct plan *plan, int64_t steps, struct gp
     s->height = (int)height;
     s->width = (int)least(MOST_THREADS / height, WARP);
     s->chunk_positions = height * steps;
-    s->tiles = divide_up(plan->lines, s->width * s->lanes);
+    s->tiles = divide_up(plan->sample_lines, s->width * s->lanes);
     const int64_t warps = s->width * height / WARP;
     s->shared_bytes = (warps * MOST_SUMS + MOST_SHARED_REALS) * s->width * s->lanes *
                       dtype_size(plan->arithmetic);
 }
 
 static void share_tiles(const struct plan *plan, struct gpu_schedule *s) {
-    const bool by_position = plan->parameters_by_position;
     const int64_t resident_blocks = RESIDENT_THREADS / (s->width * s->height);
     s->tiles_per_block = 1;
-    if (by_position && has_totals(plan))
+    if (sums_positions(plan) && plan->modulated)
+        s->tiles_per_block =
+            divide_up(MODULATED_RUN_LINES, plan->walk == ROWS ? s->height : s->width * s->lanes);
+    else if (sums_positions(plan))
         s->tiles_per_block =
             least(divide_up(s->tiles, most(resident_blocks / s->chunks, 1)), MOST_TILES_PER_BLOCK);
-    const int64_t runs = divide_up(s->tiles, s->tiles_per_block);
+    s->runs_per_modulation = divide_up(s->tiles, s->tiles_per_block);
+    const int64_t runs = s->runs_per_modulation * plan->modulations;
     s->blocks = runs * s->chunks;
-    s->partial_rows = !has_totals(plan) ? 0 : by_position ? runs : plan->lines / plan->parameters;
+    s->partial_rows = sums_positions(plan) ? runs
+                      : has_totals(plan)   ? plan->lines / plan->parameters
+                                           : 0;
 }
 
 // Returns false if the axes are too many or too long for a stepper.
@@ -76,14 +90,15 @@ static bool make_stepper(const struct axes *axes, struct stepper *stepper) {
 
 static void find_route(const struct plan *plan, const struct gpu_schedule *s,
                        const struct operand *operand, struct route *route) {
-    route->direct = operand->data && operand->type == s->type &&
+    const bool widens = s->fused && s->type == NORMKIT_F32;
+    route->direct = operand->data && (operand->type == s->type || widens) &&
                     make_stepper(&operand->lines, &route->lines) &&
                     make_stepper(&operand->positions, &route->positions);
     if (!route->direct)
         return;
     const bool rows = plan->walk == ROWS;
     const struct axes *across = rows ? &operand->positions : &operand->lines;
-    const int64_t size = dtype_size(s->type);
+    const int64_t size = dtype_size(operand->type);
     const int64_t distances = route->lines.jump | route->positions.jump |
                               ((rows ? plan->lines : plan->positions) > 1
                                    ? (rows ? route->lines : route->positions).stride
@@ -102,7 +117,7 @@ void normkit_gpu_schedule(struct gpu_job *job) {
     (plan->walk == ROWS ? shape_row_tiles : shape_column_tiles)(plan, steps, s);
     s->chunks = divide_up(plan->positions, s->chunk_positions);
     s->share = 1 / (double)(plan->positions * plan->pooled_lines);
-    s->whole = s->chunks == 1 && plan->pooled_lines == 1;
+    s->whole = s->chunks == 1 && plan->pooled_lines == 1 && !plan->moments_out.data;
     share_tiles(plan, s);
     for (int i = 0; i < OPERANDS; i++)
         find_route(plan, s, operand_at(plan, i), &job->routes[i]);

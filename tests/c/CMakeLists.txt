@@ -5,7 +5,7 @@ target_compile_options(harness PUBLIC -ffp-contract=off -Wno-missing-field-initi
     PRIVATE -O3 -fno-sanitize=all)
 
 file(GLOB tests CONFIGURE_DEPENDS test_*.c)
-add_executable(normkit_tests call_cpu.c solve.c ${tests})
+add_executable(normkit_tests call_cpu.c parts.c solve.c ${tests})
 # The harness reaches into the library only to choose among its dispatch tables.
 target_include_directories(normkit_tests PRIVATE ${PROJECT_SOURCE_DIR}/src)
 target_link_libraries(normkit_tests PRIVATE harness normkit::static Threads::Threads m)

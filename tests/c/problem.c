@@ -7,32 +7,41 @@
 struct problem complete(struct problem p) {
     p.type = p.type ? p.type : NORMKIT_F32;
     p.out_type = p.out_type && !(p.options & IN_PLACE) ? p.out_type : p.type;
-    const normkit_dtype wide =
-        p.type == NORMKIT_F64 || p.out_type == NORMKIT_F64 ? NORMKIT_F64 : NORMKIT_F32;
+    p.residual_type = p.residual_type && p.fusions & RESIDUAL ? p.residual_type : p.type;
+    if (!p.sum_type || !(p.fusions & RESIDUAL) || p.options & IN_PLACE)
+        p.sum_type = p.residual_type;
+    if (p.fusions & NO_SUM && p.fusions & RESIDUAL)
+        p.sum_type = p.type == p.residual_type                                 ? p.type
+                     : p.type == NORMKIT_F64 || p.residual_type == NORMKIT_F64 ? NORMKIT_F64
+                                                                               : NORMKIT_F32;
     p.parameter_type = p.parameter_type ? p.parameter_type : p.type;
-    p.statistic_type = p.statistic_type == NORMKIT_F64 ? NORMKIT_F64 : wide;
+    p.statistic_type =
+        p.statistic_type == NORMKIT_F64 || p.activation ? NORMKIT_F64 : arithmetic_of(&p);
     p.out_layout = p.out_layout && !(p.options & IN_PLACE) ? p.out_layout : p.layout;
     p.dy_layout = p.dy_layout ? p.dy_layout : p.layout;
     p.axes = p.axes ? p.axes : NORMKIT_AXIS(p.norm <= RMS ? p.rank - 1 : 1);
     p.eps = p.eps == ZERO_EPS ? 0 : p.eps == 0 ? 1e-5 : p.eps;
-    if (p.options & INFERENCE)
+    if (p.options & INFERENCE || p.fusions & IN_PARTS)
         p.options |= NO_SAVED_STATISTICS;
+    if (p.fusions & FROM_OUTPUT)
+        p.options &= ~(unsigned)NO_SAVED_STATISTICS;
     return p;
 }
 
 const char *describe(const struct problem *p) {
     static const char *const names[] = {"layer", "rms", "group", "instance", "batch"};
-    static char text[320];
+    static char text[400];
     int length = snprintf(text, sizeof text, "%s norm", names[p->norm]);
     for (int axis = 0; axis < p->rank; axis++)
         length += snprintf(text + length, 24, "%c%" PRId64, axis ? 'x' : ' ', p->shape[axis]);
     (void)snprintf(text + length, sizeof text - (size_t)length,
                    " axes 0x%x groups %" PRId64
-                   " types %s/%s/%s/%s layouts %d/%d/%d/%d distribution %d options 0x%x eps %g",
+                   " types %s/%s/%s/%s layouts %d/%d/%d/%d distribution %d options 0x%x eps %g"
+                   " fusions 0x%x types %d/%d/%d activation %d",
                    p->axes, p->groups, format_of(p->type).name, format_of(p->out_type).name,
                    format_of(p->parameter_type).name, format_of(p->statistic_type).name, p->layout,
                    p->out_layout, p->dy_layout, p->vector_layout, p->distribution, p->options,
-                   p->eps);
+                   p->eps, p->fusions, p->residual_type, p->sum_type, p->round_to, p->activation);
     return text;
 }
 
@@ -44,6 +53,7 @@ static void index_elements(const struct problem *p, struct inputs *in) {
     const int64_t groups = p->norm == GROUP ? p->groups : in->parameters;
     in->elements = in->parameters * others;
     in->statistics = p->norm <= RMS ? others : p->norm == BATCH ? groups : p->shape[0] * groups;
+    in->modulations = in->parameters * (p->fusions & (SCALE | SHIFT) ? p->shape[0] : 1);
     in->parameter_of = allocate(in->elements, sizeof(int64_t));
     in->statistic_of = allocate(in->elements, sizeof(int64_t));
 
@@ -111,13 +121,23 @@ struct inputs make_inputs(const struct problem *p) {
     struct inputs in;
     index_elements(p, &in);
     in.x = allocate(in.elements, sizeof(double));
+    in.branch = allocate(in.elements, sizeof(double));
+    in.residual = allocate(in.elements, sizeof(double));
     int64_t *seen = allocate(in.statistics, sizeof(int64_t));
     for (int64_t i = 0; i < in.elements; i++) {
         const int64_t s = in.statistic_of[i];
         const enum distribution distribution =
             p->distribution == MIXED_SCALES ? mixed[s % COUNT(mixed)] : p->distribution;
-        in.x[i] =
-            round_to(p->type, draw(p, distribution, s, seen[s]++, in.elements / in.statistics));
+        const int64_t count = in.elements / in.statistics;
+        in.x[i] = round_to(p->type, draw(p, distribution, s, seen[s], count));
+        if (p->fusions & RESIDUAL) {
+            in.branch[i] = round_to(p->type, in.x[i] / 2);
+            in.residual[i] =
+                round_to(p->residual_type, draw(p, distribution, s, seen[s], count) / 2);
+            in.x[i] =
+                round_to(p->sum_type, round_to(arithmetic_of(p), in.branch[i] + in.residual[i]));
+        }
+        seen[s]++;
     }
     free(seen);
 
@@ -127,22 +147,28 @@ struct inputs make_inputs(const struct problem *p) {
     in.addend = random_array(in.elements, p->type, 0, p->options & WITH_ADDEND ? 1 : 0);
 
     // Parameters are rounded to the arithmetic type, so they are drawn no wider than it.
-    const bool wide = p->type == NORMKIT_F64 || p->out_type == NORMKIT_F64;
     const normkit_dtype type =
-        p->parameter_type == NORMKIT_F64 && !wide ? NORMKIT_F32 : p->parameter_type;
-    in.weight = random_array(in.parameters, type, 1, p->options & NO_WEIGHT ? 0 : 1);
+        p->parameter_type == NORMKIT_F64 ? arithmetic_of(p) : p->parameter_type;
+    const double spread = p->fusions & FROM_OUTPUT ? 0.125 : 1; // there, no weight may be near 0
+    in.weight = random_array(in.parameters, type, p->fusions & ZERO_CENTRED ? 0 : 1,
+                             p->options & NO_WEIGHT ? 0 : spread);
     in.bias = random_array(in.parameters, type, 0, p->options & NO_BIAS ? 0 : 1);
     in.dweight = random_array(in.parameters, type, 0, p->options & ACCUMULATE ? 1 : 0);
     in.dbias = random_array(in.parameters, type, 0, p->options & ACCUMULATE ? 1 : 0);
     in.running_mean = random_array(in.parameters, p->statistic_type, 0.5, 1);
     in.running_var = random_array(in.parameters, p->statistic_type, 2, 0.4);
+    in.scale = random_array(in.modulations, type, 0, p->fusions & SCALE ? spread : 0);
+    in.shift = random_array(in.modulations, type, 0, p->fusions & SHIFT ? 1 : 0);
+    in.dscale = random_array(in.modulations, type, 0, p->options & ACCUMULATE ? 1 : 0);
+    in.dshift = random_array(in.modulations, type, 0, p->options & ACCUMULATE ? 1 : 0);
     return in;
 }
 
 void free_inputs(struct inputs *in) {
-    void *arrays[] = {in->parameter_of, in->statistic_of, in->x,          in->dy,
-                      in->addend,       in->weight,       in->bias,       in->dweight,
-                      in->dbias,        in->running_mean, in->running_var};
+    void *arrays[] = {in->parameter_of, in->statistic_of, in->x,        in->dy,    in->addend,
+                      in->weight,       in->bias,         in->dweight,  in->dbias, in->running_mean,
+                      in->running_var,  in->branch,       in->residual, in->scale, in->shift,
+                      in->dscale,       in->dshift};
     for (int i = 0; i < COUNT(arrays); i++)
         free(arrays[i]);
 }

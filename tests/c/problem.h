@@ -39,6 +39,21 @@ enum option {
     HUGE_DY = 1 << 11,
 };
 
+enum fusion {
+    // Layer and RMS
+    RESIDUAL = 1 << 0,
+    NO_SUM = 1 << 1,
+    SCALE = 1 << 2,
+    SHIFT = 1 << 3,
+    ZERO_CENTRED = 1 << 4,
+    FROM_OUTPUT = 1 << 5,
+    // Batch: as three processes would do it, one of them without samples
+    IN_PARTS = 1 << 6,
+};
+
+// Which of the norm's functions a call is for.
+enum step { WHOLE_NORM, OWN_PART, MERGE_PARTS };
+
 // Zero is the usual choice in every field but the norm and the shape.
 struct problem {
     enum norm_kind norm;
@@ -51,25 +66,60 @@ struct problem {
     enum distribution distribution;
     unsigned options;
     double eps; // 0 means 1e-5, and ZERO_EPS means 0
+    unsigned fusions;
+    normkit_dtype residual_type, sum_type, round_to;
+    normkit_activation activation;
+    enum step step;
 };
 
 #define ZERO_EPS (-1.0)
 #define SHAPE(...) .rank = COUNT(((int64_t[]){__VA_ARGS__})), .shape = {__VA_ARGS__}
 #define MOMENTUM 0.25
+#define NEGATIVE_SLOPE 0.2
+
+static inline normkit_dtype arithmetic_of(const struct problem *p) {
+    const bool wide = p->type == NORMKIT_F64 || p->out_type == NORMKIT_F64 ||
+                      p->residual_type == NORMKIT_F64 || p->sum_type == NORMKIT_F64;
+    return wide ? NORMKIT_F64 : NORMKIT_F32;
+}
 
 struct inputs {
-    int64_t elements, parameters, statistics;
+    int64_t elements, parameters, statistics, modulations;
     int64_t *parameter_of, *statistic_of; // for each element
     double *x, *dy, *addend;
+    double *branch, *residual;               // with RESIDUAL, forward's inputs, whose sum is x
+    double *scale, *shift, *dscale, *dshift; // for each sample and parameter
     double *weight, *bias, *dweight, *dbias, *running_mean, *running_var;
 };
 
-enum result { Y, DX, MEAN_OUT, RSTD_OUT, DWEIGHT, DBIAS, RUNNING_MEAN, RUNNING_VAR, RESULTS };
+// Those of x's shape, and then one for each statistic, modulation and parameter.
+enum result {
+    Y,
+    DX,
+    DRESIDUAL,
+    SUM_OUT,
+    MEAN_OUT,
+    RSTD_OUT,
+    DSCALE,
+    DSHIFT,
+    DWEIGHT,
+    DBIAS,
+    RUNNING_MEAN,
+    RUNNING_VAR,
+    RESULTS
+};
 
 static inline int64_t result_count(const struct inputs *inputs, enum result result) {
-    return result <= DX         ? inputs->elements
+    return result <= SUM_OUT    ? inputs->elements
            : result <= RSTD_OUT ? inputs->statistics
+           : result <= DSHIFT   ? inputs->modulations
                                 : inputs->parameters;
+}
+
+// An element's place in scale and shift. They have one sample unless the problem has them.
+static inline int64_t modulation_of(const struct inputs *in, int64_t i) {
+    const int64_t samples = in->modulations / in->parameters;
+    return (samples > 1 ? i / (in->elements / samples) * in->parameters : 0) + in->parameter_of[i];
 }
 
 // Replaces the zeros that stand for usual choices.

@@ -71,29 +71,88 @@ static void forward(const struct problem *p, const struct inputs *in, wide *term
     update_running(p, in, variance, ref);
     free(variance);
 
-    wide *y = ref->results[Y] = allocate(in->elements, sizeof(wide));
-    for (int64_t i = 0; i < in->elements; i++) {
+    for (int64_t i = 0; i < in->elements; i++)
         ref->normal[i] = deviation[i] * rstd[in->statistic_of[i]];
-        y[i] = ref->normal[i] * in->weight[in->parameter_of[i]] + in->bias[in->parameter_of[i]];
+}
+
+static wide plain_weight(const struct problem *p, const struct inputs *in, int64_t i) {
+    const double weight = in->weight[in->parameter_of[i]];
+    return p->fusions & ZERO_CENTRED ? round_to(arithmetic_of(p), 1 + weight) : weight;
+}
+
+// Returns the activation of z, and stores its derivative.
+static wide activate(normkit_activation activation, wide z, bool positive, wide *derivative) {
+    if (activation == NORMKIT_SILU) {
+        const wide sigmoid = 1 / (1 + expl(-z));
+        *derivative = sigmoid * (1 + z * (1 - sigmoid));
+        return z * sigmoid;
+    }
+    *derivative = !activation || positive ? 1 : activation == NORMKIT_RELU ? 0 : NEGATIVE_SLOPE;
+    return z * *derivative;
+}
+
+// Sets y, and `dz` to the gradient of the activation's input.
+static void apply(const struct problem *p, const struct inputs *in, const double *actual_y,
+                  wide *dz, struct reference *ref) {
+    wide **arrays[] = {&ref->results[Y], &ref->results[SUM_OUT], &ref->rounded,
+                       &ref->weight,     &ref->bias_size,        &ref->play};
+    for (int i = 0; i < COUNT(arrays); i++)
+        *arrays[i] = allocate(in->elements, sizeof(wide));
+    const wide tolerance = arithmetic_of(p) == NORMKIT_F64 ? 0x1p-49 : 0x1p-20;
+    const bool rounds =
+        p->round_to && format_of(p->round_to).bytes < format_of(arithmetic_of(p)).bytes;
+    for (int64_t i = 0; i < in->elements; i++) {
+        const int64_t m = modulation_of(in, i);
+        const wide normal = ref->normal[i], size = fabsl(normal) > 1 ? fabsl(normal) : 1;
+        const wide bias = in->bias[in->parameter_of[i]] * (1 + (wide)in->scale[m]);
+        ref->results[SUM_OUT][i] = in->x[i];
+        ref->rounded[i] = rounds ? round_to(p->round_to, (double)normal) : normal;
+        if (rounds)
+            ref->play[i] = round_to(p->round_to, (double)(normal + tolerance * size)) -
+                           round_to(p->round_to, (double)(normal - tolerance * size));
+        ref->weight[i] = plain_weight(p, in, i) * (1 + (wide)in->scale[m]);
+        ref->bias_size[i] = fabsl(bias) + fabs(in->shift[m]);
+
+        const wide z = ref->rounded[i] * ref->weight[i] + bias + in->shift[m];
+        const bool on_corner =
+            actual_y && fabsl(z) <= tolerance * (fabsl(ref->weight[i]) * size + ref->bias_size[i]);
+        ref->results[Y][i] =
+            activate(p->activation, z, on_corner ? actual_y[i] > 0 : z > 0, &dz[i]);
+        dz[i] *= in->dy[i];
     }
 }
 
-static void backward(const struct problem *p, const struct inputs *in, wide *terms,
-                     struct reference *ref) {
+static void sum_gradients(const struct problem *p, const struct inputs *in, const wide *dz,
+                          wide *terms, struct reference *ref) {
+    int64_t *modulation = allocate(in->elements, sizeof(int64_t));
     for (int64_t i = 0; i < in->elements; i++)
-        terms[i] = in->dy[i];
-    ref->results[DBIAS] = sum_by(terms, in->elements, in->parameter_of, in->parameters, 1);
-    for (int64_t i = 0; i < in->elements; i++)
-        terms[i] *= ref->normal[i];
-    ref->results[DWEIGHT] = sum_by(terms, in->elements, in->parameter_of, in->parameters, 1);
-    for (int64_t c = 0; c < in->parameters; c++) {
-        ref->results[DWEIGHT][c] += in->dweight[c];
-        ref->results[DBIAS][c] += in->dbias[c];
+        modulation[i] = modulation_of(in, i);
+    for (enum result result = DSCALE; result <= DBIAS; result++) {
+        const double *before[] = {in->dscale, in->dshift, in->dweight, in->dbias};
+        const int64_t count = result_count(in, result);
+        const int64_t elements = result > DSHIFT || p->fusions & (SCALE | SHIFT) ? in->elements : 0;
+        for (int64_t i = 0; i < elements; i++) {
+            const wide scale = 1 + (wide)in->scale[modulation[i]];
+            terms[i] = dz[i] * (result == DSHIFT    ? 1
+                                : result == DBIAS   ? scale
+                                : result == DWEIGHT ? scale * ref->rounded[i]
+                                                    : ref->rounded[i] * plain_weight(p, in, i) +
+                                                          in->bias[in->parameter_of[i]]);
+        }
+        ref->results[result] =
+            sum_by(terms, elements, result <= DSHIFT ? modulation : in->parameter_of, count, 1);
+        for (int64_t i = 0; i < count; i++)
+            ref->results[result][i] += before[result - DSCALE][i];
     }
+    free(modulation);
+}
 
+static void backward(const struct problem *p, const struct inputs *in, const wide *dz, wide *terms,
+                     struct reference *ref) {
     wide *dx = ref->results[DX] = allocate(in->elements, sizeof(wide));
+    ref->results[DRESIDUAL] = allocate(in->elements, sizeof(wide));
     for (int64_t i = 0; i < in->elements; i++) {
-        dx[i] = (wide)in->dy[i] * in->weight[in->parameter_of[i]];
+        dx[i] = dz[i] * ref->weight[i];
         terms[i] = dx[i] * ref->normal[i];
     }
     wide *through_mean = mean_by_statistic(in, dx), *through_rstd = mean_by_statistic(in, terms);
@@ -102,16 +161,22 @@ static void backward(const struct problem *p, const struct inputs *in, wide *ter
         if (!(p->options & INFERENCE))
             dx[i] -= (p->norm == RMS ? 0 : through_mean[s]) + ref->normal[i] * through_rstd[s];
         dx[i] = dx[i] * ref->results[RSTD_OUT][s] + in->addend[i];
+        ref->results[DRESIDUAL][i] = dx[i];
     }
     free(through_mean);
     free(through_rstd);
 }
 
-struct reference compute_reference(const struct problem *problem, const struct inputs *inputs) {
+struct reference compute_reference(const struct problem *problem, const struct inputs *inputs,
+                                   const double *y) {
     struct reference reference;
+    wide *dz = allocate(inputs->elements, sizeof(wide));
     wide *terms = allocate(inputs->elements, sizeof(wide));
     forward(problem, inputs, terms, &reference);
-    backward(problem, inputs, terms, &reference);
+    apply(problem, inputs, y, dz, &reference);
+    sum_gradients(problem, inputs, dz, terms, &reference);
+    backward(problem, inputs, dz, terms, &reference);
+    free(dz);
     free(terms);
     return reference;
 }
@@ -119,5 +184,8 @@ struct reference compute_reference(const struct problem *problem, const struct i
 void free_reference(struct reference *reference) {
     for (int i = 0; i < RESULTS; i++)
         free(reference->results[i]);
-    free(reference->normal);
+    wide *arrays[] = {reference->normal, reference->rounded, reference->weight,
+                      reference->bias_size, reference->play};
+    for (int i = 0; i < COUNT(arrays); i++)
+        free(arrays[i]);
 }

@@ -8,10 +8,15 @@ typedef long double wide;
 
 struct reference {
     wide *results[RESULTS];
-    wide *normal;
+    // For each element: y = activation(rounded * weight + bias), with the modulation in these two.
+    wide *normal, *rounded, *weight, *bias_size;
+    // How far `rounded` may move where normal is all but halfway between two values.
+    wide *play;
 };
 
-struct reference compute_reference(const struct problem *problem, const struct inputs *inputs);
+// `y`, if given, decides which side of a ReLU's corner a value is on if it all but lies on it.
+struct reference compute_reference(const struct problem *problem, const struct inputs *inputs,
+                                   const double *y);
 void free_reference(struct reference *reference);
 
 #endif

@@ -2,6 +2,8 @@
 
 #include <stdlib.h>
 
+#include "parts.h"
+
 static const struct {
     normkit_status (*forward)(const normkit_context *, const normkit_forward_args *);
     normkit_status (*backward)(const normkit_context *, const normkit_backward_args *);
@@ -13,15 +15,23 @@ static const struct {
 
 void call_in(const normkit_context *context, const struct problem *p,
              const normkit_forward_args *forward, const normkit_backward_args *backward) {
-    const normkit_status status = forward ? norms[p->norm].forward(context, forward)
-                                          : norms[p->norm].backward(context, backward);
+    normkit_status status;
+    if (p->step == WHOLE_NORM)
+        status = forward ? norms[p->norm].forward(context, forward)
+                         : norms[p->norm].backward(context, backward);
+    else if (!forward)
+        status = normkit_batch_norm_gradient_sums(context, backward);
+    else
+        status = p->step == OWN_PART
+                     ? normkit_batch_norm_moments(context, forward)
+                     : normkit_merge_moments(context, &forward->x, &forward->moments);
     CHECK_THAT(status == NORMKIT_OK, "%s: %s", describe(p), normkit_last_error());
 }
 
 struct solver {
     const struct problem *problem;
     int offset, count;
-    struct buffer buffers[16];
+    struct buffer buffers[28];
 };
 
 static const struct buffer absent;
@@ -48,6 +58,16 @@ static const struct buffer *add_parameter(struct solver *solver, bool wanted, no
     return wanted ? add_buffer(solver, type, p->rank, shape, p->vector_layout, values) : &absent;
 }
 
+static const struct buffer *add_modulation(struct solver *solver, bool wanted,
+                                           const double *values) {
+    const struct problem *p = solver->problem;
+    int64_t shape[5];
+    for (int axis = 0; axis < p->rank; axis++)
+        shape[axis] = axis == 0 || p->axes & NORMKIT_AXIS(axis) ? p->shape[axis] : 1;
+    return wanted ? add_buffer(solver, p->parameter_type, p->rank, shape, p->vector_layout, values)
+                  : &absent;
+}
+
 static const struct buffer *add_statistic(struct solver *solver, bool wanted, int64_t count) {
     const struct problem *p = solver->problem;
     return wanted ? add_buffer(solver, p->statistic_type, 1, &count, p->vector_layout, NULL)
@@ -60,16 +80,32 @@ struct solution solve(const struct problem *p, const struct inputs *in, struct s
     const bool in_place = options & IN_PLACE, accumulates = options & ACCUMULATE;
     const bool saves = !(options & NO_SAVED_STATISTICS), running = options & (RUNNING | INFERENCE);
     const bool has_dx = !(options & NO_DX), has_addend = has_dx && options & WITH_ADDEND;
-    const uint32_t inference = options & INFERENCE ? NORMKIT_INFERENCE : 0;
+    const bool adds = p->fusions & RESIDUAL, has_sum = adds && !(p->fusions & NO_SUM);
+    const bool from_output = p->fusions & FROM_OUTPUT, inference = options & INFERENCE;
+    const uint32_t flags = (inference ? NORMKIT_INFERENCE : 0) |
+                           (p->fusions & ZERO_CENTRED ? NORMKIT_ZERO_CENTERED : 0);
+    const double *first = adds ? in->branch : in->x;
 
-    const struct buffer *x = add_tensor(s, true, p->type, p->layout, in->x);
+    const struct buffer *x = add_tensor(s, true, p->sum_type, p->layout, in->x);
+    const struct buffer *branch = adds ? add_tensor(s, true, p->type, p->layout, first) : x;
+    const struct buffer *residual =
+        add_tensor(s, adds, p->residual_type, p->dy_layout, in->residual);
+    const struct buffer *scale = add_modulation(s, p->fusions & SCALE, in->scale);
+    const struct buffer *shift = add_modulation(s, p->fusions & SHIFT, in->shift);
     const struct buffer *dy = add_tensor(s, true, p->out_type, p->dy_layout, in->dy);
     const struct buffer *addend = add_tensor(s, has_addend, p->type, p->out_layout, in->addend);
     const struct buffer *weight =
         add_parameter(s, !(options & NO_WEIGHT), p->parameter_type, in->weight);
     const struct buffer *bias = add_parameter(s, !(options & NO_BIAS), p->parameter_type, in->bias);
     const struct buffer *out[RESULTS];
-    out[Y] = add_tensor(s, true, p->out_type, p->out_layout, in_place ? in->x : NULL);
+    out[Y] = add_tensor(s, true, p->out_type, p->out_layout, in_place ? first : NULL);
+    out[SUM_OUT] = has_sum && in_place && p->sum_type == p->residual_type
+                       ? residual
+                       : add_tensor(s, has_sum, p->sum_type, p->out_layout, NULL);
+    out[DRESIDUAL] =
+        add_tensor(s, has_dx && p->residual_type != p->type, p->residual_type, p->dy_layout, NULL);
+    out[DSCALE] = add_modulation(s, p->fusions & SCALE, accumulates ? in->dscale : NULL);
+    out[DSHIFT] = add_modulation(s, p->fusions & SHIFT, accumulates ? in->dshift : NULL);
     out[DX] = has_addend && accumulates ? addend
               : has_dx && in_place      ? dy
                                         : add_tensor(s, has_dx, p->type, p->out_layout, NULL);
@@ -81,18 +117,18 @@ struct solution solve(const struct problem *p, const struct inputs *in, struct s
         add_parameter(s, !(options & NO_BIAS), p->parameter_type, accumulates ? in->dbias : NULL);
     out[RUNNING_MEAN] = add_parameter(s, running, p->statistic_type, in->running_mean);
     out[RUNNING_VAR] = add_parameter(s, running, p->statistic_type, in->running_var);
-    const struct buffer *inputs[] = {x, dy, addend, weight, bias};
+    const struct buffer *inputs[] = {x, dy, addend, weight, bias, branch, residual, scale, shift};
     for (int i = 0; i < COUNT(inputs); i++)
-        if (inputs[i] != out[DX])
+        if (inputs[i] != out[DX] && inputs[i] != out[SUM_OUT])
             make_read_only(inputs[i]);
 
     const normkit_forward_args forward = {
         .size = sizeof forward,
         .eps = p->eps,
         .axes = p->axes,
-        .flags = inference | (options & BIASED_RUNNING ? NORMKIT_BIASED_RUNNING_VAR : 0),
+        .flags = flags | (options & BIASED_RUNNING ? NORMKIT_BIASED_RUNNING_VAR : 0),
         .groups = p->groups,
-        .x = (in_place ? out[Y] : x)->tensor,
+        .x = (in_place ? out[Y] : branch)->tensor,
         .y = out[Y]->tensor,
         .weight = weight->tensor,
         .bias = bias->tensor,
@@ -100,16 +136,22 @@ struct solution solve(const struct problem *p, const struct inputs *in, struct s
         .rstd = out[RSTD_OUT]->tensor,
         .running_mean = out[RUNNING_MEAN]->tensor,
         .running_var = out[RUNNING_VAR]->tensor,
-        .momentum = MOMENTUM};
-    call(p, setting, &forward, NULL);
+        .momentum = MOMENTUM,
+        .residual = residual->tensor,
+        .sum = out[SUM_OUT]->tensor,
+        .scale = scale->tensor,
+        .shift = shift->tensor,
+        .round_to = p->round_to,
+        .activation = p->activation,
+        .negative_slope = p->activation == NORMKIT_LEAKY_RELU ? NEGATIVE_SLOPE : 0};
 
     const normkit_backward_args backward = {
         .size = sizeof backward,
         .eps = p->eps,
         .axes = p->axes,
-        .flags = inference | (accumulates ? NORMKIT_ACCUMULATE : 0),
+        .flags = flags | (accumulates ? NORMKIT_ACCUMULATE : 0),
         .groups = p->groups,
-        .x = x->tensor,
+        .x = (from_output ? &absent : x)->tensor,
         .dy = dy->tensor,
         .weight = weight->tensor,
         .mean = forward.mean,
@@ -119,8 +161,23 @@ struct solution solve(const struct problem *p, const struct inputs *in, struct s
         .dweight = out[DWEIGHT]->tensor,
         .dbias = out[DBIAS]->tensor,
         .running_mean = inference ? forward.running_mean : absent.tensor,
-        .running_var = inference ? forward.running_var : absent.tensor};
-    call(p, setting, NULL, &backward);
+        .running_var = inference ? forward.running_var : absent.tensor,
+        .bias = p->activation || p->fusions ? forward.bias : absent.tensor,
+        .scale = forward.scale,
+        .shift = forward.shift,
+        .round_to = forward.round_to,
+        .activation = forward.activation,
+        .negative_slope = forward.negative_slope,
+        .dresidual = out[DRESIDUAL]->tensor,
+        .dscale = out[DSCALE]->tensor,
+        .dshift = out[DSHIFT]->tensor,
+        .y = from_output ? forward.y : absent.tensor};
+    if (p->fusions & IN_PARTS) {
+        call_in_parts(p, setting, &forward, &backward);
+    } else {
+        call(p, setting, &forward, NULL);
+        call(p, setting, NULL, &backward);
+    }
 
     struct solution solution;
     for (int i = 0; i < RESULTS; i++)

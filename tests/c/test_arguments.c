@@ -116,6 +116,58 @@ TEST(wrong_running_statistics_are_refused) {
             a.x = a.y = F32(memory.x, 2, 6, 1), a.running_var = F32(memory.a, 6));
 }
 
+TEST(misplaced_fusions_are_refused) {
+    REFUSES(forward, batch_norm, "residual is given, but only layer", a.residual = IMAGE(memory.a));
+    REFUSES(forward, rms_norm, "sum is given, but residual is not", a.sum = IMAGE(memory.a));
+    REFUSES(forward, rms_norm, "residual has shape (4)", a.residual = F32(memory.a, 4));
+    REFUSES(forward, rms_norm, "y overlaps sum", a.residual = IMAGE(memory.a), a.sum = a.y);
+    REFUSES(forward, layer_norm,
+            "scale has shape (4), but x of shape (2, 6, 4) needs 2 samples of (4)",
+            a.scale = F32(memory.a, 4));
+    REFUSES(forward, layer_norm, "shift has shape (2, 6, 4)", a.shift = IMAGE(memory.a));
+    REFUSES(forward, layer_norm, "must hold the samples", a.axes = 1,
+            a.scale = F32(memory.a, 2, 2));
+    REFUSES(forward, batch_norm, "NORMKIT_ZERO_CENTERED", a.flags = NORMKIT_ZERO_CENTERED);
+    REFUSES(forward, batch_norm, "round_to is given", a.round_to = NORMKIT_BF16);
+    REFUSES(forward, rms_norm, "round_to is 5", a.round_to = 5);
+    REFUSES(forward, rms_norm, "activation is set, but only group", a.activation = NORMKIT_RELU);
+    REFUSES(forward, batch_norm, "activation is 4", a.activation = 4);
+    REFUSES(forward, batch_norm, "only a leaky ReLU", a.negative_slope = 0.1);
+    REFUSES(forward, batch_norm, "negative_slope is nan", a.activation = NORMKIT_LEAKY_RELU,
+            a.negative_slope = NAN);
+    REFUSES(backward, batch_norm_backward, "rstd must be f64", a.activation = NORMKIT_SILU,
+            a.rstd = F32(memory.a, 6));
+    REFUSES(backward, rms_norm_backward, "y is given, but so is x", a.y = a.x);
+    REFUSES(backward, rms_norm_backward, "rstd is required", a.y = a.x, a.x.data = NULL);
+    REFUSES(backward, rms_norm_backward, "dresidual is given, but dx is not", a.dresidual = a.dx,
+            a.dx.data = NULL);
+    REFUSES(backward, rms_norm_backward, "dscale overlaps scale",
+            a.scale = a.dscale = F32(memory.a, 2, 4));
+}
+
+#define F64(data, ...) NORMKIT_TENSOR(NORMKIT_F64, data, __VA_ARGS__)
+
+TEST(wrong_steps_across_processes_are_refused) {
+    const normkit_tensor moments = F64(memory.a, 4, 6), sums = F64(memory.b, 2, 6);
+    const normkit_tensor parts = F64(memory.a, 1, 4, 6);
+    REFUSES(forward, batch_norm_moments, "moments is required", (void)0);
+    REFUSES(forward, batch_norm_moments, "moments must be f64", a.moments = F32(memory.a, 4, 6));
+    REFUSES(forward, batch_norm, "moments has shape (2, 6), but needs (4, 6)", a.moments = sums);
+    REFUSES(forward, instance_norm, "only batch norm", a.moments = moments);
+    REFUSES(forward, batch_norm, "moments takes its place", a.moments = moments,
+            a.mean = F32(memory.b, 6));
+    REFUSES(forward, batch_norm, "inference has only", a.moments = moments,
+            a.flags = NORMKIT_INFERENCE);
+    REFUSES(backward, batch_norm_backward, "gradient_sums is required", a.moments = moments);
+    REFUSES(backward, batch_norm_backward, "moments is required", a.gradient_sums = sums);
+    REFUSES(backward, batch_norm_gradient_sums, "moments is required", a.gradient_sums = sums);
+    check_refused(__LINE__, normkit_merge_moments(NULL, &moments, &moments),
+                  "parts has shape (4, 6), but needs (parts, 4, 6)");
+    check_refused(__LINE__, normkit_merge_moments(NULL, &parts, &moments),
+                  "moments overlaps parts");
+    check_refused(__LINE__, normkit_merge_moments(NULL, NULL, &moments), "parts is NULL");
+}
+
 TEST(overlaps_are_refused) {
     REFUSES(forward, layer_norm, "y overlaps x without being the same view",
             a.y = IMAGE(memory.x + 1));
@@ -207,12 +259,16 @@ static void check_scratch(int norm, int64_t groups, normkit_tensor x, uint32_t a
     if (random_below(2))
         a.dy = normkit_make_tensor((normkit_dtype)(1 + random_below(4)),
                                    (void *)(UINT64_C(1) << 61), 3, x.shape, NULL);
+    const int64_t modulations = norm == 0 && random_below(2) ? x.shape[0] * width : 0;
+    if (modulations)
+        a.dscale = F32((void *)(UINT64_C(1) << 62), x.shape[0], width);
     // NOLINTEND(performance-no-int-to-ptr)
     size_t needed = 0;
     normkit_context context = normkit_make_context(normkit_pool_run, NULL, threads);
     context.workspace_query = &needed;
     CHECK_THAT(calls[norm](&context, &a) == NORMKIT_OK, "%s", normkit_last_error());
-    const int64_t limit = threads * ((4 << 20) + (groups ? 320 * width / groups : 0)) + bytes / 4;
+    const int64_t limit =
+        threads * ((4 << 20) + (groups ? 320 * width / groups : 0)) + bytes / 4 + 16 * modulations;
     CHECK_THAT((int64_t)needed <= limit,
                "norm %d of (%ld, %ld, %ld), axes 0x%x, needs %zu bytes for %ld threads", norm,
                (long)x.shape[0], (long)x.shape[1], (long)x.shape[2], axes, needed, (long)threads);

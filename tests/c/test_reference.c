@@ -2,7 +2,7 @@
 #include "reference.h"
 
 static wide loss(const struct problem *problem, const struct inputs *in) {
-    struct reference reference = compute_reference(problem, in);
+    struct reference reference = compute_reference(problem, in, NULL);
     wide sum = 0;
     for (int64_t i = 0; i < in->elements; i++)
         sum += reference.results[Y][i] * in->dy[i];
@@ -38,7 +38,7 @@ TEST(reference_gradients_match_finite_differences) {
     for (int i = 0; i < COUNT(problems); i++) {
         const struct problem problem = complete(problems[i]);
         struct inputs in = make_inputs(&problem);
-        struct reference reference = compute_reference(&problem, &in);
+        struct reference reference = compute_reference(&problem, &in, NULL);
         check_gradient(&problem, &in, in.x, reference.results[DX], in.elements);
         check_gradient(&problem, &in, in.weight, reference.results[DWEIGHT], in.parameters);
         check_gradient(&problem, &in, in.bias, reference.results[DBIAS], in.parameters);

@@ -1,25 +1,5 @@
 // Sweeps of shapes, data, types, layouts and options, each held to every promise.
-#include "verify.h"
-
-static const normkit_dtype types[] = {NORMKIT_F32, NORMKIT_BF16, NORMKIT_F16, NORMKIT_F64};
-
-// One problem for each way through the kernels and the schedule.
-static const struct problem walks[] = {
-    {LAYER, SHAPE(70, 45)},
-    {LAYER, SHAPE(7, 1001)},
-    {LAYER, SHAPE(3, 20000)},
-    {RMS, SHAPE(19, 200), .options = NO_BIAS},
-    {RMS, SHAPE(3, 9000), .options = NO_BIAS},
-    {LAYER, SHAPE(2, 96, 7, 7), .axes = NORMKIT_AXIS(1)},
-    {RMS, SHAPE(2, 600, 35), .axes = NORMKIT_AXIS(1)},
-    {GROUP, SHAPE(2, 30, 7, 7), .groups = 3},
-    {GROUP, SHAPE(1, 6, 70, 70), .groups = 1},
-    {GROUP, SHAPE(1, 70, 25, 25), .groups = 7, .layout = CHANNELS_LAST},
-    {INSTANCE, SHAPE(3, 5, 18, 18)},
-    {INSTANCE, SHAPE(2, 3, 45, 45), .layout = CHANNELS_LAST},
-    {BATCH, SHAPE(9, 20, 7, 7)},
-    {BATCH, SHAPE(1100, 35)},
-};
+#include "sweeps.h"
 
 TEST(row_lengths_around_every_width) {
     static const int64_t widths[] = {4, 8, 16, 32, 48, 64, 128, 256, 512, 1024, 2048, 4096, 8192};
@@ -173,7 +153,7 @@ TEST(half_results_are_the_f32_results_rounded_once) {
             p = complete(p);
             struct inputs in = make_inputs(&p);
             struct solution half = solve(&p, &in, (struct setting){0});
-            p.type = p.out_type = NORMKIT_F32;
+            p.type = p.out_type = p.residual_type = p.sum_type = NORMKIT_F32;
             struct solution single = solve(&p, &in, (struct setting){0});
             for (int64_t i = 0; i < in.elements; i++)
                 for (enum result result = Y; result <= DX; result++)
@@ -204,40 +184,6 @@ TEST(a_nan_or_infinity_spoils_only_its_own_statistic) {
             free_solution(&dirty);
             free_inputs(&in);
         }
-}
-
-static struct problem random_problem(void) {
-    static const int64_t extents[] = {0, 1, 1,  2,  2,  3,  3,   4,   5,
-                                      7, 9, 16, 20, 33, 70, 130, 600, 4500};
-    struct problem p = {.norm = (enum norm_kind)random_below(NORM_KINDS)};
-    p.rank = (int)(p.norm <= RMS ? 1 + random_below(5) : 2 + random_below(4));
-    int64_t elements = INT64_MAX;
-    while (elements > 100000 || (elements == 0 && random_below(4) > 0)) {
-        elements = 1;
-        for (int axis = 0; axis < p.rank; axis++)
-            elements *= p.shape[axis] = extents[random_below(COUNT(extents))];
-    }
-    for (int axis = 0; elements == 0 && axis < p.rank; axis++)
-        p.shape[axis] %= 8;
-    const int channel = p.norm <= RMS ? 0 : (int)(1 + random_below(p.rank - 1));
-    p.axes = p.norm <= RMS ? (uint32_t)random_below(1 << p.rank) : NORMKIT_AXIS(channel);
-    if (p.norm == GROUP)
-        for (p.groups = 1 + random_below(p.shape[channel] + 1); p.shape[channel] % p.groups != 0;)
-            p.groups--;
-
-    normkit_dtype *chosen[] = {&p.type, &p.out_type, &p.parameter_type, &p.statistic_type};
-    enum layout *layouts[] = {&p.layout, &p.out_layout, &p.dy_layout, &p.vector_layout};
-    for (int i = 0; i < 4; i++) {
-        *chosen[i] = i == 0 || random_below(3) == 0 ? types[random_below(COUNT(types))] : 0;
-        *layouts[i] =
-            i == 0 || random_below(3) == 0 ? (enum layout)random_below(LAYOUTS) : SAME_AS_X;
-    }
-    p.distribution = (enum distribution)random_below(LOG_NORMAL + 1);
-    p.options = (unsigned)random_below(p.norm >= INSTANCE ? 2 * INFERENCE : RUNNING);
-    p.options &= (unsigned)random_bits();
-    if (elements == p.shape[channel] * (p.norm == INSTANCE ? p.shape[0] : 1) && p.options & RUNNING)
-        p.options |= BIASED_RUNNING;
-    return p;
 }
 
 TEST(random_problems) {

@@ -6,7 +6,8 @@
 
 #include "reference.h"
 
-static const char *const result_names[] = {"y",       "dx",    "mean",         "rstd",
+static const char *const result_names[] = {"y",       "dx",    "dresidual",    "sum",
+                                           "mean",    "rstd",  "dscale",       "dshift",
                                            "dweight", "dbias", "running_mean", "running_var"};
 static double worst[RESULTS];
 
@@ -26,10 +27,12 @@ struct judge {
 };
 
 static normkit_dtype result_type(const struct problem *p, enum result result) {
-    return result == Y                            ? p->out_type
-           : result == DX                         ? p->type
-           : result == DWEIGHT || result == DBIAS ? p->parameter_type
-                                                  : p->statistic_type;
+    return result == Y                           ? p->out_type
+           : result == DX                        ? p->type
+           : result == DRESIDUAL                 ? p->residual_type
+           : result == SUM_OUT                   ? p->sum_type
+           : result >= DSCALE && result <= DBIAS ? p->parameter_type
+                                                 : p->statistic_type;
 }
 
 // The error beyond the smallest subnormal and the one rounding to a narrower type.
@@ -51,7 +54,10 @@ static wide error_at(const struct judge *judge, enum result result, int64_t i) {
 
 static void judge_error(const struct judge *judge, enum result result, int64_t index, wide error,
                         wide unit, double limit) {
-    const wide u = judge->arithmetic == NORMKIT_F64 ? 0x1p-53 : 0x1p-24;
+    const struct problem *p = judge->problem;
+    const bool uses_y = p->fusions & FROM_OUTPUT && (result == DX || result == DRESIDUAL ||
+                                                     result == DSCALE || result == DWEIGHT);
+    const wide u = ldexp(1, -format_of(uses_y ? p->out_type : judge->arithmetic).precision);
     const double units = error == 0 ? 0 : (double)(error / (unit * u));
     worst[result] = fmax(worst[result], units);
     CHECK_THAT(units <= limit, "%s: %s[%" PRId64 "] is off by %.3gu, past %gu",
@@ -62,15 +68,20 @@ static void judge_forward(const struct judge *judge) {
     const struct inputs *in = judge->in;
     const struct problem *p = judge->problem;
     // f64 has no wider type for its statistics, so off-centre data costs it a little more.
+    const bool more_roundings = p->activation || p->fusions & (SCALE | SHIFT | IN_PARTS);
     const bool ordinary = p->distribution <= (judge->arithmetic == NORMKIT_F64 ? NORMAL : PIXELS) &&
-                          in->elements >= 32 * in->statistics;
+                          in->elements >= 32 * in->statistics && !more_roundings;
     for (int64_t i = 0; i < in->elements; i++) {
         const int64_t c = in->parameter_of[i];
-        const wide unit =
-            fabs(in->weight[c]) * fmaxl(1, fabsl(judge->ref.normal[i])) + fabs(in->bias[c]);
-        judge_error(judge, Y, i, error_at(judge, Y, i), unit, ordinary ? 4 : 16);
-        if (p->distribution == CONSTANT && p->norm != RMS && p->eps > 0 &&
-            !(p->options & INFERENCE))
+        const wide weight = fabsl(judge->ref.weight[i]);
+        const wide unit = weight * fmaxl(1, fabsl(judge->ref.normal[i])) + judge->ref.bias_size[i];
+        judge_error(judge, Y, i, fmaxl(error_at(judge, Y, i) - weight * judge->ref.play[i], 0),
+                    unit, ordinary ? 4 : 16);
+        if (judge->solution->results[SUM_OUT])
+            CHECK_THAT(judge->solution->results[SUM_OUT][i] == in->x[i], "%s: wrong sum",
+                       describe(p));
+        if (p->distribution == CONSTANT && p->norm != RMS && p->eps > 0 && !p->activation &&
+            !(p->fusions & (SCALE | SHIFT)) && !(p->options & INFERENCE))
             CHECK_THAT(judge->solution->results[Y][i] == round_to(p->out_type, in->bias[c]),
                        "%s: constant input does not give the bias", describe(p));
     }
@@ -95,20 +106,19 @@ static void judge_forward(const struct judge *judge) {
     free(mean_size);
 }
 
-static void judge_dx(const struct judge *judge) {
+static void judge_dx(const struct judge *judge, enum result result) {
     const struct inputs *in = judge->in;
     wide *errors = allocate(in->statistics, sizeof(wide)),
          *sizes = allocate(in->statistics, sizeof(wide));
     for (int64_t i = 0; i < in->elements; i++) {
         const int64_t s = in->statistic_of[i];
-        const wide error = error_at(judge, DX, i);
-        const wide size =
-            judge->ref.results[RSTD_OUT][s] * in->dy[i] * in->weight[in->parameter_of[i]];
+        const wide error = error_at(judge, result, i);
+        const wide size = judge->ref.results[RSTD_OUT][s] * in->dy[i] * judge->ref.weight[i];
         errors[s] += error * error;
         sizes[s] += size * size + (wide)in->addend[i] * in->addend[i];
     }
     for (int64_t s = 0; s < in->statistics; s++)
-        judge_error(judge, DX, s, sqrtl(errors[s]), sqrtl(sizes[s]), 32);
+        judge_error(judge, result, s, sqrtl(errors[s]), sqrtl(sizes[s]), 32);
     free(errors);
     free(sizes);
 }
@@ -117,31 +127,42 @@ static void judge_dx(const struct judge *judge) {
 // nothing by chance, so it counts as at least the norm that a random dy gives on average.
 static void judge_parameter_gradient(const struct judge *judge, enum result result) {
     const struct inputs *in = judge->in;
-    wide errors = 0, actual = 0, expected = 0;
-    for (int64_t c = 0; c < in->parameters; c++) {
-        const wide error = error_at(judge, result, c), exact = judge->ref.results[result][c];
+    const int64_t count = result_count(in, result);
+    wide errors = 0, actual = 0, expected = 0, *play = allocate(count, sizeof(wide));
+    for (int64_t i = 0; i < in->elements; i++) {
+        const int64_t c = in->parameter_of[i], m = modulation_of(in, i);
+        const wide weight = fabs(in->weight[c]) + !!(judge->problem->fusions & ZERO_CENTRED);
+        const wide dy = fabs(in->dy[i]) * (result >= DWEIGHT ? fabs(1 + in->scale[m]) : 1);
+        const wide per_normal = result == DWEIGHT ? dy : result == DSCALE ? dy * weight : 0;
+        const wide term =
+            per_normal * fabsl(judge->ref.normal[i]) + (result == DSCALE    ? dy * fabs(in->bias[c])
+                                                        : result == DWEIGHT ? 0
+                                                                            : dy);
+        expected += isfinite(term) ? term * term : 0;
+        play[result >= DWEIGHT ? c : m] += per_normal * judge->ref.play[i];
+    }
+    for (int64_t i = 0; i < count; i++) {
+        const wide error = fmaxl(error_at(judge, result, i) - play[i], 0);
+        const wide exact = judge->ref.results[result][i];
         errors += error * error;
         actual += isfinite(exact) ? exact * exact : 0;
     }
-    for (int64_t i = 0; i < in->elements; i++) {
-        const wide term = in->dy[i] * (result == DWEIGHT ? judge->ref.normal[i] : 1);
-        expected += isfinite(term) ? term * term : 0;
-    }
+    free(play);
     judge_error(judge, result, 0, sqrtl(errors), sqrtl(fmaxl(actual, expected)), 32);
 }
 
 static void check_accuracy(const struct problem *p, const struct inputs *in,
                            const struct solution *solution) {
-    const bool wide_data = p->type == NORMKIT_F64 || p->out_type == NORMKIT_F64;
-    struct judge judge = {p, in, solution, compute_reference(p, in),
-                          wide_data ? NORMKIT_F64 : NORMKIT_F32};
+    struct judge judge = {p, in, solution, compute_reference(p, in, solution->results[Y]),
+                          arithmetic_of(p)};
     judge_forward(&judge);
     bool finite_statistics = true; // without them backward promises nothing
     for (int64_t s = 0; solution->results[RSTD_OUT] && s < in->statistics; s++)
         finite_statistics &= !isinf(solution->results[RSTD_OUT][s]);
-    if (finite_statistics && solution->results[DX])
-        judge_dx(&judge);
-    for (enum result result = DWEIGHT; result <= DBIAS; result++)
+    for (enum result result = DX; result <= DRESIDUAL; result++)
+        if (finite_statistics && solution->results[result])
+            judge_dx(&judge, result);
+    for (enum result result = DSCALE; result <= DBIAS; result++)
         if (finite_statistics && solution->results[result] && !(p->options & HUGE_DY))
             judge_parameter_gradient(&judge, result);
     free_reference(&judge.ref);
@@ -170,10 +191,21 @@ static void check_last_sample_alone(struct problem p, struct inputs in, struct s
     in.x += skipped;
     in.dy += skipped;
     in.addend += skipped;
+    in.branch += skipped;
+    in.residual += skipped;
+    const int64_t modulations_skipped = in.modulations - in.parameters;
+    in.modulations = in.parameters;
+    in.scale += modulations_skipped;
+    in.shift += modulations_skipped;
+    in.dscale += modulations_skipped;
+    in.dshift += modulations_skipped;
     p.shape[0] = 1;
     struct solution alone = solve(&p, &in, (struct setting){.threads = 5});
-    const struct solution part = {{[Y] = batch.results[Y] + skipped,
-                                   [DX] = batch.results[DX] ? batch.results[DX] + skipped : NULL}};
+    struct solution part = {0};
+    for (enum result result = 0; result <= DSHIFT; result++)
+        if (batch.results[result] && result != MEAN_OUT && result != RSTD_OUT)
+            part.results[result] =
+                batch.results[result] + (result <= SUM_OUT ? skipped : modulations_skipped);
     check_same(&p, &in, &part, &alone, "in a batch");
     free_solution(&alone);
 }

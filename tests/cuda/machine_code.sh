@@ -21,5 +21,5 @@ c++filt <"$ptx" | awk '
             forward = kernel ~ /forward</
             good += loads[kernel] >= (forward ? 8 : 6) && stores[kernel] >= (forward ? 8 : 2)
         }
-        exit good != 8 # forward and backward, two walks, two kinds of parameters
+        exit good != 16 # forward and backward, two walks, two kinds of parameters, fused or not
     }'

@@ -2,9 +2,7 @@
 #include <stdlib.h>
 
 #include "gpu.h"
-#include "verify.h"
-
-static const normkit_dtype types[] = {NORMKIT_F32, NORMKIT_BF16, NORMKIT_F16};
+#include "sweeps.h"
 
 // Every packed kernel, with whole statistics in a tile and with chunks.
 static const struct problem packed[] = {
@@ -46,6 +44,17 @@ TEST(each_option_in_packs) {
                               (option == BIASED_RUNNING ? RUNNING : 0);
             if (option < RUNNING || option == HUGE_DY || problem.norm >= INSTANCE)
                 verify(problem);
+        }
+    print_worst_errors();
+}
+
+TEST(each_fusion_in_packs) {
+    for (int i = 0; i < COUNT(packed); i++)
+        for (int f = 0; f < fusion_count(&packed[i]); f++) {
+            struct problem problem = with_fusion(packed[i], f);
+            problem.type = problem.residual_type ? types[1 + i % 2] : types[(i + f) % 3];
+            problem.distribution = (i + f / 2) % 2 ? OFFSET : NORMAL;
+            verify(problem);
         }
     print_worst_errors();
 }
@@ -218,6 +227,11 @@ TEST(the_workspace_stays_within_the_stated_bound) {
                                                 .dy = forward.y,
                                                 .dx = forward.y,
                                                 .dweight = imagine(3, type, 1, &shape[axis])};
+        normkit_backward_args modulated = backward;
+        modulated.dscale = imagine(4, type, 2, (int64_t[]){shape[0], shape[axis]});
+        CHECK(p.norm > RMS || workspace_for(&p, NULL, &modulated) <=
+                                  bound + (size_t)(elements * format_of(type).bytes / 8 +
+                                                   16 * shape[0] * shape[axis]));
         const size_t bytes = workspace_for(&p, &forward, NULL);
         CHECK(bytes <= (p.norm <= RMS && axis == 2 && shape[2] <= 8192 ? 0 : bound));
         CHECK_THAT(workspace_for(&p, NULL, &backward) <= bound,

@@ -2,7 +2,7 @@
 #ifndef NORMKIT_APPLY_H
 #define NORMKIT_APPLY_H
 
-#include "lanes.h"
+#include "activation.h"
 
 struct apply_job {
     struct variant v;
@@ -28,7 +28,7 @@ INLINE struct lanes fetch_factors(struct apply_job job, enum direction direction
     if (direction != parameter_direction(job.v))
         return lanes;
     lanes.weight = fetch(job.v, job.factors->weight, direction, index, n);
-    if (!job.backward && !job.v.plain)
+    if (job.backward ? activates(job.v) : !job.v.plain)
         lanes.bias = fetch(job.v, job.factors->bias, direction, index, n);
     return lanes;
 }
@@ -53,15 +53,18 @@ INLINE void apply_vector(struct apply_job job, struct lanes lanes, int64_t row, 
     const struct variant v = job.v;
     const struct tile *tile = job.tile;
     const char *x = input_at(job, tile->x, row, column);
-    const bool folded = !v.by_position && !v.rescaled;
+    const bool folded = !v.by_position && !v.rescaled && !v.fused;
     const vec normal =
         folded ? vec_sub(vec_load(v.type, x, n), lanes.shift) : load_normal(v, x, &lanes, n);
     if (folded)
         lanes.rstd = vec_splat(1);
+    const vec rounded = rounds(v) ? round_lanes(v.round_to, normal) : normal;
     vec result;
     if (job.backward) {
-        const vec dy = vec_load(v.type, input_at(job, tile->dy, row, column), n);
-        sums->dweight = vec_fma(dy, normal, sums->dweight);
+        vec dy = vec_load(v.type, input_at(job, tile->dy, row, column), n);
+        if (activates(v))
+            dy = pass_gradient(v, vec_fma(normal, lanes.weight, lanes.bias), dy);
+        sums->dweight = vec_fma(dy, rounded, sums->dweight);
         sums->dbias = vec_add(sums->dbias, dy);
         const vec g = v.rescaled ? vec_mul(dy, lanes.damping) : dy;
         result = v.plain ? vec_mul(g, lanes.weight) : vec_fma(g, lanes.weight, lanes.level);
@@ -75,7 +78,9 @@ INLINE void apply_vector(struct apply_job job, struct lanes lanes, int64_t row, 
             result = vec_mul(result, lanes.rstd);
     } else {
         result =
-            v.plain ? vec_mul(normal, lanes.weight) : vec_fma(normal, lanes.weight, lanes.bias);
+            v.plain ? vec_mul(normal, lanes.weight) : vec_fma(rounded, lanes.weight, lanes.bias);
+        if (activates(v))
+            result = activate(v, result);
     }
     char *out = address(v, tile->out, row, column);
     // In a model, a new output is seldom in cache, and a store that misses holds up all others.
@@ -172,13 +177,14 @@ INLINE void apply_rows(struct apply_job job, bool stream, int64_t first, int64_t
     // two rows share the loads and stores of dweight. Both pay only with 32 wide registers, and two
     // streams a power of two apart are several times slower than one.
     const bool one_alignment = !stream || tile.out.stride % CACHE_LINE == 0;
-    const bool is_short = !stream && SIMD_REGISTER_BYTES == 64 && tile.columns <= 96;
+    const bool is_short =
+        !stream && !job.v.fused && SIMD_REGISTER_BYTES == 64 && tile.columns <= 96;
     if (job.v.rescaled || job.v.walk == COLUMNS || is_short) {
         const int64_t size = is_short ? 16 : is_paired(job.v.type) && !stream ? 8 : 4;
         apply_groups(job, MANY_ROWS, one_alignment ? size : 1, first, end);
         return;
     }
-    if (sums_columns(job) && SIMD_REGISTER_BYTES == 64 && !stream)
+    if (sums_columns(job) && SIMD_REGISTER_BYTES == 64 && !stream && !job.v.fused)
         first = apply_groups(job, 2, 2, first, end);
     apply_groups(job, 1, 1, first, end);
 }
@@ -199,7 +205,8 @@ INLINE void apply_typed(normkit_dtype type, struct apply_job job, int64_t first,
 
 INLINE struct apply_job make_apply_job(struct variant v, bool backward, const struct tile *tile,
                                        const struct factors *factors, void *const sums[TOTALS]) {
-    struct apply_job job = {.v = v, .backward = backward, .tile = tile, .factors = factors};
+    struct apply_job job = {
+        .v = with_fusions(v, factors), .backward = backward, .tile = tile, .factors = factors};
     if (sums_columns(job)) {
         job.dweight = sums[0];
         job.dbias = sums[1];
@@ -226,6 +233,12 @@ DEFINE_APPLY(differentiate_sample_rows, true, .walk = ROWS, .by_position = true)
 DEFINE_APPLY(differentiate_channel_rows, true, .walk = ROWS)
 DEFINE_APPLY(differentiate_sample_columns, true, .walk = COLUMNS, .by_position = true)
 DEFINE_APPLY(differentiate_channel_columns, true, .walk = COLUMNS)
+DEFINE_APPLY(normalize_rounded_rows, false, .walk = ROWS, .by_position = true, .fused = true)
+DEFINE_APPLY(normalize_activated_rows, false, .walk = ROWS, .fused = true)
+DEFINE_APPLY(normalize_activated_columns, false, .walk = COLUMNS, .fused = true)
+DEFINE_APPLY(differentiate_rounded_rows, true, .walk = ROWS, .by_position = true, .fused = true)
+DEFINE_APPLY(differentiate_activated_rows, true, .walk = ROWS, .fused = true)
+DEFINE_APPLY(differentiate_activated_columns, true, .walk = COLUMNS, .fused = true)
 
 static __attribute__((cold)) void normalize_rescaled(const struct tile *tile,
                                                      const struct factors *factors, int64_t first,
@@ -243,7 +256,10 @@ static __attribute__((cold)) void differentiate_rescaled(const struct tile *tile
 }
 
 #define CHOOSE_APPLY(verb, tile, factors)                                                          \
-    ((factors)->rescaled ? verb##_rescaled                                                         \
+    ((factors)->rescaled   ? verb##_rescaled                                                       \
+     : (factors)->round_to ? verb##_rounded_rows                                                   \
+     : (factors)->activation                                                                       \
+         ? ((tile)->walk == ROWS ? verb##_activated_rows : verb##_activated_columns)               \
      : (tile)->walk == COLUMNS                                                                     \
          ? ((factors)->by_position ? verb##_sample_columns : verb##_channel_columns)               \
      : (factors)->plain       ? verb##_plain_rows                                                  \

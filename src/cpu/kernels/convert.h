@@ -2,9 +2,6 @@
 #ifndef NORMKIT_CONVERT_H
 #define NORMKIT_CONVERT_H
 
-#include "../simd/vec.h"
-
-#include "../simd/element.h"
 #include "lanes.h"
 
 struct conversion {

@@ -9,11 +9,9 @@
 #include "lanes.h"
 
 #if SIMD_F64
-#define SCALAR(function) function
 #define LEAST_FOLDED DBL_MIN
 #define MOST_FOLDED 0x1p900
 #else
-#define SCALAR(function) function##f
 #define LEAST_FOLDED FLT_MIN
 #define MOST_FOLDED 0x1p80F
 #endif

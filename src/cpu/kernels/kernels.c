@@ -6,6 +6,7 @@
 #include "moments.h"
 #include "pipeline.h"
 #include "projections.h"
+#include "stages.h"
 
 static void fence(void) { simd_fence(); }
 
@@ -24,6 +25,9 @@ const struct kernels KERNEL_TABLE = {
     .differentiate = differentiate,
     .normalize_rows = normalize_rows,
     .differentiate_rows = differentiate_whole_rows,
+    .add = add,
+    .recover = recover,
+    .modulate = modulate,
     .carry = carry,
     .widen = widen,
     .narrow = narrow,

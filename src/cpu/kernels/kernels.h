@@ -30,13 +30,19 @@ enum { SPARE_LINES = 16 };
 // What is known of each line of a tile, and the parameters:
 //
 //     normal = (x * scale - shift) * gain + offset
-//     y      = normal * weight + bias
+//     y      = activation(normal * weight + bias)
 //     dx     = (dy * damping * weight + level + normal * slope) * boost * rstd + addend
+//
+// In the last line, dy has passed back through the activation.
 struct factors {
     void *shift, *gain, *offset, *level, *slope;
     const void *weight, *bias;
     bool by_position; // weight and bias have an element for each position, not for each line
     bool plain;       // shift, offset, level and bias are zero, and are not read
+
+    normkit_dtype round_to;        // by position: for normal, where it meets the weight; or 0
+    normkit_activation activation; // by line
+    double negative_slope;
 
     // Powers of two bring extreme lines into range. rstd undoes boost and damping.
     // Unless `rescaled`, these arrays are not read: the powers are 1, and rstd is gain.
@@ -82,6 +88,14 @@ struct column_totals {
     int64_t lines_before; // the tile's first row
 };
 
+// sum = x + residual. x has the others' type, or else they have the arithmetic's.
+struct addition {
+    int64_t rows, columns;
+    struct matrix x, residual, sum;
+    struct matrix streamed; // optional: a copy of sum, in whole cache lines, past the cache
+    normkit_dtype x_type, type, round_to;
+};
+
 // A strided block of elements in any type. Distances are in bytes.
 struct block {
     char *data;
@@ -108,14 +122,14 @@ struct kernels {
     // an RSTD is outside [least, most], or a mean is huge.
     bool (*set_factors)(const struct factors *, struct records moments, int64_t lines, double least,
                         double most);
-    // Must precede `normalize` and `differentiate` if parameters vary by line. Makes gain and rstd
-    // 1 and offset 0, and points the factors at new parameters. Returns false if some line was
-    // too extreme for that: the factors must then become `rescaled`.
+    // Must precede `normalize` and `differentiate` if parameters vary by line, unless there is an
+    // activation. Makes gain and rstd 1 and offset 0, and points the factors at new parameters.
+    // Returns false if some line was too extreme for that: the factors must then become `rescaled`.
     bool (*fold)(struct factors *, int64_t lines, bool backward, void *weight, void *bias);
     void (*normalize)(const struct tile *, const struct factors *);
 
     // Sums normal without its offset, g, and their product along each line. g is dy, times weight
-    // if that is by position.
+    // if that is by position. With an activation, normal has its offset and is not summed.
     void (*project)(const struct tile *, const struct factors *, struct records sums);
     // Sums dy and dy * normal across the lines of a column walk, for each position.
     void (*project_positions)(const struct tile *, const struct factors *, struct records sums);
@@ -132,6 +146,13 @@ struct kernels {
                               const struct row_statistics *);
     int64_t (*differentiate_rows)(const struct tile *, const struct factors *, struct records sums,
                                   bool centred, const struct column_totals *);
+
+    void (*add)(const struct addition *);
+    // Turns a tile's x, which is a copy of y in the arithmetic type, into deviations from the mean.
+    void (*recover)(const struct tile *, const struct factors *, int64_t positions);
+    // values = (values + from_one) * (1 + scales) + shifts. The last two are optional.
+    void (*modulate)(void *values, const void *scales, const void *shifts, bool from_one,
+                     int64_t count);
 
     // Adds `values`, if given, to `low`; then moves into `high` as much of `low` as it can hold.
     void (*carry)(void *high, void *low, const void *values, int64_t count);

@@ -3,6 +3,8 @@
 #define NORMKIT_LANES_H
 
 #include "../simd/vec.h"
+
+#include "../simd/element.h"
 #include "integers.h"
 #include "kernels.h"
 
@@ -11,11 +13,33 @@ struct variant {
     normkit_dtype type;
     enum walk walk;
     bool by_position, plain, rescaled;
+    // One more variant serves all of a walk's fusions, which it chooses among as it runs.
+    bool fused;
+    normkit_dtype round_to;
+    normkit_activation activation;
+    real negative_slope;
 };
 
+INLINE struct variant with_fusions(struct variant v, const struct factors *factors) {
+    v.round_to = factors->round_to;
+    v.activation = factors->activation;
+    v.negative_slope = (real)factors->negative_slope;
+    return v;
+}
+
+INLINE bool is_fused(const struct factors *factors) {
+    return factors->round_to || factors->activation;
+}
+INLINE bool rounds(struct variant v) { return v.fused && v.by_position; }
+INLINE bool activates(struct variant v) { return v.fused && !v.by_position; }
+
 INLINE struct variant rescaled_variant(const struct tile *tile, const struct factors *factors) {
-    return (struct variant){SIMD_F64 ? REAL_TYPE : tile->type, tile->walk, factors->by_position,
-                            factors->plain, true};
+    return (struct variant){.type = SIMD_F64 ? REAL_TYPE : tile->type,
+                            .walk = tile->walk,
+                            .by_position = factors->by_position,
+                            .plain = factors->plain,
+                            .rescaled = true,
+                            .fused = is_fused(factors)};
 }
 
 // Calls `function` with a storage type that these lanes load, as a constant.
@@ -85,6 +109,27 @@ INLINE enum direction parameter_direction(struct variant v) {
 INLINE vec load_scaled(struct variant v, const char *x, const struct lanes *lanes, int n) {
     const vec value = vec_load(v.type, x, n);
     return v.rescaled ? vec_mul(value, lanes->scale) : value;
+}
+
+INLINE vec round_typed(normkit_dtype type, vec a) {
+    real memory[VEC_LANES];
+    if (!SIMD_F64) {
+        vec_store_all(type, memory, a, false);
+        return vec_load_all(type, memory);
+    }
+    vec_store_all(REAL_TYPE, memory, a, false);
+    for (char *at = (char *)memory; at < (char *)(memory + VEC_LANES); at += sizeof(real)) {
+        element_store(type, at, element_load(REAL_TYPE, at));
+        element_store(REAL_TYPE, at, element_load(type, at));
+    }
+    return vec_load_all(REAL_TYPE, memory);
+}
+
+// To a type that is narrower than `real`.
+INLINE vec round_lanes(normkit_dtype type, vec a) {
+    return SIMD_F64               ? round_typed(type, a)
+           : type == NORMKIT_BF16 ? round_typed(in_any_order(NORMKIT_BF16), a)
+                                  : round_typed(NORMKIT_F16, a);
 }
 
 // Subtracting the shift first is exact for a large mean, where other libraries lose their digits.

@@ -73,7 +73,7 @@ INLINE int64_t normalize_batches(const struct tile *tile, const struct factors *
                                  const struct row_statistics *wanted, bool centred) {
     const int64_t batch = batch_rows(tile, 1, 16384);
     const double count = (double)tile->columns, share = 1 / count;
-    apply_function *apply = factors->plain ? normalize_plain_rows : normalize_sample_rows;
+    apply_function *apply = CHOOSE_APPLY(normalize, tile, factors);
     for (int64_t first = 0; first < tile->rows; first += batch) {
         const int64_t end = least(first + batch, tile->rows);
         (centred ? sum_row_powers : sum_row_squares)(tile, factors, first, end,

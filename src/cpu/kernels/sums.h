@@ -6,7 +6,7 @@
 #ifndef NORMKIT_SUMS_H
 #define NORMKIT_SUMS_H
 
-#include "lanes.h"
+#include "activation.h"
 
 enum { CHAIN = 8 };
 
@@ -32,7 +32,7 @@ struct sum_job {
 
 // A plain norm needs only the first term.
 INLINE int term_count(struct sum_job job) {
-    return job.v.plain ? 1 : job.terms < GRADIENTS ? 2 : 3;
+    return job.v.plain ? 1 : job.terms < GRADIENTS || activates(job.v) ? 2 : 3;
 }
 
 struct sums {
@@ -75,13 +75,23 @@ INLINE struct sums add_terms(struct sum_job job, struct sums sums, int64_t row, 
     }
 
     const bool along_lines = (job.direction == ACROSS) == (v.walk == ROWS);
-    if (along_lines)
+    if (along_lines && !activates(v))
         lanes.offset = vec_splat(-(real)0);
-    const vec normal = vec_first(v.type, load_normal(v, x, &lanes, n), n);
+    vec normal = vec_first(v.type, load_normal(v, x, &lanes, n), n);
+    if (rounds(v) && !along_lines)
+        normal = round_lanes(v.round_to, normal);
     const char *dy = address(v, tile->dy, row, column);
     if (job.direction == DOWN)
         prefetch(v, dy, tile->dy.ahead);
     vec g = vec_load(v.type, dy, n);
+    if (activates(v)) {
+        const enum direction lines = parameter_direction(v);
+        const int64_t line = lines == DOWN ? row : column;
+        g = pass_gradient(v,
+                          vec_fma(normal, fetch(v, job.factors->weight, lines, line, n),
+                                  fetch(v, job.factors->bias, lines, line, n)),
+                          g);
+    }
     if (v.rescaled && along_lines)
         g = vec_mul(g, lanes.damping);
     if (job.terms == WEIGHTED)
@@ -109,9 +119,9 @@ INLINE struct sums sum_chain(struct sum_job job, int64_t row, int64_t column, in
 }
 
 // Two chains at once hide the latency of the additions. With three terms they would spill from
-// AVX2's 16 registers.
+// AVX2's 16 registers, and an activation has enough else to do.
 INLINE bool fits_two_chains(struct sum_job job) {
-    return SIMD_REGISTER_BYTES != 32 || term_count(job) < SUMS;
+    return !job.v.fused && (SIMD_REGISTER_BYTES != 32 || term_count(job) < SUMS);
 }
 
 // ---- Along rows ----
@@ -265,10 +275,11 @@ INLINE void sum_rows(struct sum_job job, int64_t first, int64_t end, double *con
         const int count = (int)least(REG_LANES, end - row);
         reg folded[SUMS * REG_LANES];
         const int64_t steps = job.tile->columns / ROW_LANES;
-        if (steps == 1 && !job.v.rescaled)
+        const bool specializes = !job.v.rescaled && !job.v.fused;
+        if (steps == 1 && specializes)
             for (int i = 0; i < count; i++)
                 sum_row(job, row + i, ONE_STEP, folded + i, REG_LANES);
-        else if (steps > 1 && steps <= CHAIN && !job.v.rescaled)
+        else if (steps > 1 && steps <= CHAIN && specializes)
             for (int i = 0; i < count; i++)
                 sum_row(job, row + i, ONE_CHAIN, folded + i, REG_LANES);
         else
@@ -371,6 +382,7 @@ INLINE void sum_tile(struct sum_job job, int64_t first, int64_t end, double *con
     const struct factors factors = *job.factors;
     job.tile = &tile;
     job.factors = &factors;
+    job.v = with_fusions(job.v, &factors);
     if (job.direction == ACROSS)
         sum_rows(job, first, end, totals);
     else
@@ -390,6 +402,7 @@ static __attribute__((noinline, cold)) void sum_rescaled(struct sum_job job, int
     struct panel panel;
     job.v.type = SIMD_F64 ? REAL_TYPE : job.tile->type;
     job.v.rescaled = true;
+    job.v.fused = is_fused(job.factors);
     sum_tile(job, first, end, totals, &panel);
 }
 
@@ -415,6 +428,8 @@ DEFINE_SUM(sum_column_powers, POWERS, DOWN, .walk = COLUMNS)
 DEFINE_SUM(sum_column_deviations, DEVIATIONS, DOWN, .walk = COLUMNS)
 DEFINE_SUM(sum_column_weighted, WEIGHTED, DOWN, .walk = COLUMNS, .by_position = true)
 DEFINE_SUM(sum_column_gradients, GRADIENTS, DOWN, .walk = COLUMNS)
+DEFINE_SUM(sum_row_activated, GRADIENTS, ACROSS, .walk = ROWS, .fused = true)
+DEFINE_SUM(sum_column_activated, GRADIENTS, DOWN, .walk = COLUMNS, .fused = true)
 DEFINE_SUM(sum_across_lines, GRADIENTS, ACROSS, .walk = COLUMNS, .by_position = true)
 
 INLINE int64_t line_count(const struct tile *tile) {

@@ -27,6 +27,15 @@ INLINE reg reg_add(reg a, reg b) { return OP(add)(a, b); }
 INLINE reg reg_sub(reg a, reg b) { return OP(sub)(a, b); }
 INLINE reg reg_mul(reg a, reg b) { return OP(mul)(a, b); }
 INLINE reg reg_fma(reg a, reg b, reg c) { return OP(fmadd)(a, b, c); }
+INLINE reg reg_div(reg a, reg b) { return OP(div)(a, b); }
+INLINE reg reg_min(reg a, reg b) { return OP(min)(a, b); }
+INLINE reg reg_max(reg a, reg b) { return OP(max)(a, b); }
+INLINE reg reg_if_less(reg a, reg b, reg then, reg otherwise) {
+    return OP(blendv)(otherwise, then, OP(cmp)(a, b, _CMP_LT_OQ));
+}
+INLINE reg reg_bits_to_exponent(reg a) {
+    return (reg)(SIMD_F64 ? _mm256_slli_epi64((__m256i)a, 52) : _mm256_slli_epi32((__m256i)a, 23));
+}
 INLINE void simd_fence(void) { _mm_sfence(); }
 
 INLINE reg reg_evens(reg a, reg b) {

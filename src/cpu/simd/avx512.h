@@ -7,12 +7,14 @@
 typedef __m512d reg;
 typedef __mmask8 reg_mask;
 #define OP(name) _mm512_##name##_pd
+#define COMPARE _mm512_cmp_pd_mask
 #define EVEN_LANES _mm512_setr_epi64(0, 2, 4, 6, 8, 10, 12, 14)
 #define ODD_LANES _mm512_setr_epi64(1, 3, 5, 7, 9, 11, 13, 15)
 #else
 typedef __m512 reg;
 typedef __mmask16 reg_mask;
 #define OP(name) _mm512_##name##_ps
+#define COMPARE _mm512_cmp_ps_mask
 #define EVEN_LANES _mm512_setr_epi32(0, 2, 4, 6, 8, 10, 12, 14, 16, 18, 20, 22, 24, 26, 28, 30)
 #define ODD_LANES _mm512_setr_epi32(1, 3, 5, 7, 9, 11, 13, 15, 17, 19, 21, 23, 25, 27, 29, 31)
 #endif
@@ -29,6 +31,15 @@ INLINE reg reg_fma(reg a, reg b, reg c) { return OP(fmadd)(a, b, c); }
 INLINE reg reg_evens(reg a, reg b) { return OP(permutex2var)(a, EVEN_LANES, b); }
 INLINE reg reg_odds(reg a, reg b) { return OP(permutex2var)(a, ODD_LANES, b); }
 INLINE reg reg_add_neighbours(reg a, reg b) { return reg_add(reg_evens(a, b), reg_odds(a, b)); }
+INLINE reg reg_div(reg a, reg b) { return OP(div)(a, b); }
+INLINE reg reg_min(reg a, reg b) { return OP(min)(a, b); }
+INLINE reg reg_max(reg a, reg b) { return OP(max)(a, b); }
+INLINE reg reg_if_less(reg a, reg b, reg then, reg otherwise) {
+    return OP(mask_blend)(COMPARE(a, b, _CMP_LT_OQ), otherwise, then);
+}
+INLINE reg reg_bits_to_exponent(reg a) {
+    return (reg)(SIMD_F64 ? _mm512_slli_epi64((__m512i)a, 52) : _mm512_slli_epi32((__m512i)a, 23));
+}
 INLINE void simd_fence(void) { _mm_sfence(); }
 
 INLINE uint32_t first_bits(int n) { return n <= 0 ? 0 : (UINT32_C(1) << n) - 1; }

@@ -23,6 +23,16 @@ INLINE reg reg_fma(reg a, reg b, reg c) { return OP(vfmaq)(c, a, b); }
 INLINE reg reg_evens(reg a, reg b) { return OP(vuzp1q)(a, b); }
 INLINE reg reg_odds(reg a, reg b) { return OP(vuzp2q)(a, b); }
 INLINE reg reg_add_neighbours(reg a, reg b) { return OP(vpaddq)(a, b); }
+INLINE reg reg_div(reg a, reg b) { return OP(vdivq)(a, b); }
+INLINE reg reg_if_less(reg a, reg b, reg then, reg otherwise) {
+    return OP(vbslq)(OP(vcltq)(a, b), then, otherwise);
+}
+// The instructions of these names treat -0 otherwise.
+INLINE reg reg_min(reg a, reg b) { return reg_if_less(a, b, a, b); }
+INLINE reg reg_max(reg a, reg b) { return reg_if_less(b, a, a, b); }
+INLINE reg reg_bits_to_exponent(reg a) {
+    return SIMD_F64 ? (reg)vshlq_n_u64((uint64x2_t)a, 52) : (reg)vshlq_n_u32((uint32x4_t)a, 23);
+}
 INLINE void simd_fence(void) {}
 
 INLINE reg reg_first(reg a, int n) {

@@ -25,7 +25,23 @@ INLINE reg reg_sub(reg a, reg b) { RETURN_LANES(a.at[i] - b.at[i]); }
 INLINE reg reg_mul(reg a, reg b) { RETURN_LANES(a.at[i] * b.at[i]); }
 INLINE reg reg_fma(reg a, reg b, reg c) { RETURN_LANES(fma(a.at[i], b.at[i], c.at[i])); }
 INLINE reg reg_first(reg a, int n) { RETURN_LANES(i < n ? a.at[i] : 0); }
+INLINE reg reg_div(reg a, reg b) { RETURN_LANES(a.at[i] / b.at[i]); }
+INLINE reg reg_if_less(reg a, reg b, reg then, reg otherwise) {
+    RETURN_LANES(a.at[i] < b.at[i] ? then.at[i] : otherwise.at[i]);
+}
+INLINE reg reg_min(reg a, reg b) { return reg_if_less(a, b, a, b); }
+INLINE reg reg_max(reg a, reg b) { return reg_if_less(b, a, a, b); }
 INLINE void simd_fence(void) {}
+
+INLINE real bits_to_exponent(real a) {
+    union {
+        double value;
+        uint64_t bits;
+    } f64 = {a};
+    f64.bits <<= 52;
+    return SIMD_F64 ? (real)f64.value : f32_from_bits(f32_to_bits((float)a) << 23);
+}
+INLINE reg reg_bits_to_exponent(reg a) { RETURN_LANES(bits_to_exponent(a.at[i])); }
 
 INLINE real lane_of(reg a, reg b, int i) { return i < REG_LANES ? a.at[i] : b.at[i - REG_LANES]; }
 INLINE reg reg_evens(reg a, reg b) { RETURN_LANES(lane_of(a, b, 2 * i)); }

@@ -4,7 +4,10 @@
 // The build names an instruction set's header in SIMD_HEADER, and sets SIMD_F64 to choose `real`.
 // That header defines SIMD_REGISTER_BYTES, the types `reg` and `vec`, and:
 //
-//     reg_splat, reg_add, reg_sub, reg_mul, reg_fma    exactly rounded, lane by lane
+//     reg_splat, reg_add, reg_sub, reg_mul, reg_div, reg_fma    exactly rounded, lane by lane
+//     reg_min, reg_max (a, b)           b if they are equal or unordered
+//     reg_if_less (a, b, then, otherwise)
+//     reg_bits_to_exponent (a)          shifts the lowest bits up to the exponent field
 //     reg_evens, reg_odds (a, b)        every other lane of a, then of b
 //     reg_add_neighbours (a, b)         the sum of those two
 //     reg_first (a, n)                  lanes from n on set to 0; n may be out of range
@@ -26,9 +29,11 @@
 
 #if SIMD_F64
 typedef double real;
+#define SCALAR(function) function
 #define REAL_TYPE NORMKIT_F64
 #else
 typedef float real;
+#define SCALAR(function) function##f
 #define REAL_TYPE NORMKIT_F32
 #endif
 
@@ -66,6 +71,18 @@ INLINE vec vec_splat(real a) { return (vec){reg_splat(a), reg_splat(a)}; }
 INLINE vec vec_add(vec a, vec b) { return (vec){reg_add(a.lo, b.lo), reg_add(a.hi, b.hi)}; }
 INLINE vec vec_sub(vec a, vec b) { return (vec){reg_sub(a.lo, b.lo), reg_sub(a.hi, b.hi)}; }
 INLINE vec vec_mul(vec a, vec b) { return (vec){reg_mul(a.lo, b.lo), reg_mul(a.hi, b.hi)}; }
+INLINE vec vec_div(vec a, vec b) { return (vec){reg_div(a.lo, b.lo), reg_div(a.hi, b.hi)}; }
+INLINE vec vec_min(vec a, vec b) { return (vec){reg_min(a.lo, b.lo), reg_min(a.hi, b.hi)}; }
+INLINE vec vec_max(vec a, vec b) { return (vec){reg_max(a.lo, b.lo), reg_max(a.hi, b.hi)}; }
+
+INLINE vec vec_if_less(vec a, vec b, vec then, vec otherwise) {
+    return (vec){reg_if_less(a.lo, b.lo, then.lo, otherwise.lo),
+                 reg_if_less(a.hi, b.hi, then.hi, otherwise.hi)};
+}
+
+INLINE vec vec_bits_to_exponent(vec a) {
+    return (vec){reg_bits_to_exponent(a.lo), reg_bits_to_exponent(a.hi)};
+}
 
 INLINE vec vec_fma(vec a, vec b, vec c) {
     return (vec){reg_fma(a.lo, b.lo, c.lo), reg_fma(a.hi, b.hi, c.hi)};

@@ -7,8 +7,8 @@
 #pragma once
 
 #include "records.cuh"
+#include "stages.cuh"
 #include "statistics.cuh"
-#include "tile.cuh"
 
 namespace {
 
@@ -65,24 +65,44 @@ struct gradient_tile {
         t.load(X, x);
         t.load(DY, dy);
         f = load_factors<BY_POSITION>(t.job, t.own_line());
-        line_weight = t.of_own_line(t.job.plan.weight, 1);
+        line_weight = t.of_own_line(WEIGHT);
+        if constexpr (Tile::LAYER_FUSIONS)
+            if (holds_normals())
+                recover_normals(t, x);
+    }
+
+    DEVICE bool holds_normals() const { return Tile::LAYER_FUSIONS && t.job.plan.from_output; }
+    DEVICE factors factors_of_x() const { return holds_normals() ? factors{1, 0, 1, 0} : f; }
+    DEVICE real line_bias() const { return Tile::ACTIVATES ? t.of_own_line(BIAS) : 0; }
+
+    // dy, passed back through the activation, whose input must have forward's very bits.
+    DEVICE real gradient(int step, int lane, const factors &line, real weight, real bias) const {
+        if constexpr (Tile::ACTIVATES)
+            return pass_gradient(t.job.plan, fma(line.normal(x[step][lane]), weight, bias),
+                                 dy[step][lane]);
+        return dy[step][lane];
     }
 
     DEVICE projections project_damped(real damping) {
-        const auto lines = t.share(array<real, 4>{{f.scale, f.shift, f.gain, damping}});
-        typename Tile::by_position weight(t, t.job.plan.weight, 1);
+        struct line_numbers {
+            factors f;
+            real damping, weight, bias;
+        };
+        const auto lines = t.share(line_numbers{factors_of_x(), damping, line_weight, line_bias()});
+        typename Tile::by_position weight(t, WEIGHT);
         t.forget_uses(x);
         t.forget_uses(dy);
         const auto enter = [&](int step) { weight.enter(step); };
         const auto total = t.template sum<3>(enter, [&](int step, int lane, real *sums) {
-            const auto &[scale, shift, gain, factor] = lines[lane].at;
-            const real normal = fma(x[step][lane], scale, -shift) * gain;
-            const real g = dy[step][lane] * factor * (BY_POSITION ? weight.at(step, lane) : 1);
+            const line_numbers &line = lines[lane];
+            const real normal = line.f.deviation(x[step][lane]) * line.f.gain;
+            const real g = gradient(step, lane, line.f, line.weight, line.bias) * line.damping *
+                           (BY_POSITION ? weight.at(step, lane) : 1);
             sums[0] = fma(g, normal, sums[0]);
             sums[1] += g;
             sums[2] += normal;
         });
-        return {damping, total.at[0], total.at[1], total.at[2]};
+        return {damping, total.at[0], total.at[1], holds_normals() ? 0 : total.at[2]};
     }
 
     // Projects a second time if some line needs damping. The others come out the same.
@@ -118,29 +138,33 @@ struct gradient_tile {
             factors f;
             slopes s;
             // rstd / damping is two factors, in case it does not fit in one.
-            real weight, rstd, boost;
+            real weight, rstd, boost, bias;
         };
         const bool fits = f.scale <= 1, inference = !BY_POSITION && plan.inference;
         const real damping = inference ? 1 : s.damping;
         const real rstd = f.gain * ((fits ? f.scale : 1) * undamping(damping));
         // Inference is not damped, so a small rstd must meet a large weight before dy does.
-        const bool folds = inference && rstd < 1 && fabs(line_weight) > 1;
-        const auto lines = t.share(line_numbers{{f.scale, f.shift, f.gain, s.offset},
+        const bool folds =
+            inference && !(Tile::ACTIVATES && plan.activation) && rstd < 1 && fabs(line_weight) > 1;
+        const auto lines = t.share(line_numbers{factors_of_x(),
                                                 {damping, s.offset, s.level, s.slope},
                                                 folds ? line_weight * rstd : line_weight,
                                                 folds ? 1 : rstd,
-                                                fits ? 1 : f.scale});
-        typename Tile::by_position weight(t, plan.weight, 1);
+                                                fits ? 1 : f.scale,
+                                                line_bias()});
+        typename Tile::by_position weight(t, WEIGHT);
         real dx[Tile::STEPS][Tile::LANES] = {};
         t.forget_uses(x);
         t.forget_uses(dy);
         const auto enter = [&](int step) { weight.enter(step); };
         t.each_element(enter, [&](int step, int lane) {
             const line_numbers &line = lines[lane];
-            const real normal = line.f.normal(x[step][lane]), given = dy[step][lane];
+            const real normal = fma(line.f.deviation(x[step][lane]), line.f.gain, line.s.offset);
+            const real given = gradient(step, lane, line.f, line.weight, line.bias);
             if constexpr (BY_POSITION) {
                 real *sums = totals[step].at + TOTALS * (lane % Tile::SPOTS);
-                sums[0] = fma(given, normal, sums[0]);
+                sums[0] = fma(given, Tile::LAYER_FUSIONS ? round_to(plan.round_to, normal) : normal,
+                              sums[0]);
                 sums[1] += given;
             }
             const real w = BY_POSITION ? weight.at(step, lane) : line.weight;
@@ -163,7 +187,9 @@ struct gradient_tile {
         t.each_word(nothing{}, [&](int step, int word) {
             packs[step].set_word(word, [&](int lane) { return dx[step][lane]; });
         });
-        t.store(packs);
+        if (Tile::LAYER_FUSIONS && t.job.plan.sum.data)
+            t.store_copy(SUM, packs);
+        t.store(OUT, packs);
     }
 };
 
@@ -188,8 +214,8 @@ DEVICE void put_position_sums(const Tile &t, typename gradient_tile<Tile>::posit
             }
         } else if (puts) {
             ROLLED_FOR (int i = 0; i < COUNT; i++)
-                write_total(t.job.plan, i % TOTALS, t.position_at(step) + i / TOTALS,
-                            take_first(sums));
+                write_total(t.job.plan, t.job.plan.totals[i % TOTALS],
+                            t.position_at(step) + i / TOTALS, take_first(sums));
         }
         take_first(totals);
     }
@@ -202,16 +228,18 @@ __global__ void __launch_bounds__(Tile::THREADS, Tile::BLOCKS)
     typename gradient_tile<Tile>::position_sums totals = {};
     const int tiles = Tile::BY_POSITION ? static_cast<int>(job.schedule.tiles_per_block) : 1;
     ROLLED_FOR (int done = 0; done < tiles; done++, t.line += t.tile_lines()) {
+        t.forget_addresses();
         gradient_tile<Tile> gradients(t);
         if (done + 1 < tiles) {
             t.prefetch_next_tile(X);
             t.prefetch_next_tile(DY);
         }
         const slopes s = gradients.find_slopes();
+        t.forget_addresses();
         if (job.stage != REDUCE)
             gradients.differentiate(s, totals);
     }
-    if (Tile::BY_POSITION && job.stage != REDUCE && has_totals(&job.plan))
+    if (Tile::BY_POSITION && job.stage != REDUCE && sums_positions(&job.plan))
         put_position_sums(t, totals);
 }
 

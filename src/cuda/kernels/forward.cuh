@@ -2,8 +2,9 @@
 #pragma once
 
 #include "records.cuh"
+#include "stages.cuh"
 #include "statistics.cuh"
-#include "tile.cuh"
+#include "sync.h"
 
 namespace {
 
@@ -59,14 +60,12 @@ DEVICE moments measure(const Tile &t, typename Tile::packs &x) {
 template <typename Tile>
 DEVICE void normalize(const Tile &t, typename Tile::packs &x, const factors &own) {
     const plan &plan = t.job.plan;
-    constexpr real NO_BIAS = -real{0}; // changes nothing, not even the sign of a zero
     struct line_numbers {
         factors f;
         real weight, bias;
     };
-    const auto lines = t.share(
-        line_numbers{own, t.of_own_line(plan.weight, 1), t.of_own_line(plan.bias, NO_BIAS)});
-    typename Tile::by_position weight(t, plan.weight, 1), bias(t, plan.bias, NO_BIAS);
+    const auto lines = t.share(line_numbers{own, t.of_own_line(WEIGHT), t.of_own_line(BIAS)});
+    typename Tile::by_position weight(t, WEIGHT), bias(t, BIAS);
     const auto enter = [&](int step) {
         weight.enter(step);
         bias.enter(step);
@@ -76,11 +75,14 @@ DEVICE void normalize(const Tile &t, typename Tile::packs &x, const factors &own
         x[step].set_word(word, [&](int lane) {
             const line_numbers &line = lines[lane];
             const real normal = line.f.normal(x[step][lane]);
-            return Tile::BY_POSITION ? fma(normal, weight.at(step, lane), bias.at(step, lane))
-                                     : fma(normal, line.weight, line.bias);
+            if constexpr (Tile::BY_POSITION)
+                return fma(Tile::LAYER_FUSIONS ? round_to(plan.round_to, normal) : normal,
+                           weight.at(step, lane), bias.at(step, lane));
+            const real z = fma(normal, line.weight, line.bias);
+            return Tile::ACTIVATES ? activate(plan, z) : z;
         });
     });
-    t.store(x);
+    t.store(OUT, x);
 }
 
 template <typename Tile>
@@ -88,7 +90,10 @@ __global__ void __launch_bounds__(Tile::THREADS, Tile::BLOCKS)
     forward(const __grid_constant__ gpu_job job) {
     const Tile t(job);
     typename Tile::packs x;
-    t.load(X, x);
+    if constexpr (Tile::LAYER_FUSIONS)
+        load_sum(t, x);
+    else
+        t.load(X, x);
     factors f;
     if (job.stage == APPLY) {
         f = load_factors<Tile::BY_POSITION>(job, t.own_line());
@@ -99,7 +104,7 @@ __global__ void __launch_bounds__(Tile::THREADS, Tile::BLOCKS)
                 record_at<moments>(job, t.own_line(), t.chunk) = m;
             return;
         }
-        f = settle_statistic(job, m.over(t.count()), t.own_line(), t.leads());
+        f = settle_statistic<Tile::ACTIVATES>(job, m.over(t.count()), t.own_line(), t.leads());
         if (job.factors && t.leads())
             static_cast<factors *>(job.factors)[t.own_line()] = f;
     }
@@ -135,7 +140,15 @@ __global__ void __launch_bounds__(MOST_THREADS) merge_moments(const __grid_const
     }
     const double distance = sums[0] / total, spread = sums[1] / total - distance * distance;
     const statistic merged = {scale, mean, distance, spread < 0 ? 0 : spread};
-    put_for_lines(job, job.factors, settle_statistic(job, merged, blockIdx.x, thread_rank() == 0));
+    put_for_lines(job, job.factors,
+                  settle_statistic<true>(job, merged, blockIdx.x, thread_rank() == 0));
+    if (job.plan.moments_out.data && thread_rank() == 0) {
+        const double back = inverse(scale);
+        double low = 0;
+        const double high = add_exactly(mean, distance, &low);
+        write_moments(&job.plan.moments_out, blockIdx.x,
+                      {total, high * back, low * back, sqrt(merged.variance) * back});
+    }
 }
 
 } // namespace

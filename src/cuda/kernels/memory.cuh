@@ -86,6 +86,29 @@ DEVICE void fill_slowly(T (&values)[N], Value value) {
     }
 }
 
+// ---- A pack of f32 that lies in memory as 16-bit elements ----
+
+template <int LANES>
+DEVICE pack<LANES> load_halves(normkit_dtype type, const char *from) {
+    const auto halves = *reinterpret_cast<const array<uint16_t, LANES> *>(from);
+    pack<LANES> values;
+    UNROLLED_FOR (int lane = 0; lane < LANES; lane++)
+        values.words[lane] = type == NORMKIT_F16
+                                 ? __half2float(reinterpret<__half>(halves.at[lane]))
+                                 : reinterpret<float>(uint32_t{halves.at[lane]} << 16);
+    return values;
+}
+
+template <int LANES>
+DEVICE void store_halves(normkit_dtype type, char *to, const pack<LANES> &values) {
+    array<uint16_t, LANES> halves;
+    UNROLLED_FOR (int lane = 0; lane < LANES; lane++)
+        halves.at[lane] = type == NORMKIT_F16
+                              ? reinterpret<uint16_t>(__float2half(values[lane]))
+                              : reinterpret<uint16_t>(__float2bfloat16(values[lane]));
+    *reinterpret_cast<array<uint16_t, LANES> *>(to) = halves;
+}
+
 // Where a pack's elements lie, if not side by side.
 struct scattered {
     char *base;
@@ -119,21 +142,23 @@ struct scattered {
 // ---- Vectors: quick if they are dense, and of the packs' type or the arithmetic's ----
 
 template <typename T, int N = 1>
-DEVICE bool is_dense(const vector &v) {
+DEVICE bool is_dense(const vector &v, int64_t offset = 0) {
     return v.type == DTYPE<T> && v.axes.rank == 1 && v.axes.at[0].stride == sizeof(T) &&
-           is_aligned<array<T, N>>(v.data);
+           is_aligned<array<T, N>>(v.data + offset);
 }
 
-DEVICE double read(const vector &v, int64_t index) {
-    return is_dense<real>(v) ? reinterpret_cast<const real *>(v.data)[index]
-                             : read_any(v.data + offset_along(v.axes, index), v.type);
+// `offset` is the distance in bytes to a sample's own vector.
+DEVICE double read(const vector &v, int64_t index, int64_t offset = 0) {
+    return is_dense<real>(v, offset)
+               ? reinterpret_cast<const real *>(v.data + offset)[index]
+               : read_any(v.data + offset + offset_along(v.axes, index), v.type);
 }
 
-DEVICE void write(const vector &v, int64_t index, double value) {
-    if (is_dense<real>(v))
-        reinterpret_cast<real *>(v.data)[index] = static_cast<real>(value);
+DEVICE void write(const vector &v, int64_t index, double value, int64_t offset = 0) {
+    if (is_dense<real>(v, offset))
+        reinterpret_cast<real *>(v.data + offset)[index] = static_cast<real>(value);
     else
-        write_any(v.data + offset_along(v.axes, index), v.type, value);
+        write_any(v.data + offset + offset_along(v.axes, index), v.type, value);
 }
 
 // For parameters by line.
@@ -141,21 +166,22 @@ DEVICE int64_t channel_of(const plan &plan, int64_t line) { return line % plan.p
 
 // `first` is a multiple of N.
 template <int N>
-DEVICE array<real, N> read_parameters(const vector &v, int64_t first, real if_absent) {
+DEVICE array<real, N> read_parameters(const vector &v, int64_t first, real if_absent,
+                                      int64_t offset = 0) {
     array<real, N> values;
     UNROLLED_FOR (real &value : values.at)
         value = if_absent;
     if (!v.data)
         return values;
-    if (IS_HALF && is_dense<stored, N>(v)) {
-        const auto narrow = pack<N>::load(v.data + first * sizeof(stored));
+    if (IS_HALF && is_dense<stored, N>(v, offset)) {
+        const auto narrow = pack<N>::load(v.data + offset + first * sizeof(stored));
         UNROLLED_FOR (int i = 0; i < N; i++)
             values.at[i] = narrow[i];
-    } else if (is_dense<real, N>(v)) {
-        values = *reinterpret_cast<const array<real, N> *>(v.data + first * sizeof(real));
+    } else if (is_dense<real, N>(v, offset)) {
+        values = *reinterpret_cast<const array<real, N> *>(v.data + offset + first * sizeof(real));
     } else {
         fill_slowly(values.at, [&](int i) {
-            return scattered{v.data, v.type, v.axes, first}.read(i);
+            return scattered{v.data + offset, v.type, v.axes, first}.read(i);
         });
     }
     return values;

@@ -46,7 +46,18 @@ DEVICE statistic unscaled(const statistic &s) {
     return {1, s.mean * back, s.mean_low * back, s.variance * back * back};
 }
 
+// Given statistics need no squares. Only the gain must fit, and x - mean.
+DEVICE factors given_factors(double mean, double rstd, double variance, double mean_low = 0) {
+    const bool wide = rstd < f64_or_f32(0x1p-480, 0x1p-60F);
+    const bool narrow = rstd > LARGEST && mean * mean < LEAST_SQUARE;
+    const bool far = fabs(mean) > LARGEST * 0x1p-26;
+    const double scale = wide ? DOWN : narrow ? UP : far ? 0.5 : 1;
+    return make_factors({scale, mean * scale, mean_low == 0 ? 0 : mean_low * scale, variance},
+                        rstd * (scale == 0.5 ? 2 : inverse(scale)));
+}
+
 // Returns the factors. If `reports`, also writes what the call returns for statistic `index`.
+template <bool ACTIVATES>
 DEVICE factors settle_statistic(const gpu_job &job, statistic s, int64_t index, bool reports) {
     const plan &plan = job.plan;
     // Where eps is all that counts, it is eps that must stay in range.
@@ -65,17 +76,8 @@ DEVICE factors settle_statistic(const gpu_job &job, statistic s, int64_t index, 
         const double share = count / ((count - plan.unbiased_variance) * instances);
         put_line_totals(job, index, mean / instances, unscaled(s).variance * share);
     }
-    return make_factors(s, rstd);
-}
-
-// Given statistics need no squares. Only the gain must fit, and x - mean.
-DEVICE factors given_factors(double mean, double rstd, double variance) {
-    const bool wide = rstd < f64_or_f32(0x1p-480, 0x1p-60F);
-    const bool narrow = rstd > LARGEST && mean * mean < LEAST_SQUARE;
-    const bool far = fabs(mean) > LARGEST * 0x1p-26;
-    const double scale = wide ? DOWN : narrow ? UP : far ? 0.5 : 1;
-    return make_factors({scale, mean * scale, 0, variance},
-                        rstd * (scale == 0.5 ? 2 : inverse(scale)));
+    return ACTIVATES && works_from_saved(&plan) ? given_factors(mean, rstd * s.scale, 0)
+                                                : make_factors(s, rstd);
 }
 
 // From an earlier launch, or from running or saved statistics.
@@ -91,7 +93,7 @@ DEVICE factors load_factors(const gpu_job &job, int64_t line) {
                              variance);
     }
     const int64_t index = BY_POSITION || plan.pooled_lines == 1 ? line : line / plan.pooled_lines;
-    return given_factors(plan.centred ? read(plan.mean, index) : 0, read(plan.rstd, index), 0);
+    return given_factors(plan.mean.data ? read(plan.mean, index) : 0, read(plan.rstd, index), 0);
 }
 
 } // namespace

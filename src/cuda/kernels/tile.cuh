@@ -15,9 +15,14 @@ struct nothing {
     DEVICE void operator()(int step) const {}
 };
 
-template <bool BACKWARD, walk WALK, bool PARAMETERS_BY_POSITION, bool PACKED>
+enum parameter { WEIGHT, BIAS };
+
+template <bool BACKWARD, walk WALK, bool PARAMETERS_BY_POSITION, bool HAS_FUSIONS, bool PACKED>
 struct tile {
     static constexpr bool BY_POSITION = PARAMETERS_BY_POSITION, IN_ROWS = WALK == ROWS;
+    static constexpr bool LAYER_FUSIONS = HAS_FUSIONS && BY_POSITION;
+    static constexpr bool ACTIVATES = HAS_FUSIONS && !BY_POSITION;
+    static constexpr bool WIDENS = HAS_FUSIONS && std::is_same_v<stored, float>;
     static constexpr int LANES = PACKED ? PACK_BYTES / sizeof(stored) : 1;
     static constexpr int STEPS = PACKS_PER_THREAD(BACKWARD, IN_ROWS &&BY_POSITION, LANES);
     // Lane i of a pack has line i % LINES and position i % SPOTS, from the pack's first.
@@ -30,6 +35,7 @@ struct tile {
 
     const gpu_job &job;
     unsigned chunk, run;    // the block's: it takes one chunk of a run of tiles
+    unsigned sample = 0;    // whose scale and shift the run has
     int64_t line, position; // the thread's first
     int steps;              // how many of its packs lie within the lines' length
 
@@ -39,6 +45,12 @@ struct tile {
         chunk = IN_ROWS ? blockIdx.x % chunks : blockIdx.x / runs;
         run = IN_ROWS ? blockIdx.x / chunks : blockIdx.x % runs;
         line = run * job.schedule.tiles_per_block * tile_lines() + team() * LINES;
+        if constexpr (LAYER_FUSIONS) { // each sample starts a run
+            const int64_t own_runs = job.schedule.runs_per_modulation;
+            sample = run / static_cast<unsigned>(own_runs);
+            line += sample * (job.plan.sample_lines -
+                              own_runs * job.schedule.tiles_per_block * tile_lines());
+        }
         position = int64_t{chunk} * chunk_positions() + member() * SPOTS;
         const auto left =
             static_cast<int>(clamp(job.plan.positions - position, 0, chunk_positions()));
@@ -55,7 +67,10 @@ struct tile {
     static DEVICE int chunk_positions() { return step_positions() * STEPS; }
 
     // Threads without a line or a position stay, to take part in the sums.
-    DEVICE bool has_lines() const { return line < job.plan.lines; }
+    DEVICE bool has_lines() const { return line < end_line(); }
+    DEVICE int64_t end_line() const {
+        return LAYER_FUSIONS ? (sample + 1) * job.plan.sample_lines : job.plan.lines;
+    }
     DEVICE bool has(int step) const { return has_lines() && step < steps; }
     DEVICE int64_t position_at(int step) const { return position + step * step_positions(); }
     DEVICE int count() const {
@@ -118,6 +133,15 @@ struct tile {
     DEVICE void load(operand_index index, packs &to) const {
         UNROLLED_FOR (packed &values : to)
             values = {};
+        if constexpr (WIDENS) {
+            const normkit_dtype type = operand_at(&job.plan, index)->type;
+            if (job.routes[index].direct && type != NORMKIT_F32) {
+                UNROLLED_FOR (int step = 0; step < STEPS; step++)
+                    if (has(step))
+                        to[step] = load_halves<LANES>(type, address(index, line, step));
+                return;
+            }
+        }
         if (job.routes[index].direct) {
             UNROLLED_FOR (int step = 0; step < STEPS; step++)
                 if (has(step))
@@ -129,19 +153,36 @@ struct tile {
         }
     }
 
-    DEVICE void store(packs &from) const {
-        if (job.routes[OUT].direct) {
+    // May leave `from` in disorder.
+    DEVICE void store(operand_index index, packs &from) const {
+        if constexpr (WIDENS) {
+            const normkit_dtype type = operand_at(&job.plan, index)->type;
+            if (job.routes[index].direct && type != NORMKIT_F32) {
+                UNROLLED_FOR (int step = 0; step < STEPS; step++)
+                    if (has(step))
+                        store_halves(type, address(index, line, step), from[step]);
+                return;
+            }
+        }
+        if (job.routes[index].direct) {
             UNROLLED_FOR (int step = 0; step < STEPS; step++)
                 if (has(step))
-                    from[step].store(address(OUT, line, step));
+                    from[step].store(address(index, line, step));
         } else {
             ROLLED_FOR (int step = 0; has(step); step++)
-                locate(OUT, step).scatter(take_first(from));
+                locate(index, step).scatter(take_first(from));
         }
     }
 
+    DEVICE void store_copy(operand_index index, const packs &from) const {
+        packs copy;
+        UNROLLED_FOR (int step = 0; step < STEPS; step++)
+            copy[step] = from[step];
+        store(index, copy);
+    }
+
     DEVICE void prefetch_next_tile(operand_index index) const {
-        if (job.routes[index].direct && line + tile_lines() < job.plan.lines)
+        if (job.routes[index].direct && line + tile_lines() < end_line())
             UNROLLED_FOR (int step = 0; step < STEPS; step++)
                 if (step < steps)
                     prefetch(address(index, line + tile_lines(), step));
@@ -203,38 +244,69 @@ struct tile {
             values.forget_uses();
     }
 
+    // Keeps the compiler from holding the addresses of so many operands from pass to pass.
+    DEVICE void forget_addresses() {
+#ifdef __CUDA_ARCH__
+        if constexpr (LAYER_FUSIONS)
+            asm volatile("" : "+l"(position), "+r"(sample));
+#endif
+    }
+
     // ---- Weights and biases ----
 
-    DEVICE real of_own_line(const vector &parameters, real if_absent) const {
-        return BY_POSITION
-                   ? if_absent
-                   : read_parameters<1>(parameters, channel_of(job.plan, own_line()), if_absent)
-                         .at[0];
+    // Adding -0 changes nothing, not even the sign of a zero.
+    static DEVICE real if_absent(parameter which) { return which == WEIGHT ? 1 : -real{0}; }
+    DEVICE const vector &source(parameter which) const {
+        return which == WEIGHT ? job.plan.weight : job.plan.bias;
+    }
+
+    DEVICE real of_own_line(parameter which) const {
+        return BY_POSITION ? if_absent(which)
+                           : read_parameters<1>(source(which), channel_of(job.plan, own_line()),
+                                                if_absent(which))
+                                 .at[0];
+    }
+
+    // A zero-centred weight and the sample's scale and shift go into the parameters.
+    DEVICE array<real, SPOTS> of_step(parameter which, int step) const {
+        const plan &plan = job.plan;
+        const auto of_sample = [&](const sample_vectors &v) {
+            return read_parameters<SPOTS>(v.first, position_at(step), 0, sample * v.stride);
+        };
+        auto values = read_parameters<SPOTS>(source(which), position_at(step), if_absent(which));
+        if (LAYER_FUSIONS && which == WEIGHT && plan.zero_centred)
+            UNROLLED_FOR (real &value : values.at)
+                value += 1;
+        if (LAYER_FUSIONS && plan.scale.first.data) {
+            const auto scale = of_sample(plan.scale);
+            UNROLLED_FOR (int i = 0; i < SPOTS; i++)
+                values.at[i] = fma(values.at[i], scale.at[i], values.at[i]);
+        }
+        if (LAYER_FUSIONS && which == BIAS && plan.shift.first.data) {
+            const auto shift = of_sample(plan.shift);
+            UNROLLED_FOR (int i = 0; i < SPOTS; i++)
+                values.at[i] += shift.at[i];
+        }
+        return values;
     }
 
     // A row walk holds those of one step. A column walk, with only one for each step, holds all.
     class by_position {
         static constexpr int HELD = LINES > 1 ? STEPS : 1;
         const tile &t;
-        const vector &source;
-        real if_absent;
+        parameter which;
         array<real, SPOTS> values[HELD] = {};
 
-        DEVICE array<real, SPOTS> read_step(int step) const {
-            return read_parameters<SPOTS>(source, t.position_at(step), if_absent);
-        }
-
       public:
-        DEVICE by_position(const tile &t_, const vector &source_, real if_absent_)
-            : t(t_), source(source_), if_absent(if_absent_) {
+        DEVICE by_position(const tile &t_, parameter which_) : t(t_), which(which_) {
             UNROLLED_FOR (int step = 0; BY_POSITION && HELD > 1 && step < HELD; step++) {
                 if (step < t.steps)
-                    values[step] = read_step(step);
+                    values[step] = t.of_step(which, step);
             }
         }
         DEVICE void enter(int step) {
             if constexpr (BY_POSITION && HELD == 1)
-                values[0] = read_step(step);
+                values[0] = t.of_step(which, step);
         }
         DEVICE real at(int step, int lane) const { return values[step % HELD].at[lane % SPOTS]; }
     };

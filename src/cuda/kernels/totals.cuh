@@ -8,13 +8,13 @@
 
 namespace {
 
-RARE void write_total(const plan &plan, int total, int64_t parameter, double sum) {
-    const vector &result = plan.totals[total];
+RARE void write_total(const plan &plan, const vector &result, int64_t parameter, double sum,
+                      int64_t offset = 0) {
     if (!result.data)
         return;
     const bool overwrites = plan.backward && plan.totals_keep == 0;
-    const double kept = overwrites ? 0 : plan.totals_keep * read(result, parameter);
-    write(result, parameter, kept + plan.totals_gain * sum);
+    const double kept = overwrites ? 0 : plan.totals_keep * read(result, parameter, offset);
+    write(result, parameter, kept + plan.totals_gain * sum, offset);
 }
 
 template <typename T>
@@ -28,7 +28,7 @@ DEVICE void put_partial(const gpu_job &job, int64_t row, int total, int64_t para
     if (job.partials)
         partial<T>(job, row, total, parameter) = sum;
     else
-        write_total(job.plan, total, parameter, sum);
+        write_total(job.plan, job.plan.totals[total], parameter, sum);
 }
 
 // For parameters by line.
@@ -52,14 +52,47 @@ __global__ void __launch_bounds__(MOST_THREADS) finish_totals(const __grid_const
     sum_down(sums);
     if (rows > 0 && threadIdx.y == 0)
         UNROLLED_FOR (int total = 0; total < TOTALS; total++)
-            write_total(job.plan, total, parameter, sums[total]);
+            write_total(job.plan, job.plan.totals[total], parameter, sums[total]);
 }
 
-DEVICE void fill(const vector &v, int64_t count, double value) {
+// A sample's own sums of dy * normal and of dy give all four gradients.
+__global__ void __launch_bounds__(MOST_THREADS)
+    finish_modulated(const __grid_constant__ gpu_job job) {
+    const plan &plan = job.plan;
+    const int64_t parameter = int64_t{blockIdx.x} * blockDim.x + threadIdx.x;
+    const int64_t samples = parameter < plan.parameters ? plan.modulations : 0;
+    const int64_t runs = job.schedule.runs_per_modulation;
+    const auto value_of = [&](const vector &v, double if_absent, int64_t offset = 0) {
+        return v.data ? read(v, parameter, offset) : if_absent;
+    };
+    tally tallies[TOTALS] = {};
+    for (int64_t sample = threadIdx.y; sample < samples; sample += blockDim.y) {
+        tally own[TOTALS] = {};
+        for (int64_t row = sample * runs; row < (sample + 1) * runs; row++)
+            UNROLLED_FOR (int total = 0; total < TOTALS; total++)
+                tally_add(&own[total], partial<real>(job, row, total, parameter), IS_F64);
+        const double scale = 1 + value_of(plan.scale.first, 0, sample * plan.scale.stride);
+        const double dscale = (value_of(plan.weight, 1) + plan.zero_centred) * own[0].sum +
+                              value_of(plan.bias, 0) * own[1].sum;
+        UNROLLED_FOR (int total = 0; total < TOTALS; total++) {
+            const sample_vectors &result = plan.sample_totals[total];
+            write_total(plan, result.first, parameter, total == 0 ? dscale : own[1].sum,
+                        sample * result.stride);
+            tally_add(&tallies[total], scale * own[total].sum, IS_F64);
+        }
+    }
+    double sums[TOTALS] = {tallies[0].sum, tallies[1].sum};
+    sum_down(sums);
+    if (samples > 0 && threadIdx.y == 0)
+        UNROLLED_FOR (int total = 0; total < TOTALS; total++)
+            write_total(plan, plan.totals[total], parameter, sums[total]);
+}
+
+DEVICE void fill(const vector &v, int64_t count, double value, int64_t offset = 0) {
     const int64_t threads = int64_t{gridDim.x} * blockDim.x;
     for (int64_t i = int64_t{blockIdx.x} * blockDim.x + threadIdx.x; v.data && i < count;
          i += threads)
-        write(v, i, value);
+        write(v, i, value, offset);
 }
 
 __global__ void __launch_bounds__(MOST_THREADS) finish_empty(const __grid_constant__ gpu_job job) {
@@ -68,8 +101,12 @@ __global__ void __launch_bounds__(MOST_THREADS) finish_empty(const __grid_consta
         fill(plan.mean, plan.statistics, 0);
         fill(plan.rstd, plan.statistics, rsqrt(plan.eps));
     } else if (plan.totals_keep == 0) {
-        fill(plan.totals[0], plan.parameters, 0);
-        fill(plan.totals[1], plan.parameters, 0);
+        UNROLLED_FOR (int total = 0; total < TOTALS; total++) {
+            const sample_vectors &by_sample = plan.sample_totals[total];
+            fill(plan.totals[total], plan.parameters, 0);
+            for (int64_t sample = 0; by_sample.first.data && sample < plan.modulations; sample++)
+                fill(by_sample.first, plan.parameters, 0, sample * by_sample.stride);
+        }
     }
 }
 

@@ -1,0 +1,92 @@
+// The problems that sweeps start from.
+#ifndef SWEEPS_H
+#define SWEEPS_H
+
+#include "verify.h"
+
+static const normkit_dtype types[] = {NORMKIT_F32, NORMKIT_BF16, NORMKIT_F16, NORMKIT_F64};
+
+// One problem for each way through the kernels and the schedule.
+static const struct problem walks[] = {
+    {LAYER, SHAPE(70, 45)},
+    {LAYER, SHAPE(7, 1001)},
+    {LAYER, SHAPE(3, 20000)},
+    {RMS, SHAPE(19, 200), .options = NO_BIAS},
+    {RMS, SHAPE(3, 9000), .options = NO_BIAS},
+    {LAYER, SHAPE(2, 96, 7, 7), .axes = NORMKIT_AXIS(1)},
+    {RMS, SHAPE(2, 600, 35), .axes = NORMKIT_AXIS(1)},
+    {GROUP, SHAPE(2, 30, 7, 7), .groups = 3},
+    {GROUP, SHAPE(1, 6, 70, 70), .groups = 1},
+    {GROUP, SHAPE(1, 70, 25, 25), .groups = 7, .layout = CHANNELS_LAST},
+    {INSTANCE, SHAPE(3, 5, 18, 18)},
+    {INSTANCE, SHAPE(2, 3, 45, 45), .layout = CHANNELS_LAST},
+    {BATCH, SHAPE(9, 20, 7, 7)},
+    {BATCH, SHAPE(1100, 35)},
+};
+
+enum { MODULATION = SCALE | SHIFT };
+
+static const struct problem layer_fusions[] = {
+    {.fusions = RESIDUAL},
+    {.fusions = RESIDUAL, .options = IN_PLACE | WITH_ADDEND},
+    {.fusions = RESIDUAL | NO_SUM, .options = IN_PLACE},
+    {.fusions = RESIDUAL, .residual_type = NORMKIT_F32, .options = WITH_ADDEND},
+    {.fusions = MODULATION},
+    {.fusions = ZERO_CENTRED},
+    {.round_to = NORMKIT_BF16},
+    {.fusions = FROM_OUTPUT},
+    {.fusions = RESIDUAL | MODULATION | ZERO_CENTRED, .round_to = NORMKIT_F16},
+};
+
+static inline int fusion_count(const struct problem *p) {
+    return p->norm <= RMS ? COUNT(layer_fusions) : NORMKIT_SILU;
+}
+
+static inline struct problem with_fusion(struct problem p, int index) {
+    if (p.norm > RMS) {
+        p.activation = (normkit_activation)(1 + index % NORMKIT_SILU);
+        return p;
+    }
+    const struct problem *fusion = &layer_fusions[index];
+    p.fusions = fusion->fusions;
+    p.options |= fusion->options;
+    p.residual_type = fusion->residual_type;
+    p.round_to = fusion->round_to;
+    return p;
+}
+
+static inline struct problem random_problem(void) {
+    static const int64_t extents[] = {0, 1, 1,  2,  2,  3,  3,   4,   5,
+                                      7, 9, 16, 20, 33, 70, 130, 600, 4500};
+    struct problem p = {.norm = (enum norm_kind)random_below(NORM_KINDS)};
+    p.rank = (int)(p.norm <= RMS ? 1 + random_below(5) : 2 + random_below(4));
+    int64_t elements = INT64_MAX;
+    while (elements > 100000 || (elements == 0 && random_below(4) > 0)) {
+        elements = 1;
+        for (int axis = 0; axis < p.rank; axis++)
+            elements *= p.shape[axis] = extents[random_below(COUNT(extents))];
+    }
+    for (int axis = 0; elements == 0 && axis < p.rank; axis++)
+        p.shape[axis] %= 8;
+    const int channel = p.norm <= RMS ? 0 : (int)(1 + random_below(p.rank - 1));
+    p.axes = p.norm <= RMS ? (uint32_t)random_below(1 << p.rank) : NORMKIT_AXIS(channel);
+    if (p.norm == GROUP)
+        for (p.groups = 1 + random_below(p.shape[channel] + 1); p.shape[channel] % p.groups != 0;)
+            p.groups--;
+
+    normkit_dtype *chosen[] = {&p.type, &p.out_type, &p.parameter_type, &p.statistic_type};
+    enum layout *layouts[] = {&p.layout, &p.out_layout, &p.dy_layout, &p.vector_layout};
+    for (int i = 0; i < 4; i++) {
+        *chosen[i] = i == 0 || random_below(3) == 0 ? types[random_below(COUNT(types))] : 0;
+        *layouts[i] =
+            i == 0 || random_below(3) == 0 ? (enum layout)random_below(LAYOUTS) : SAME_AS_X;
+    }
+    p.distribution = (enum distribution)random_below(LOG_NORMAL + 1);
+    p.options = (unsigned)random_below(p.norm >= INSTANCE ? 2 * INFERENCE : RUNNING);
+    p.options &= (unsigned)random_bits();
+    if (elements == p.shape[channel] * (p.norm == INSTANCE ? p.shape[0] : 1) && p.options & RUNNING)
+        p.options |= BIASED_RUNNING;
+    return p;
+}
+
+#endif

@@ -1,0 +1,155 @@
+// Fusions, and BatchNorm across processes, each held to every promise.
+#include <stdlib.h>
+
+#include "reference.h"
+#include "sweeps.h"
+
+TEST(each_fusion_on_every_walk) {
+    for (int w = 0; w < COUNT(walks); w++)
+        for (int f = 0; f < fusion_count(&walks[w]); f++) {
+            struct problem p = with_fusion(walks[w], f);
+            p.type = p.residual_type ? types[1 + w % 2] : types[(w + f) % COUNT(types)];
+            p.distribution = (w + f / 2) % 2 ? OFFSET : NORMAL;
+            verify(p);
+        }
+    print_worst_errors();
+}
+
+TEST(fusions_on_hard_distributions) {
+    for (enum distribution d = CONSTANT; d < DISTRIBUTIONS; d++)
+        for (int w = (int)d % 2; w < COUNT(walks); w += 2) {
+            struct problem p = with_fusion(walks[w], (int)random_below(COUNT(layer_fusions)));
+            p.distribution = d;
+            p.type = p.residual_type ? NORMKIT_BF16 : random_below(3) ? NORMKIT_F32 : NORMKIT_F64;
+            p.eps = d >= TINY_VALUES || d == OUTLIER ? ZERO_EPS : 0;
+            verify(p);
+        }
+    print_worst_errors();
+}
+
+TEST(modulation_of_few_and_many_tokens) {
+    static const int64_t shapes[][3] = {{40, 1, 64}, {3, 7, 40}, {2, 150, 264}, {2, 3, 17000}};
+    for (int s = 0; s < COUNT(shapes); s++)
+        for (int t = 0; t < 2; t++)
+            verify((struct problem){
+                t ? LAYER : RMS, SHAPE(shapes[s][0], shapes[s][1], shapes[s][2]), .type = types[t],
+                .fusions = MODULATION, .options = t ? NO_WEIGHT | NO_BIAS | NO_DWEIGHT : ACCUMULATE,
+                .vector_layout = s % 2 ? PADDED : PACKED});
+    verify((struct problem){LAYER, SHAPE(2, 8, 64, 72), .axes = NORMKIT_AXIS(1),
+                            .fusions = MODULATION});
+    print_worst_errors();
+}
+
+// Half of each channel's values are put on a ReLU's corner, where the last bit picks the side.
+TEST(backward_finds_the_side_that_forward_took) {
+    for (int i = 0; i < 12; i++) {
+        const struct problem p = complete((struct problem){
+            BATCH, SHAPE(6, 40, 4, 8), .type = i % 2 ? NORMKIT_F64 : NORMKIT_F32,
+            .layout = i / 2 % 2 ? CHANNELS_LAST : PACKED, .distribution = TWO_VALUED,
+            .options = i / 4 == 1 ? NO_SAVED_STATISTICS : 0, .fusions = i / 4 == 2 ? IN_PARTS : 0,
+            .activation = NORMKIT_RELU});
+        struct inputs in = make_inputs(&p);
+        struct reference ref = compute_reference(&p, &in, NULL);
+        for (int64_t e = 0; e < in.elements; e++)
+            in.bias[in.parameter_of[e]] =
+                round_to(p.type, (double)(-ref.normal[e] * ref.weight[e]));
+        struct solution solution = verify_inputs(&p, &in);
+        free_solution(&solution);
+        free_reference(&ref);
+        free_inputs(&in);
+    }
+}
+
+// In inference with these statistics, z is x.
+TEST(activations_over_their_whole_range) {
+    for (int i = 0; i < 2 * NORMKIT_SILU; i++) {
+        const struct problem p = complete((struct problem){
+            BATCH, SHAPE(1, 1, 4000), .type = i % 2 ? NORMKIT_F64 : NORMKIT_F32, .eps = ZERO_EPS,
+            .options = INFERENCE | NO_WEIGHT | NO_BIAS, .activation = 1 + i / 2});
+        struct inputs in = make_inputs(&p);
+        in.running_mean[0] = 0;
+        in.running_var[0] = 1;
+        for (int64_t e = 0; e < in.elements; e++)
+            in.x[e] = ldexp(in.x[e], e % 10 ? (int)(e % 10) : (int)random_below(200) - 100);
+        struct solution solution = verify_inputs(&p, &in);
+        struct reference ref = compute_reference(&p, &in, NULL);
+        for (int64_t e = 0; e < in.elements; e++) {
+            const wide u = spacing_at(p.type, 1) / 2, y = ref.results[Y][e];
+            CHECK(fabsl(solution.results[Y][e] - y) <=
+                  u * fabsl(y) * (6 + fabs(fmin(in.x[e], 0)) / 2) + 1e-35);
+            CHECK(fabsl(solution.results[DX][e] - ref.results[DX][e]) <= 8 * u * fabs(in.dy[e]));
+        }
+        free_solution(&solution);
+        free_reference(&ref);
+        free_inputs(&in);
+    }
+}
+
+TEST(backward_from_the_output_survives_zero_weights) {
+    for (int w = 0; walks[w].norm <= RMS; w++) {
+        struct problem p = walks[w];
+        p.fusions = FROM_OUTPUT;
+        p.type = types[w % 2];
+        p.parameter_type = NORMKIT_F32;
+        p = complete(p);
+        struct inputs in = make_inputs(&p);
+        in.weight[1] = 0;
+        in.weight[2] = 0x1p-140;
+        struct solution solution = solve(&p, &in, (struct setting){0});
+        struct reference ref = compute_reference(&p, &in, NULL);
+        for (int64_t i = 0; i < in.elements; i++)
+            CHECK(in.parameter_of[i] == 1 || in.parameter_of[i] == 2
+                      ? isfinite(solution.results[DX][i])
+                      : fabsl(solution.results[DX][i] - ref.results[DX][i]) <
+                            (w % 2 ? 0.05 : 1e-5));
+        CHECK(solution.results[DWEIGHT][1] == 0 && isfinite(solution.results[DWEIGHT][2]));
+        free_solution(&solution);
+        free_reference(&ref);
+        free_inputs(&in);
+    }
+}
+
+TEST(a_batch_in_parts_is_normalized_as_one) {
+    static const struct problem batches[] = {
+        {BATCH, SHAPE(7, 12, 8, 8)},
+        {BATCH, SHAPE(700, 24)},
+        {BATCH, SHAPE(2, 3, 40, 40), .layout = CHANNELS_LAST},
+    };
+    for (enum distribution d = 0; d < DISTRIBUTIONS; d++)
+        for (int t = 0; t < 3; t++) {
+            struct problem p = batches[(d + t) % COUNT(batches)];
+            p.type = t == 0 ? NORMKIT_F32 : t == 1 ? NORMKIT_F64 : types[1 + d % 2];
+            p.distribution = d;
+            p.eps = d >= TINY_VALUES || d == OUTLIER ? ZERO_EPS : 0;
+            p.options = d == NORMAL && t == 0 ? HUGE_DY : RUNNING;
+            p.fusions = IN_PARTS;
+            p.activation = t == 2 ? d % 4 : 0;
+            if (d != SUBNORMAL || t != 1) // whose rstd is past f64
+                verify(p);
+        }
+    print_worst_errors();
+}
+
+static normkit_dtype sometimes_a_type(void) {
+    return random_below(3) == 0 ? types[random_below(COUNT(types))] : 0;
+}
+
+TEST(random_fused_problems) {
+    for (int i = 0; i < 200; i++) {
+        struct problem p = random_problem();
+        if (p.norm <= RMS) {
+            p.fusions = (unsigned)random_below(2 * FROM_OUTPUT);
+            if (p.rank == 1 || p.axes & 1)
+                p.fusions &= ~(unsigned)MODULATION;
+            p.residual_type = sometimes_a_type();
+            p.sum_type = sometimes_a_type();
+            p.round_to = p.fusions & FROM_OUTPUT ? 0 : sometimes_a_type();
+            p.distribution = p.fusions & FROM_OUTPUT ? NORMAL : p.distribution;
+        } else {
+            p.activation = (normkit_activation)random_below(NORMKIT_SILU + 1);
+            p.fusions = p.norm == BATCH && !(p.options & INFERENCE) && i % 2 ? IN_PARTS : 0;
+        }
+        verify(p);
+    }
+    print_worst_errors();
+}
