@@ -232,10 +232,6 @@ void add_result(struct call *call, bool wanted, enum role role, struct dims dims
 
 // ---- Threads and streams ----
 
-static void run_on_torch_threads(void *host, int64_t count, normkit_task task, void *arg) {
-    shim.parallel_for(0, count, 1, task, arg);
-}
-
 normkit_context torch_context(struct call *call) {
     if (call->cuda) {
         void *stream = NULL;
@@ -243,9 +239,7 @@ normkit_context torch_context(struct call *call) {
             fail_call(call, "PyTorch has no stream for input's GPU");
         return normkit_make_cuda_context(stream, NULL, 0);
     }
-    uint32_t threads = 1;
-    shim.get_num_threads(&threads);
-    return normkit_make_context(run_on_torch_threads, NULL, threads);
+    return torch_threads();
 }
 
 void add_workspace(struct call *call, size_t bytes, normkit_context *context) {

@@ -74,3 +74,13 @@ const char *load_cuda_shim(void) {
     find(&loader, &shim.get_cuda_stream, "aoti_torch_get_current_cuda_stream");
     return loader.missing;
 }
+
+static void run_on_torch_threads(void *host, int64_t count, normkit_task task, void *arg) {
+    shim.parallel_for(0, count, 1, task, arg);
+}
+
+normkit_context torch_threads(void) {
+    uint32_t threads = 1;
+    shim.get_num_threads(&threads);
+    return normkit_make_context(run_on_torch_threads, NULL, threads);
+}

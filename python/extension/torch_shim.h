@@ -66,4 +66,6 @@ extern struct shim {
 const char *load_shim(void);
 const char *load_cuda_shim(void);
 
+normkit_context torch_threads(void);
+
 #endif

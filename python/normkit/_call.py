@@ -1,6 +1,5 @@
 """Turns NumPy arguments into one call of the C library, which checks the shapes."""
 
-import enum
 import numbers
 import operator
 from typing import Any
@@ -9,28 +8,15 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike, NDArray
 
 from . import _core, _runtime
+from ._options import ACCUMULATE, DTYPE_CODES, Norm, Options
 
 Array = NDArray[Any]
 
-#: By the name of the scalar type, so that ml_dtypes need not be imported.
-DTYPE_CODES = {"float32": 1, "float16": 2, "bfloat16": 3, "float64": 4}
-ACCUMULATE, INFERENCE, BIASED_RUNNING_VAR = 1, 2, 4
 
-
-class Norm(enum.IntEnum):
-    LAYER = 0
-    RMS = 1
-    GROUP = 2
-    INSTANCE = 3
-    BATCH = 4
-
-
-def dtype_code(name: str, array: Array) -> int:
-    if code := DTYPE_CODES.get(array.dtype.type.__name__):
+def dtype_code(name: str, dtype: np.dtype[Any]) -> int:
+    if code := DTYPE_CODES.get(dtype.type.__name__):
         return code
-    raise TypeError(
-        f"{name} has dtype {array.dtype}, but must be float16, bfloat16, float32 or float64"
-    )
+    raise TypeError(f"{name} has dtype {dtype}, but must be float16, bfloat16, float32 or float64")
 
 
 def is_addressable(array: Array) -> bool:
@@ -57,12 +43,13 @@ class Call:
     parameter_shape: tuple[int, ...]
     statistic_shape: tuple[int, ...]
 
-    def __init__(self, norm: Norm, x: ArrayLike, eps: float) -> None:
+    def __init__(self, norm: Norm, x: ArrayLike, eps: float, x_name: str = "x") -> None:
         self.norm, self.eps = norm, as_real("eps", eps)
-        self.axes = self.flags = self.groups = 0
-        self.momentum = 0.0
+        self.axes = self.flags = self.groups = self.round_to = self.activation = 0
+        self.momentum = self.negative_slope = 0.0
+        self.names: dict[str, str] = {}  # of the arguments that the library calls otherwise
         self.operands: dict[str, tuple[Any, int]] = {}
-        self.x = self.read_data("x", x)
+        self.x = self.read_data(x_name, x)
 
     def axis_index(self, name: str, axis: int) -> int:
         if not -self.x.ndim <= as_index(name, axis) < self.x.ndim:
@@ -71,7 +58,7 @@ class Call:
 
     def read_data(self, name: str, value: ArrayLike) -> Array:
         array = np.asarray(value)
-        code = dtype_code(name, array)
+        code = dtype_code(name, array.dtype)
         if not is_addressable(array):
             array = array.astype(array.dtype.newbyteorder("="))
         self.operands[name] = array, code
@@ -87,7 +74,8 @@ class Call:
     def write(self, field: str, name: str, array: Array) -> Array:
         if not isinstance(array, np.ndarray):
             raise TypeError(f"{name} is written in place, so it must be a NumPy array")
-        self.operands[field] = array, dtype_code(name, array)
+        self.names[field] = name
+        self.operands[field] = array, dtype_code(name, array.dtype)
         if not array.flags.writeable:
             raise ValueError(f"{name} is read-only")
         if not is_addressable(array):
@@ -101,39 +89,48 @@ class Call:
     def write_like_x(self, field: str, out: Array | None) -> Array:
         return self.write(field, "out", np.empty_like(self.x) if out is None else out)
 
-    def wide_dtype(self, out: Array) -> DTypeLike:
-        return np.float64 if np.float64 in (self.x.dtype, out.dtype) else np.float32
+    def arithmetic_dtype(self) -> DTypeLike:
+        like_x = self.operands.keys() & {"x", "y", "residual", "sum", "dx"}
+        is_double = any(self.operands[field][0].dtype == np.float64 for field in like_x)
+        return np.float64 if is_double else np.float32
 
     def run(self, backward: bool) -> None:
-        options = self.eps, self.axes, self.flags, self.groups, self.momentum
+        fusions = self.round_to, self.activation, self.negative_slope
+        options = Options(self.eps, self.axes, self.flags, self.groups, self.momentum, *fusions)
         try:
-            _core.run(self.norm, backward, _runtime.pool, self.operands, *options)
-        except ValueError as error:  # the library's y and dx are `out` here
+            _core.run(self.norm, backward, _runtime.pool, self.operands, options)
+        except ValueError as error:
             first, _, rest = str(error).partition(" ")
-            raise ValueError(f"{'out' if first in ('y', 'dx') else first} {rest}") from None
+            raise ValueError(f"{self.names.get(first, first)} {rest}") from None
 
-    def forward(self, out: Array | None, return_stats: bool) -> Any:
-        y = self.write_like_x("y", out)
+    def forward(self, out: Array | None, return_stats: bool, *more: Array) -> Any:
+        results = [self.write_like_x("y", out), *more]
         names = () if not return_stats else ("rstd",) if self.norm == Norm.RMS else ("mean", "rstd")
-        statistics = [self.create(name, self.statistic_shape, self.wide_dtype(y)) for name in names]
+        dtype = np.float64 if self.activation else self.arithmetic_dtype()
+        results += [self.create(name, self.statistic_shape, dtype) for name in names]
         self.run(backward=False)
-        return (y, *statistics) if return_stats else y
+        return tuple(results) if len(results) > 1 else results[0]
 
     def backward(
         self, dy: ArrayLike, out: Array | None, accumulate: bool, **gradients: Array | None
     ) -> Any:
         self.read_data("dy", dy)
         results = [self.write_like_x("dx", out)]
-        weight = self.operands.get("weight")
-        dtype = weight[0].dtype if weight else self.wide_dtype(results[0])
         for name, given in gradients.items():
-            if given is None:
-                results.append(self.create(name, self.parameter_shape, dtype))
-            else:
+            if given is not None:
                 results.append(self.write(name, name, given))
+            elif name in ("dscale", "dshift"):
+                like = self.operands[name[1:]][0]
+                results.append(self.create(name, like.shape, like.dtype))
+            else:
+                weight = self.operands.get("weight")
+                dtype = weight[0].dtype if weight else self.arithmetic_dtype()
+                results.append(self.create(name, self.parameter_shape, dtype))
         if accumulate:
             self.flags |= ACCUMULATE
         if accumulate and out is not None:
+            if "dx_addend" in self.operands:
+                raise ValueError("dsum is given, but dx already adds to out")
             self.operands["dx_addend"] = self.operands["dx"]
         self.run(backward=True)
         return tuple(results)

@@ -1,10 +1,31 @@
-"""GroupNorm, InstanceNorm and BatchNorm. Samples lie along axis 0."""
+"""GroupNorm, InstanceNorm and BatchNorm. Samples lie along axis 0.
 
-from typing import Any, Literal, cast, overload
+Each can apply an `activation` to its result: "relu", "leaky_relu" or "silu". Backward then needs
+the same activation and forward's `bias` too, and the statistics are float64.
+"""
+
+from typing import Any, Literal, TypedDict, Unpack, cast, overload
 
 from numpy.typing import ArrayLike
 
-from ._call import BIASED_RUNNING_VAR, INFERENCE, Array, Call, Norm, as_index, as_real
+from ._call import Array, Call, as_index, as_real
+from ._options import BIASED_RUNNING_VAR, INFERENCE, Activation, Norm, activation_options
+
+
+class GroupOptions(TypedDict, total=False):
+    channel_axis: int
+    eps: float
+    out: Array | None
+    activation: Activation
+    negative_slope: float
+
+
+class TrackingOptions(GroupOptions, total=False):
+    running_mean: Array | None
+    running_var: Array | None
+    training: bool
+    momentum: float
+    unbiased: bool
 
 
 class ChannelCall(Call):
@@ -19,6 +40,10 @@ class ChannelCall(Call):
         # Clamped, so that the library gets to refuse a wrong number of groups.
         per_sample = min(max(groups, 0), channels or groups) if norm == Norm.GROUP else channels
         self.statistic_shape = (channels,) if norm == Norm.BATCH else (samples, per_sample)
+
+    def activate(self, activation: Activation, negative_slope: float) -> None:
+        slope = as_real("negative_slope", negative_slope)
+        self.activation, self.negative_slope = activation_options(activation, slope)
 
     def use_running(self, mean: ArrayLike | None, var: ArrayLike | None, training: bool) -> None:
         if not training:
@@ -43,10 +68,8 @@ def group_norm(
     weight: ArrayLike | None = ...,
     bias: ArrayLike | None = ...,
     *,
-    channel_axis: int = ...,
-    eps: float = ...,
-    out: Array | None = ...,
     return_stats: Literal[False] = ...,
+    **options: Unpack[GroupOptions],
 ) -> Array: ...
 @overload
 def group_norm(
@@ -55,10 +78,8 @@ def group_norm(
     weight: ArrayLike | None = ...,
     bias: ArrayLike | None = ...,
     *,
-    channel_axis: int = ...,
-    eps: float = ...,
-    out: Array | None = ...,
     return_stats: Literal[True],
+    **options: Unpack[GroupOptions],
 ) -> tuple[Array, Array, Array]: ...
 def group_norm(
     x: ArrayLike,
@@ -70,6 +91,8 @@ def group_norm(
     eps: float = 1e-5,
     out: Array | None = None,
     return_stats: bool = False,
+    activation: Activation = None,
+    negative_slope: float = 0.01,
 ) -> Any:
     """Normalizes each sample over each of `groups` runs of neighbouring channels.
 
@@ -78,6 +101,7 @@ def group_norm(
     """
     call = ChannelCall(Norm.GROUP, x, channel_axis, eps, groups)
     call.read(weight=weight, bias=bias)
+    call.activate(activation, negative_slope)
     return call.forward(out, return_stats)
 
 
@@ -95,10 +119,14 @@ def group_norm_backward(
     dweight: Array | None = None,
     dbias: Array | None = None,
     accumulate: bool = False,
+    bias: ArrayLike | None = None,
+    activation: Activation = None,
+    negative_slope: float = 0.01,
 ) -> tuple[Array, Array, Array]:
     """Returns (dx, dweight, dbias) for `group_norm`, with or without its statistics."""
     call = ChannelCall(Norm.GROUP, x, channel_axis, eps, groups)
-    call.read(weight=weight, mean=mean, rstd=rstd)
+    call.read(weight=weight, bias=bias, mean=mean, rstd=rstd)
+    call.activate(activation, negative_slope)
     return cast(
         tuple[Array, Array, Array], call.backward(dy, out, accumulate, dweight=dweight, dbias=dbias)
     )
@@ -110,15 +138,8 @@ def instance_norm(
     weight: ArrayLike | None = ...,
     bias: ArrayLike | None = ...,
     *,
-    running_mean: Array | None = ...,
-    running_var: Array | None = ...,
-    training: bool = ...,
-    momentum: float = ...,
-    unbiased: bool = ...,
-    channel_axis: int = ...,
-    eps: float = ...,
-    out: Array | None = ...,
     return_stats: Literal[False] = ...,
+    **options: Unpack[TrackingOptions],
 ) -> Array: ...
 @overload
 def instance_norm(
@@ -126,15 +147,8 @@ def instance_norm(
     weight: ArrayLike | None = ...,
     bias: ArrayLike | None = ...,
     *,
-    running_mean: Array | None = ...,
-    running_var: Array | None = ...,
-    training: bool = ...,
-    momentum: float = ...,
-    unbiased: bool = ...,
-    channel_axis: int = ...,
-    eps: float = ...,
-    out: Array | None = ...,
     return_stats: Literal[True],
+    **options: Unpack[TrackingOptions],
 ) -> tuple[Array, Array, Array]: ...
 def instance_norm(
     x: ArrayLike,
@@ -150,6 +164,8 @@ def instance_norm(
     eps: float = 1e-5,
     out: Array | None = None,
     return_stats: bool = False,
+    activation: Activation = None,
+    negative_slope: float = 0.01,
 ) -> Any:
     """Normalizes each channel of each sample.
 
@@ -159,6 +175,7 @@ def instance_norm(
     """
     call = ChannelCall(Norm.INSTANCE, x, channel_axis, eps)
     call.read(weight=weight, bias=bias)
+    call.activate(activation, negative_slope)
     call.track(running_mean, running_var, training, momentum, unbiased)
     return call.forward(out, return_stats)
 
@@ -179,13 +196,17 @@ def instance_norm_backward(
     dweight: Array | None = None,
     dbias: Array | None = None,
     accumulate: bool = False,
+    bias: ArrayLike | None = None,
+    activation: Activation = None,
+    negative_slope: float = 0.01,
 ) -> tuple[Array, Array, Array]:
     """Returns (dx, dweight, dbias) for `instance_norm`.
 
     mean and rstd are optional in training. The running statistics are used only outside it.
     """
     call = ChannelCall(Norm.INSTANCE, x, channel_axis, eps)
-    call.read(weight=weight, mean=mean, rstd=rstd)
+    call.read(weight=weight, bias=bias, mean=mean, rstd=rstd)
+    call.activate(activation, negative_slope)
     call.use_running(running_mean, running_var, training)
     return cast(
         tuple[Array, Array, Array], call.backward(dy, out, accumulate, dweight=dweight, dbias=dbias)
@@ -198,15 +219,8 @@ def batch_norm(
     weight: ArrayLike | None = ...,
     bias: ArrayLike | None = ...,
     *,
-    running_mean: Array | None = ...,
-    running_var: Array | None = ...,
-    training: bool = ...,
-    momentum: float = ...,
-    unbiased: bool = ...,
-    channel_axis: int = ...,
-    eps: float = ...,
-    out: Array | None = ...,
     return_stats: Literal[False] = ...,
+    **options: Unpack[TrackingOptions],
 ) -> Array: ...
 @overload
 def batch_norm(
@@ -214,15 +228,8 @@ def batch_norm(
     weight: ArrayLike | None = ...,
     bias: ArrayLike | None = ...,
     *,
-    running_mean: Array | None = ...,
-    running_var: Array | None = ...,
-    training: bool = ...,
-    momentum: float = ...,
-    unbiased: bool = ...,
-    channel_axis: int = ...,
-    eps: float = ...,
-    out: Array | None = ...,
     return_stats: Literal[True],
+    **options: Unpack[TrackingOptions],
 ) -> tuple[Array, Array, Array]: ...
 def batch_norm(
     x: ArrayLike,
@@ -238,6 +245,8 @@ def batch_norm(
     eps: float = 1e-5,
     out: Array | None = None,
     return_stats: bool = False,
+    activation: Activation = None,
+    negative_slope: float = 0.01,
 ) -> Any:
     """Normalizes each channel over all samples.
 
@@ -251,6 +260,7 @@ def batch_norm(
     """
     call = ChannelCall(Norm.BATCH, x, channel_axis, eps)
     call.read(weight=weight, bias=bias)
+    call.activate(activation, negative_slope)
     call.track(running_mean, running_var, training, momentum, unbiased)
     return call.forward(out, return_stats)
 
@@ -271,13 +281,17 @@ def batch_norm_backward(
     dweight: Array | None = None,
     dbias: Array | None = None,
     accumulate: bool = False,
+    bias: ArrayLike | None = None,
+    activation: Activation = None,
+    negative_slope: float = 0.01,
 ) -> tuple[Array, Array, Array]:
     """Returns (dx, dweight, dbias) for `batch_norm`.
 
     mean and rstd are optional in training. The running statistics are used only outside it.
     """
     call = ChannelCall(Norm.BATCH, x, channel_axis, eps)
-    call.read(weight=weight, mean=mean, rstd=rstd)
+    call.read(weight=weight, bias=bias, mean=mean, rstd=rstd)
+    call.activate(activation, negative_slope)
     call.use_running(running_mean, running_var, training)
     return cast(
         tuple[Array, Array, Array], call.backward(dy, out, accumulate, dweight=dweight, dbias=dbias)

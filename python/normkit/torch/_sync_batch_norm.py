@@ -1,0 +1,142 @@
+"""BatchNorm over the samples of all processes."""
+
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
+
+from .._options import Norm, Options
+from . import functional
+from ._library import in_layout_of, is_plain, run
+
+
+def gather_moments(x: Tensor, group: Any) -> Tensor:
+    own = x.new_empty((4, x.shape[1]), dtype=torch.float64)
+    run(Norm.OWN_PART, Options(), x=x, moments=own)
+    parts = own.new_empty((dist.get_world_size(group), *own.shape))
+    dist.all_gather(list(parts), own, group)
+    run(Norm.MERGE_PARTS, Options(), x=parts, moments=own)
+    return own
+
+
+class SynchronizedNorm(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        x: Tensor,
+        weight: Tensor | None,
+        bias: Tensor | None,
+        running: dict[str, Any],
+        options: Options,
+        group: Any,
+    ) -> Tensor:
+        moments, y = gather_moments(x, group), torch.empty_like(x)
+        run(Norm.BATCH, options, x=x, y=y, weight=weight, bias=bias, moments=moments, **running)
+        ctx.options, ctx.group = options, group
+        ctx.save_for_backward(x, weight, bias, moments)
+        return y
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
+        if torch.is_grad_enabled():
+            raise RuntimeError("normkit: SyncBatchNorm's backward cannot be differentiated")
+        x, weight, bias, moments = ctx.saved_tensors
+        sums = moments.new_empty((2, x.shape[1]))
+        inputs = {"x": x, "dy": in_layout_of(x, dy), "weight": weight, "moments": moments}
+        run(Norm.OWN_PART, ctx.options, backward=True, **inputs, gradient_sums=sums)
+        # These stay this process's own, like any layer's, for the trainer to average.
+        dweight = sums[0].to(weight.dtype, copy=True) if ctx.needs_input_grad[1] else None
+        dbias = sums[1].to(bias.dtype, copy=True) if ctx.needs_input_grad[2] else None
+        dx = None
+        if ctx.needs_input_grad[0]:
+            dist.all_reduce(sums, group=ctx.group)
+            dx = torch.empty_like(x)
+            run(Norm.BATCH, ctx.options, backward=True, **inputs, gradient_sums=sums, dx=dx)
+        return dx, dweight, dbias, None, None, None
+
+
+class SyncBatchNorm(_BatchNorm):
+    """`torch.nn.SyncBatchNorm`, for CPU tensors as well as CUDA's.
+
+    In training it takes its statistics over all processes of `process_group`, with one collective
+    forward and one backward. Their batches may differ in size, or be empty. If a collective
+    fails, its error is raised and the running statistics are as they were.
+
+    It is no subclass of PyTorch's, which `DistributedDataParallel` refuses on CPUs.
+    """
+
+    def __init__(
+        self,
+        num_features: int,
+        eps: float = 1e-5,
+        momentum: float | None = 0.1,
+        affine: bool = True,
+        track_running_stats: bool = True,
+        process_group: Any = None,
+        device: Any = None,
+        dtype: torch.dtype | None = None,
+        *,
+        bias: bool = True,
+    ) -> None:
+        super().__init__(num_features, eps, momentum, affine, track_running_stats, device, dtype)
+        self.process_group = process_group
+        if not bias:  # older PyTorch has no such argument
+            self.register_parameter("bias", None)
+
+    def reset_parameters(self) -> None:
+        self.reset_running_stats()
+        for parameter, value in ((self.weight, 1), (self.bias, 0)):
+            if parameter is not None:
+                nn.init.constant_(parameter, value)
+
+    def _check_input_dim(self, input: Tensor) -> None:
+        if input.dim() < 2:
+            raise ValueError(f"input needs 2 or more dimensions, but has {input.dim()}")
+
+    def _synchronizes(self) -> bool:
+        distributed = self.training and dist.is_available() and dist.is_initialized()
+        return distributed and dist.get_world_size(self.process_group) > 1
+
+    def forward(self, input: Tensor) -> Tensor:
+        self._check_input_dim(input)
+        counter = self.num_batches_tracked if self.training and self.track_running_stats else None
+        momentum = self.momentum or 0.0
+        if self.momentum is None and counter is not None:
+            momentum = 1 / (float(counter) + 1)
+        uses_running = self.track_running_stats or not self.training
+        mean, var = (self.running_mean, self.running_var) if uses_running else (None, None)
+
+        y: Tensor
+        if not self._synchronizes():
+            training = self.training or (mean is None and var is None)
+            y = functional.batch_norm(
+                input, mean, var, self.weight, self.bias, training, momentum, self.eps
+            )
+        elif not is_plain(input):
+            raise ValueError("input must be a plain floating-point tensor, on a CPU or on CUDA")
+        elif input.shape[1] != self.num_features:  # before a collective of the wrong size
+            raise RuntimeError(f"input has {input.shape[1]} channels, not {self.num_features}")
+        else:
+            running = {"running_mean": mean, "running_var": var}
+            options = Options(self.eps, momentum=momentum)
+            y = SynchronizedNorm.apply(  # type: ignore[no-untyped-call]
+                input, self.weight, self.bias, running, options, self.process_group
+            )
+        if counter is not None:
+            counter.add_(1)
+        return y
+
+    @classmethod
+    def convert_sync_batchnorm(cls, module: nn.Module, process_group: Any = None) -> nn.Module:
+        """Returns `module` with each BatchNorm replaced. Parameters and buffers are not copied."""
+        converted = module
+        if isinstance(module, _BatchNorm):
+            settings = module.eps, module.momentum, module.affine, module.track_running_stats
+            converted = cls(module.num_features, *settings, process_group).train(module.training)
+            for name in ("weight", "bias", "running_mean", "running_var", "num_batches_tracked"):
+                setattr(converted, name, getattr(module, name))
+        for name, child in module.named_children():
+            converted.add_module(name, cls.convert_sync_batchnorm(child, process_group))
+        return converted

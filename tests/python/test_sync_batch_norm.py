@@ -1,0 +1,169 @@
+"""SyncBatchNorm in real processes, which talk through gloo on the loopback interface."""
+
+import copy
+import datetime
+import multiprocessing
+import os
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+from formulas import assert_near
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+from torch.testing import assert_close
+
+from normkit.torch import SyncBatchNorm
+
+RANKS = 3
+#: Each rank's samples, at each step.
+BATCHES = [(5, 0, 2), (1, 3, 4), (0, 0, 0), (0, 1, 0)]
+SETTINGS = {
+    "float32": {},
+    "channels-last, cumulative": {"momentum": None},
+    "float64, without parameters": {"affine": False, "dtype": torch.float64},
+}
+DEVICES = ["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"]
+
+
+class Offset(nn.Module):
+    """Gives the norm an input that needs a gradient."""
+
+    def __init__(self):
+        super().__init__()
+        self.offset = nn.Parameter(torch.zeros(4, 3, 3))
+
+    def forward(self, x):
+        return x + self.offset
+
+
+def make_model(name):
+    torch.manual_seed(0)
+    model = nn.Sequential(Offset(), nn.BatchNorm2d(4, **SETTINGS[name]))
+    for parameter in model[1].parameters():
+        nn.init.normal_(parameter)
+    return model
+
+
+def make_batch(name, step):
+    """Far from zero, and with another mean in each sample."""
+    torch.manual_seed(step)
+    shape = sum(BATCHES[step]), 4, 3, 3
+    x = torch.randn(shape) + 1000 + torch.arange(shape[0]).view(-1, 1, 1, 1)
+    layout = torch.channels_last if "channels-last" in name else torch.contiguous_format
+    dtype = SETTINGS[name].get("dtype", torch.float32)
+    return x.to(dtype, memory_format=layout), torch.randn(shape).to(dtype)
+
+
+def run_step(model, x, dy):
+    model.zero_grad()
+    y = model(x.requires_grad_())
+    y.backward(dy)
+    state = [parameter.grad for parameter in model.parameters()], list(model.buffers())
+    return copy.deepcopy((y.detach(), x.grad, *state))
+
+
+def train(rank, name, device):
+    model = SyncBatchNorm.convert_sync_batchnorm(make_model(name)).to(device)
+    model = DistributedDataParallel(model, broadcast_buffers=False)
+    steps = []
+    with (
+        mock.patch.object(dist, "all_gather", wraps=dist.all_gather) as gather,
+        mock.patch.object(dist, "all_reduce", wraps=dist.all_reduce) as reduce,
+    ):
+        for step, sizes in enumerate(BATCHES):
+            own = [tensor.split(sizes)[rank].to(device) for tensor in make_batch(name, step)]
+            steps.append(run_step(model, *own))
+    return steps, gather.call_count, reduce.call_count
+
+
+def outlive_a_rank(rank):
+    norm = SyncBatchNorm(4)
+    model = DistributedDataParallel(norm, broadcast_buffers=False)
+    for _ in range(2):  # the second rebuilds DDP's buckets, with a collective of its own
+        model(torch.randn(3, 4)).sum().backward()
+    before = copy.deepcopy(norm.state_dict())
+    dist.barrier()
+    if rank == 1:
+        os._exit(0)
+    with mock.patch.object(dist, "all_gather", wraps=dist.all_gather) as gather:
+        try:
+            model(torch.randn(3, 4))
+        except RuntimeError:
+            return gather.call_count, before, norm.state_dict()
+    return None
+
+
+def work(rank, folder):
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    torch.set_num_threads(1)
+    timeout = datetime.timedelta(seconds=120)
+    dist.init_process_group("gloo", f"file://{folder}/store", timeout, RANKS, rank)
+    trained = {(name, device): train(rank, name, device) for name in SETTINGS for device in DEVICES}
+    torch.save(trained, folder / f"trained{rank}")
+    torch.save(outlive_a_rank(rank), folder / f"outlived{rank}")
+    os._exit(0)  # a broken group cannot be closed
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("ranks")
+    spawn = multiprocessing.get_context("spawn")
+    ranks = [spawn.Process(target=work, args=(rank, folder), daemon=True) for rank in range(RANKS)]
+    for process in ranks:
+        process.start()
+    for process in ranks:
+        process.join(400)
+    assert [process.exitcode for process in ranks] == [0] * RANKS
+    return folder
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("name", SETTINGS)
+def test_three_ranks_act_as_one_process(folder, name, device):
+    ranks = [torch.load(folder / f"trained{r}", "cpu")[name, device] for r in range(RANKS)]
+    assert all(counts == [len(BATCHES)] * 2 for _, *counts in ranks)
+    model, tolerance = make_model(name).double(), 1e-11 if "float64" in name else 2e-6
+    for step, sizes in enumerate(BATCHES):
+        y, dx, gradients, buffers = run_step(model, *(t.double() for t in make_batch(name, step)))
+        results = [steps[step] for steps, *_ in ranks]
+        assert [len(result[0]) for result in results] == list(sizes)
+        if sum(sizes) > 0:
+            assert_near(torch.cat([result[0] for result in results]), y, tolerance)
+            assert_near(torch.cat([result[1] for result in results]), dx, tolerance)
+        for actual, exact in zip(results[0][2], gradients, strict=True):
+            assert_near(actual * RANKS, exact, 2e-6)  # DDP averages
+        for actual, exact in zip(results[0][3], buffers, strict=True):
+            assert_near(actual, exact, tolerance)
+        for result in results[1:]:
+            assert_close(result[2:], results[0][2:], rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("rank", [0, 2])
+def test_a_dead_rank_is_an_error_that_changes_nothing(folder, rank):
+    collectives, before, after = torch.load(folder / f"outlived{rank}")
+    assert collectives == 1
+    assert_close(after, before, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("options", [{}, {"momentum": None}, {"track_running_stats": False}])
+def test_alone_it_is_batch_norm(options):
+    torch.manual_seed(0)
+    ours, theirs = SyncBatchNorm(4, **options), nn.BatchNorm1d(4, **options)
+    ours.load_state_dict(theirs.state_dict())
+    for training in (True, True, False):
+        x, dy = torch.randn(2, 5, 4, 3)
+        results = [run_step(norm.train(training), x.clone(), dy) for norm in (ours, theirs)]
+        assert_close(*results)
+
+
+def test_conversion_keeps_the_tensors_and_the_mode():
+    model = make_model("float32").eval()
+    before = model.state_dict(keep_vars=True)
+    model = SyncBatchNorm.convert_sync_batchnorm(model)
+    assert isinstance(model[1], SyncBatchNorm)
+    assert not model[1].training
+    after = model.state_dict(keep_vars=True)
+    assert list(after) == list(before)
+    assert all(after[name] is before[name] for name in before)
