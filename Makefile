@@ -66,7 +66,7 @@ bench: package
 GPU_PYTHON = $(if $(ENVIRONMENT),python3,$(PYTHON))
 GPU_TESTS = $(BUILD)/gpu/tests/cuda/normkit_gpu_tests
 
-gpu-check: gpu-test gpu-test-python gpu-sanitize $(addprefix gpu-bench-,large rows channels more)
+gpu-check: gpu-test gpu-test-python gpu-sanitize $(addprefix gpu-bench-,large rows channels more fusions)
 
 gpu-build:
 	cmake -S . -B $(BUILD)/gpu --log-level=WARNING -DNORMKIT_CUDA=ON -DNORMKIT_TESTS=ON \

@@ -10,8 +10,8 @@ from functools import partial
 
 import torch
 
-from . import contestants, native, timing
-from .workloads import DTYPES, SUITES, Case, cases
+from . import contestants, fusions, native, timing
+from .workloads import DTYPES, FUSIONS, SUITES, Case, cases
 
 PEERS = ("PyTorch", "oneDNN")
 
@@ -92,6 +92,25 @@ def compare_off_centre(library: ctypes.CDLL, pattern: str, rounds: int) -> None:
         print(f"{case!s:38}{ratios}", flush=True)
 
 
+def compare_fusions(library: ctypes.CDLL, pattern: str, rounds: int) -> None:
+    names = "".join(f"{name:>11}" for name in ("normkit", *fusions.PEERS))
+    print(f"{'fusions, microseconds':48}{names}{'speedups':>14}")
+    speedups: dict[str, list[list[float]]] = {}
+    for case in cases(FUSIONS, pattern):
+        torch.compiler.reset()
+        field = fusions.make_field(case, partial(contestants.normkit, library=library))
+        note = fusions.check(case, field)
+        seconds = timing.race({name: each.run for name, each in field.items()}, rounds)
+        ratios = [seconds[peer] / seconds["normkit"] for peer in fusions.PEERS]
+        speedups.setdefault(case.workload.fusion, []).append(ratios)
+        times = "".join(f"{time * 1e6:11.2f}" for time in seconds.values())
+        print(f"{case!s:48}{times}{ratios[0]:7.2f}{ratios[1]:7.2f}  {note}".rstrip(), flush=True)
+    for fusion, rows in speedups.items():
+        columns = zip(fusions.PEERS, zip(*rows, strict=True), strict=True)
+        means = (f"{statistics.geometric_mean(ratios):.2f} over {peer}" for peer, ratios in columns)
+        print(f"{fusion}: {', '.join(means)} (geometric means)")
+
+
 def compare_under_enable(pattern: str, rounds: int) -> None:
     import normkit.torch  # noqa: PLC0415 (the other tables need only the C library)
 
@@ -108,7 +127,7 @@ def compare_under_enable(pattern: str, rounds: int) -> None:
 
 
 def main() -> None:
-    tables = [*SUITES, "off-centre", "enable"]
+    tables = [*SUITES, "fusions", "off-centre", "enable"]
     parser = argparse.ArgumentParser(prog="python -m bench", description=__doc__)
     parser.add_argument("library", help="the built libnormkit_bench.so")
     parser.add_argument("--tables", nargs="+", choices=tables, default=tables)
@@ -131,6 +150,8 @@ def main() -> None:
         print()
         if table == "off-centre":
             compare_off_centre(library, options.only, options.rounds)
+        elif table == "fusions":
+            compare_fusions(library, options.only, options.rounds)
         elif table == "enable":
             compare_under_enable(options.only, options.rounds)
         else:

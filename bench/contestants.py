@@ -27,7 +27,7 @@ class Contestant:
 
 def forward_function(case: Case, x: Tensor, weight: Tensor, bias: Tensor) -> Callable[[], Tensor]:
     work = case.workload
-    width = (work.shape[1],)
+    width = (work.shape[work.axis],)
     mean, var = (statistic.to(weight.dtype) for statistic in case.running_statistics())
     if work.over_channels:  # as timm does it
         return lambda: F.layer_norm(x.permute(0, 2, 3, 1), width, weight, bias, EPS).permute(
@@ -109,7 +109,9 @@ def native_contestant(
     def results() -> list[Tensor]:
         case.out.fill_(torch.nan)
         run(1)
-        names = ["out", "dweight", "dbias"] if case.backward else ["out"]
+        names = ["out", "sum"]
+        if case.backward:
+            names = ["out", "dweight", "dbias", "dresidual", "dscale", "dshift"]
         return [workload.tensors[name] for name in names if name in workload.tensors]
 
     return Contestant(run, results)
@@ -139,16 +141,21 @@ def stream(case: Case, library: ctypes.CDLL, past_cache: bool) -> Callable[[int]
     return lambda calls: library.bench_stream(workload, calls, past_cache)
 
 
+def verify(case: Case, name: str, results: Sequence[Tensor], expected: Sequence[Tensor]) -> str:
+    """Returns a note if a peer's output is inexact."""
+    pairs = zip(results, expected, strict=True)
+    errors = [(actual - exact).norm() / exact.norm() for actual, exact in pairs]
+    error = float(torch.stack(errors).max())
+    # A few of many millions of values lie on a ReLU's corner, and take the other side in f64.
+    corners = 2e-3 if case.backward and case.workload.fusion.endswith("relu") else 0
+    tolerance = max(TOLERANCES[case.dtype], corners)
+    if not error < (tolerance if name == "normkit" else 1):
+        sys.exit(f"{case}: {name} gave a wrong result, off by {error:.1e}")
+    return f"{name} is off by {error:.0e}" if error >= tolerance else ""
+
+
 def check(case: Case, field: dict[str, Contestant]) -> str:
     """Returns a note on the peers whose output is inexact."""
     expected = pytorch_function(case, torch.float64)()
-    notes = []
-    for name, contestant in field.items():
-        pairs = zip(contestant.results(), expected, strict=True)
-        errors = [(actual - exact).norm() / exact.norm() for actual, exact in pairs]
-        error = float(torch.stack(errors).max())
-        if not error < (TOLERANCES[case.dtype] if name == "normkit" else 1):
-            sys.exit(f"{case}: {name} gave a wrong result, off by {error:.1e}")
-        if error >= TOLERANCES[case.dtype]:
-            notes.append(f"{name} is off by {error:.0e}")
-    return "; ".join(notes)
+    notes = [verify(case, name, each.results(), expected) for name, each in field.items()]
+    return "; ".join(filter(None, notes))

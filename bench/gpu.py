@@ -9,13 +9,14 @@ import ctypes
 import random
 import re
 import statistics
+from functools import partial
 
 import torch
 import torch._functorch.config
 
-from . import contestants, native
+from . import contestants, fusions, native
 from .contestants import Contestant
-from .workloads import SUITES, Case, Workload, cases
+from .workloads import FUSIONS, SUITES, Case, Workload, cases
 
 #: Tensors of 256 MB and more, even in 16 bits.
 LARGE = [
@@ -28,9 +29,10 @@ LARGE = [
     Workload("batch", (256, 256, 56, 56), channels_last=True),
     Workload("group", (4, 128, 512, 512), channels_last=True, groups=32),
 ]
-TABLES = {**SUITES, "large": LARGE}
+TABLES = {**SUITES, "large": LARGE, "fusions": FUSIONS}
 ROTATED_BYTES, MOST_COPIES, LEAST_CALLS = 200e6, 64, 8
 NAMES = ("normkit", "eager", "compiled", "copy")
+FUSED_NAMES = ("normkit", *fusions.PEERS)
 
 
 def normkit(case: Case, library: ctypes.CDLL) -> Contestant:
@@ -53,6 +55,9 @@ def normkit(case: Case, library: ctypes.CDLL) -> Contestant:
 
 
 def make_field(case: Case, library: ctypes.CDLL) -> dict[str, Contestant]:
+    if case.workload.fusion:
+        return fusions.make_field(case, partial(normkit, library=library))
+
     def copy() -> list[torch.Tensor]:
         return [
             torch.add(case.x, case.dy, out=case.out) if case.backward else case.out.copy_(case.x)
@@ -94,15 +99,17 @@ def measure(case: Case, library: ctypes.CDLL, rounds: int) -> dict[str, float]:
     others = min(int(ROTATED_BYTES / moved), MOST_COPIES - 1)
     copies = [case, *(Case(case.workload, case.dtype, case.backward) for _ in range(others))]
     fields = [make_field(copy, library) for copy in copies]
-    note = contestants.check(case, {name: fields[0][name] for name in NAMES[:-1]})
+    names = list(fields[0])
+    check = fusions.check if case.workload.fusion else contestants.check
+    note = check(case, {name: fields[0][name] for name in names if name != "copy"})
     fields *= -(-LEAST_CALLS // len(fields))
-    graphs = {name: capture([field[name] for field in fields]) for name in NAMES}
-    samples: dict[str, list[float]] = {name: [] for name in NAMES}
+    graphs = {name: capture([field[name] for field in fields]) for name in names}
+    samples: dict[str, list[float]] = {name: [] for name in names}
     for round_ in range(rounds):
-        for name in random.Random(round_).sample(NAMES, len(NAMES)):
+        for name in random.Random(round_).sample(names, len(names)):
             samples[name].append(replay_seconds(graphs[name]) / len(fields))
-    seconds = {name: statistics.median(samples[name]) for name in NAMES}
-    times = "".join(f"{seconds[name] * 1e6:11.2f}" for name in NAMES)
+    seconds = {name: statistics.median(samples[name]) for name in names}
+    times = "".join(f"{seconds[name] * 1e6:11.2f}" for name in names)
     rate = moved / seconds["normkit"] / 1e12
     print(f"{case!s:38}{times}{rate:8.2f}  {note}".rstrip(), flush=True)
     return seconds
@@ -112,7 +119,7 @@ def summarize(title: str, results: list[dict[str, float]]) -> None:
     if results:
         speedups = (
             f"{statistics.geometric_mean(r[peer] / r['normkit'] for r in results):.2f} over {peer}"
-            for peer in NAMES[1:]
+            for peer in list(results[0])[1:]
         )
         print(f"speedup on {title} (geometric mean): {', '.join(speedups)}")
 
@@ -132,15 +139,15 @@ def main() -> None:
     print(f"{torch.cuda.get_device_name()}; PyTorch {torch.__version__}")
     everything: dict[str, dict[str, float]] = {}
     for table in options.tables:
-        names = "".join(f"{name:>11}" for name in NAMES)
+        names = "".join(f"{name:>11}" for name in (FUSED_NAMES if table == "fusions" else NAMES))
         print(f"\n{table + ', microseconds':38}{names}{'TB/s':>8}")
         results = {
             str(case): measure(case, library, options.rounds)
             for case in cases(TABLES[table], options.only)
         }
         summarize(table, list(results.values()))
-        everything |= results
-    summarize("all these cases", list(everything.values()))
+        everything |= {} if table == "fusions" else results
+    summarize("all unfused cases", list(everything.values()))
     summarize(
         "channels-last GroupNorm",
         [seconds for case, seconds in everything.items() if re.match("group.*nhwc", case)],

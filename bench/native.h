@@ -8,12 +8,17 @@
 
 enum norm { LAYER, RMS, GROUP, INSTANCE, BATCH };
 
-// x, dy and out share a type, a shape and dense strides. Statistics are f32.
+// Tensors of x's shape share their dense strides. Statistics are f32, or with an activation f64.
 struct workload {
     int64_t norm, backward, inference, dtype, parameter_dtype, rank, axis, groups, statistics;
     int64_t shape[4], strides[4];
     double eps;
     void *x, *dy, *out, *weight, *bias, *dweight, *dbias, *mean, *rstd, *running_mean, *running_var;
+
+    int64_t x_dtype, dx_dtype; // `dtype` is y's
+    int64_t sum_dtype, activation, modulation_stride;
+    double negative_slope;
+    void *residual, *sum, *dsum, *dresidual, *scale, *shift, *dscale, *dshift;
 };
 
 #endif

@@ -5,12 +5,15 @@ from ctypes import POINTER, c_bool, c_char_p, c_double, c_int64, c_size_t, c_voi
 
 import torch
 
-from .workloads import EPS, Case
+from .workloads import EPS, NEGATIVE_SLOPE, Case
 
 NORMS = ["layer", "rms", "group", "instance", "batch"]
 DTYPES = {torch.float32: 1, torch.float16: 2, torch.bfloat16: 3}
 NUMBERS = "norm backward inference dtype parameter_dtype rank axis groups statistics"
 POINTERS = "x dy out weight bias dweight dbias mean rstd running_mean running_var"
+FUSED_NUMBERS = "x_dtype dx_dtype sum_dtype activation modulation_stride"
+FUSED_POINTERS = "residual sum dsum dresidual scale shift dscale dshift"
+ACTIVATIONS = {"relu": 1, "leaky_relu": 2, "silu": 3}
 
 
 class NativeWorkload(ctypes.Structure):
@@ -22,23 +25,27 @@ class NativeWorkload(ctypes.Structure):
         ("strides", c_int64 * 4),
         ("eps", c_double),
         *((name, c_void_p) for name in POINTERS.split()),
+        *((name, c_int64) for name in FUSED_NUMBERS.split()),
+        ("negative_slope", c_double),
+        *((name, c_void_p) for name in FUSED_POINTERS.split()),
     )
 
     def __init__(self, case: Case, parameter_dtype: torch.dtype) -> None:
         work = case.workload
-        samples, width = work.shape[:2]
+        samples, width = work.shape[0], work.shape[work.axis]
+        saved = torch.float64 if work.fusion in ACTIVATIONS else torch.float32
         statistics = {"group": samples * work.groups, "instance": samples * width, "batch": width}
         count = statistics.get(work.norm, case.x.numel() // width)
-        self.tensors = {"x": case.x, "dy": case.dy, "out": case.out}
+        self.tensors = {"x": case.x, "dy": case.dy, "out": case.out, **case.more}
         self.tensors["weight"] = case.weight.to(parameter_dtype)
         self.tensors["dweight"] = torch.zeros(width, dtype=parameter_dtype)
         if not work.inference:
-            self.tensors["rstd"] = torch.zeros(count)
+            self.tensors["rstd"] = torch.zeros(count, dtype=saved)
         if work.norm != "rms":
             self.tensors["bias"] = case.bias.to(parameter_dtype)
             self.tensors["dbias"] = torch.zeros(width, dtype=parameter_dtype)
         if work.norm != "rms" and not work.inference:
-            self.tensors["mean"] = torch.zeros(count)
+            self.tensors["mean"] = torch.zeros(count, dtype=saved)
         if work.norm == "batch":
             self.tensors["running_mean"], self.tensors["running_var"] = case.running_statistics()
         super().__init__(
@@ -47,12 +54,18 @@ class NativeWorkload(ctypes.Structure):
             dtype=DTYPES[case.dtype],
             parameter_dtype=DTYPES[parameter_dtype],
             rank=case.x.dim(),
-            axis=1,
+            axis=work.axis,
             groups=work.groups,
             statistics=count,
             shape=work.shape,
             strides=case.x.stride(),
             eps=EPS,
+            x_dtype=DTYPES[case.x.dtype],
+            dx_dtype=DTYPES[case.out.dtype],
+            sum_dtype=DTYPES[case.more.get("sum", case.x).dtype],
+            activation=ACTIVATIONS.get(work.fusion, 0),
+            modulation_stride=case.more.get("scale", case.x).stride(0),
+            negative_slope=NEGATIVE_SLOPE if work.fusion == "leaky_relu" else 0,
             **{name: tensor.data_ptr() for name, tensor in self.tensors.items()},
         )
 

@@ -9,12 +9,19 @@ static void openmp_for(void *host, int64_t count, normkit_task task, void *arg) 
         task(i, i + 1, arg);
 }
 
-static inline normkit_tensor data_view(const struct workload *w, void *data) {
-    return normkit_make_tensor((normkit_dtype)w->dtype, data, (int)w->rank, w->shape, w->strides);
+static inline normkit_tensor like_x(const struct workload *w, int64_t dtype, void *data) {
+    return normkit_make_tensor((normkit_dtype)dtype, data, (int)w->rank, w->shape, w->strides);
+}
+
+static normkit_tensor by_sample(const struct workload *w, void *data) {
+    return normkit_make_tensor((normkit_dtype)w->dtype, data, 2,
+                               (int64_t[]){w->shape[0], w->shape[w->axis]},
+                               (int64_t[]){w->modulation_stride, 1});
 }
 
 #define PARAMETER(data) NORMKIT_TENSOR((normkit_dtype)w->parameter_dtype, data, w->shape[w->axis])
-#define STATISTIC(data) NORMKIT_TENSOR(NORMKIT_F32, data, w->statistics)
+#define STATISTIC(data)                                                                            \
+    NORMKIT_TENSOR(w->activation ? NORMKIT_F64 : NORMKIT_F32, data, w->statistics)
 
 static normkit_status forward(const normkit_context *context, const struct workload *w) {
     static normkit_status (*const norms[])(const normkit_context *,
@@ -26,16 +33,26 @@ static normkit_status forward(const normkit_context *context, const struct workl
                                  .axes = NORMKIT_AXIS(w->axis),
                                  .flags = w->inference ? NORMKIT_INFERENCE : 0,
                                  .groups = w->groups,
-                                 .x = data_view(w, w->x),
-                                 .y = data_view(w, w->out),
+                                 .x = like_x(w, w->x_dtype, w->x),
+                                 .y = like_x(w, w->dtype, w->out),
                                  .weight = PARAMETER(w->weight),
                                  .bias = PARAMETER(w->bias),
                                  .mean = STATISTIC(w->mean),
                                  .rstd = STATISTIC(w->rstd),
-                                 .momentum = 0.1};
+                                 .momentum = 0.1,
+                                 .activation = (int32_t)w->activation,
+                                 .negative_slope = w->negative_slope};
     if (w->running_mean) {
-        args.running_mean = STATISTIC(w->running_mean);
-        args.running_var = STATISTIC(w->running_var);
+        args.running_mean = NORMKIT_TENSOR(NORMKIT_F32, w->running_mean, w->statistics);
+        args.running_var = NORMKIT_TENSOR(NORMKIT_F32, w->running_var, w->statistics);
+    }
+    if (w->residual) {
+        args.residual = like_x(w, w->sum_dtype, w->residual);
+        args.sum = like_x(w, w->sum_dtype, w->sum);
+    }
+    if (w->scale) {
+        args.scale = by_sample(w, w->scale);
+        args.shift = by_sample(w, w->shift);
     }
     return norms[w->norm](context, &args);
 }
@@ -45,18 +62,32 @@ static normkit_status backward(const normkit_context *context, const struct work
                                            const normkit_backward_args *) = {
         normkit_layer_norm_backward, normkit_rms_norm_backward, normkit_group_norm_backward,
         normkit_instance_norm_backward, normkit_batch_norm_backward};
-    return norms[w->norm](context, &(normkit_backward_args){.size = sizeof(normkit_backward_args),
-                                                            .eps = w->eps,
-                                                            .axes = NORMKIT_AXIS(w->axis),
-                                                            .groups = w->groups,
-                                                            .x = data_view(w, w->x),
-                                                            .dy = data_view(w, w->dy),
-                                                            .dx = data_view(w, w->out),
-                                                            .weight = PARAMETER(w->weight),
-                                                            .mean = STATISTIC(w->mean),
-                                                            .rstd = STATISTIC(w->rstd),
-                                                            .dweight = PARAMETER(w->dweight),
-                                                            .dbias = PARAMETER(w->dbias)});
+    normkit_backward_args args = {.size = sizeof args,
+                                  .eps = w->eps,
+                                  .axes = NORMKIT_AXIS(w->axis),
+                                  .groups = w->groups,
+                                  .x = like_x(w, w->sum_dtype, w->sum ? w->sum : w->x),
+                                  .dy = like_x(w, w->dtype, w->dy),
+                                  .dx = like_x(w, w->dx_dtype, w->out),
+                                  .weight = PARAMETER(w->weight),
+                                  .mean = STATISTIC(w->mean),
+                                  .rstd = STATISTIC(w->rstd),
+                                  .dweight = PARAMETER(w->dweight),
+                                  .dbias = PARAMETER(w->dbias),
+                                  .activation = (int32_t)w->activation,
+                                  .negative_slope = w->negative_slope};
+    if (w->activation || w->scale)
+        args.bias = PARAMETER(w->bias);
+    if (w->residual) {
+        args.dx_addend = like_x(w, w->sum_dtype, w->dsum);
+        args.dresidual = like_x(w, w->sum_dtype, w->dresidual);
+    }
+    if (w->scale) {
+        args.scale = by_sample(w, w->scale);
+        args.dscale = by_sample(w, w->dscale);
+        args.dshift = by_sample(w, w->dshift);
+    }
+    return norms[w->norm](context, &args);
 }
 
 // Returns the error's text, or NULL.

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import torch
 
 EPS = 1e-5
+NEGATIVE_SLOPE = 0.2
 DTYPES = {"f32": torch.float32, "bf16": torch.bfloat16}
 
 
@@ -17,6 +18,16 @@ class Workload:
     channels_last: bool = False
     groups: int = 0
     inference: bool = False
+    fusion: str = ""
+
+    @property
+    def adds(self) -> bool:
+        return self.fusion.startswith("residual")
+
+    @property
+    def axis(self) -> int:
+        """The one that weight spans."""
+        return 2 if self.norm in ("layer", "rms") and len(self.shape) == 3 else 1
 
     @property
     def over_channels(self) -> bool:
@@ -27,7 +38,7 @@ class Workload:
         notes = (
             " nhwc" * self.channels_last + " eval" * self.inference + " over C" * self.over_channels
         )
-        return f"{self.norm} {'x'.join(map(str, self.shape))}{notes}"
+        return f"{self.norm} {'x'.join(map(str, self.shape))}{notes} {self.fusion}".rstrip()
 
 
 SUITES = {
@@ -68,6 +79,19 @@ SUITES = {
         Workload("instance", (32, 512, 7, 7)),
     ],
 }
+FUSIONS = [
+    Workload("layer", (2048, 768), fusion="residual"),
+    Workload("layer", (2048, 768), fusion="residual32"),  # the residual stream is f32
+    Workload("rms", (512, 4096), fusion="residual"),
+    Workload("rms", (4096, 4096), fusion="residual"),
+    Workload("batch", (32, 64, 56, 56), fusion="relu"),
+    Workload("batch", (32, 64, 56, 56), channels_last=True, fusion="relu"),
+    Workload("instance", (4, 256, 32, 32), channels_last=True, fusion="leaky_relu"),
+    Workload("group", (2, 320, 64, 64), groups=32, fusion="silu"),
+    Workload("group", (2, 320, 64, 64), channels_last=True, groups=32, fusion="silu"),
+    Workload("layer", (8, 256, 1152), fusion="modulation"),  # DiT-XL
+    Workload("layer", (1, 4096, 3072), fusion="modulation"),  # Flux
+]
 
 
 class Case:
@@ -80,9 +104,18 @@ class Case:
         self.x = torch.randn(workload.shape).to(dtype, memory_format=layout)
         self.dy = torch.randn_like(self.x)
         self.out = torch.zeros_like(self.x)
-        width = workload.shape[1]
+        width = workload.shape[workload.axis]
         self.weight = (1 + torch.randn(width) / 4).to(dtype)
         self.bias = torch.randn(width).to(dtype)
+        #: The other tensors of a fusion.
+        self.more: dict[str, torch.Tensor] = {}
+        if workload.adds:
+            stream = torch.float32 if workload.fusion == "residual32" else dtype
+            names = ["residual", "sum", "dsum"] + ["dresidual"] * (stream != dtype)
+            self.more = {name: torch.randn_like(self.x, dtype=stream) for name in names}
+        elif workload.fusion == "modulation":
+            slices = torch.randn(len(self.x), 1, 6 * width).to(dtype).chunk(6, dim=2)
+            self.more = dict(zip(("shift", "scale", "dshift", "dscale"), slices, strict=False))
 
     def __str__(self) -> str:
         dtype = {torch.float32: "f32", torch.bfloat16: "bf16", torch.float16: "f16"}[self.dtype]
@@ -95,6 +128,8 @@ class Case:
 def cases(workloads: Iterable[Workload], pattern: str) -> Iterator[Case]:
     for workload in workloads:
         for dtype_name, dtype in DTYPES.items():
+            if workload.fusion == "residual32" and dtype == torch.float32:
+                continue
             for direction in ("fwd",) if workload.inference else ("fwd", "bwd"):
                 if re.search(pattern, f"{workload} {dtype_name} {direction}"):
                     yield Case(workload, dtype, backward=direction == "bwd")

@@ -98,6 +98,17 @@ run_with_batch_totals(const normkit_context *context, const struct plan *plan) {
     return NORMKIT_OK;
 }
 
+// The kernels write one of the two gradients, and the other is a copy. It should be the narrower.
+static __attribute__((noinline)) normkit_status run_with_dresidual(const normkit_context *context,
+                                                                   const struct plan *plan) {
+    struct plan swapped = *plan;
+    swapped.out = plan->sum;
+    swapped.sum = plan->out;
+    return run_plan(context, plan->sum.type == plan->arithmetic ? &swapped : plan);
+}
+
 normkit_status normkit_cpu_run(const normkit_context *context, const struct plan *plan) {
+    if (plan->backward && plan->sum.data)
+        return run_with_dresidual(context, plan);
     return has_batch_totals(plan) ? run_with_batch_totals(context, plan) : run_plan(context, plan);
 }

@@ -49,27 +49,36 @@ INLINE vec clamp_lanes(vec z, real low, real high) {
     return vec_min(vec_splat(high), vec_max(vec_splat(low), z));
 }
 
-INLINE vec activate(struct variant v, vec z) {
-    const vec zero = vec_splat(0);
-    if (v.activation == NORMKIT_RELU)
-        return vec_max(zero, z);
-    if (v.activation == NORMKIT_LEAKY_RELU)
-        return vec_if_less(zero, z, z, vec_mul(z, vec_splat(v.negative_slope)));
+INLINE vec silu(vec z) {
     return vec_div(z,
                    vec_add(vec_splat(1), exp_of_negative(clamp_lanes(z, OVERFLOWING, SATURATED))));
 }
 
-// The gradient of the activation's input z, from that of its output.
-INLINE vec pass_gradient(struct variant v, vec z, vec dy) {
-    const vec zero = vec_splat(0), one = vec_splat(1);
-    if (v.activation == NORMKIT_RELU)
-        return vec_if_less(zero, z, dy, zero);
-    if (v.activation == NORMKIT_LEAKY_RELU)
-        return vec_if_less(zero, z, dy, vec_mul(dy, vec_splat(v.negative_slope)));
+INLINE vec silu_gradient(vec z, vec dy) {
+    const vec one = vec_splat(1);
     z = clamp_lanes(z, -SATURATED, SATURATED);
     const vec odds = exp_of_negative(z), sigmoid = vec_div(one, vec_add(one, odds));
     // odds * sigmoid is 1 - sigmoid, without the cancellation.
     return vec_mul(dy, vec_mul(sigmoid, vec_fma(vec_mul(z, odds), sigmoid, one)));
+}
+
+INLINE vec activate(struct variant v, vec z) {
+    const vec zero = vec_splat(0);
+    if (v.smooth)
+        return silu(z);
+    return v.activation == NORMKIT_RELU
+               ? vec_max(zero, z)
+               : vec_if_less(zero, z, z, vec_mul(z, vec_splat(v.negative_slope)));
+}
+
+// The gradient of the activation's input z, from that of its output.
+INLINE vec pass_gradient(struct variant v, vec z, vec dy) {
+    const vec zero = vec_splat(0);
+    if (v.smooth)
+        return silu_gradient(z, dy);
+    return v.activation == NORMKIT_RELU
+               ? vec_if_less(zero, z, dy, zero)
+               : vec_if_less(zero, z, dy, vec_mul(dy, vec_splat(v.negative_slope)));
 }
 
 #endif

@@ -83,9 +83,8 @@ INLINE void apply_vector(struct apply_job job, struct lanes lanes, int64_t row, 
             result = activate(v, result);
     }
     char *out = address(v, tile->out, row, column);
-    // In a model, a new output is seldom in cache, and a store that misses holds up all others.
     if (!job.stream)
-        prefetch(v, out, v.walk == ROWS ? 2048 : 4 * tile->out.stride);
+        prefetch(v, out, v.walk == ROWS ? STORE_AHEAD : 4 * tile->out.stride);
     if (n == VEC_LANES)
         vec_store_all(v.type, out, result, job.stream);
     else
@@ -234,11 +233,15 @@ DEFINE_APPLY(differentiate_channel_rows, true, .walk = ROWS)
 DEFINE_APPLY(differentiate_sample_columns, true, .walk = COLUMNS, .by_position = true)
 DEFINE_APPLY(differentiate_channel_columns, true, .walk = COLUMNS)
 DEFINE_APPLY(normalize_rounded_rows, false, .walk = ROWS, .by_position = true, .fused = true)
-DEFINE_APPLY(normalize_activated_rows, false, .walk = ROWS, .fused = true)
-DEFINE_APPLY(normalize_activated_columns, false, .walk = COLUMNS, .fused = true)
+DEFINE_APPLY(normalize_rectified_rows, false, .walk = ROWS, .fused = true)
+DEFINE_APPLY(normalize_smooth_rows, false, .walk = ROWS, .fused = true, .smooth = true)
+DEFINE_APPLY(normalize_rectified_columns, false, .walk = COLUMNS, .fused = true)
+DEFINE_APPLY(normalize_smooth_columns, false, .walk = COLUMNS, .fused = true, .smooth = true)
 DEFINE_APPLY(differentiate_rounded_rows, true, .walk = ROWS, .by_position = true, .fused = true)
-DEFINE_APPLY(differentiate_activated_rows, true, .walk = ROWS, .fused = true)
-DEFINE_APPLY(differentiate_activated_columns, true, .walk = COLUMNS, .fused = true)
+DEFINE_APPLY(differentiate_rectified_rows, true, .walk = ROWS, .fused = true)
+DEFINE_APPLY(differentiate_smooth_rows, true, .walk = ROWS, .fused = true, .smooth = true)
+DEFINE_APPLY(differentiate_rectified_columns, true, .walk = COLUMNS, .fused = true)
+DEFINE_APPLY(differentiate_smooth_columns, true, .walk = COLUMNS, .fused = true, .smooth = true)
 
 static __attribute__((cold)) void normalize_rescaled(const struct tile *tile,
                                                      const struct factors *factors, int64_t first,
@@ -255,16 +258,15 @@ static __attribute__((cold)) void differentiate_rescaled(const struct tile *tile
                first, end);
 }
 
+#define BY_WALK(name, tile) ((tile)->walk == ROWS ? name##_rows : name##_columns)
 #define CHOOSE_APPLY(verb, tile, factors)                                                          \
-    ((factors)->rescaled   ? verb##_rescaled                                                       \
-     : (factors)->round_to ? verb##_rounded_rows                                                   \
-     : (factors)->activation                                                                       \
-         ? ((tile)->walk == ROWS ? verb##_activated_rows : verb##_activated_columns)               \
-     : (tile)->walk == COLUMNS                                                                     \
-         ? ((factors)->by_position ? verb##_sample_columns : verb##_channel_columns)               \
-     : (factors)->plain       ? verb##_plain_rows                                                  \
-     : (factors)->by_position ? verb##_sample_rows                                                 \
-                              : verb##_channel_rows)
+    ((factors)->rescaled                     ? verb##_rescaled                                     \
+     : (factors)->plain                      ? verb##_plain_rows                                   \
+     : (factors)->round_to                   ? verb##_rounded_rows                                 \
+     : (factors)->by_position                ? BY_WALK(verb##_sample, tile)                        \
+     : !(factors)->activation                ? BY_WALK(verb##_channel, tile)                       \
+     : (factors)->activation == NORMKIT_SILU ? BY_WALK(verb##_smooth, tile)                        \
+                                             : BY_WALK(verb##_rectified, tile))
 
 static void normalize(const struct tile *tile, const struct factors *factors) {
     CHOOSE_APPLY(normalize, tile, factors)(tile, factors, 0, tile->rows, NULL);

@@ -13,8 +13,9 @@ struct variant {
     normkit_dtype type;
     enum walk walk;
     bool by_position, plain, rescaled;
-    // One more variant serves all of a walk's fusions, which it chooses among as it runs.
-    bool fused;
+    // Has the walk's fusions, and chooses among them as it runs. SiLU's many constants would crowd
+    // the others out of the registers, so `smooth` gives it loops of its own.
+    bool fused, smooth;
     normkit_dtype round_to;
     normkit_activation activation;
     real negative_slope;
@@ -24,12 +25,13 @@ INLINE struct variant with_fusions(struct variant v, const struct factors *facto
     v.round_to = factors->round_to;
     v.activation = factors->activation;
     v.negative_slope = (real)factors->negative_slope;
+    if (v.rescaled) {
+        v.fused = factors->round_to || factors->activation;
+        v.smooth = factors->activation == NORMKIT_SILU;
+    }
     return v;
 }
 
-INLINE bool is_fused(const struct factors *factors) {
-    return factors->round_to || factors->activation;
-}
 INLINE bool rounds(struct variant v) { return v.fused && v.by_position; }
 INLINE bool activates(struct variant v) { return v.fused && !v.by_position; }
 
@@ -38,8 +40,7 @@ INLINE struct variant rescaled_variant(const struct tile *tile, const struct fac
                             .walk = tile->walk,
                             .by_position = factors->by_position,
                             .plain = factors->plain,
-                            .rescaled = true,
-                            .fused = is_fused(factors)};
+                            .rescaled = true};
 }
 
 // Calls `function` with a storage type that these lanes load, as a constant.
@@ -67,6 +68,9 @@ INLINE void prefetch(struct variant v, const char *from, int64_t distance) {
         // NOLINTNEXTLINE(performance-no-int-to-ptr): pointer arithmetic would be undefined there
         __builtin_prefetch((const void *)((uintptr_t)from + (uintptr_t)(distance + byte)));
 }
+
+// In a model, a new output is seldom in cache, and a store that misses holds up all others.
+enum { STORE_AHEAD = 2048 };
 
 // The factors of one vector of elements. The compiler drops those that a kernel does not use.
 struct lanes {

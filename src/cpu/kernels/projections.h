@@ -20,8 +20,10 @@ static void project(const struct tile *tile, const struct factors *factors, stru
         sum = factors->plain         ? sum_row_products
               : factors->by_position ? sum_row_weighted
                                      : sum_row_gradients;
-    if (factors->activation)
-        sum = tile->walk == ROWS ? sum_row_activated : sum_column_activated;
+    if (factors->activation == NORMKIT_SILU)
+        sum = tile->walk == ROWS ? sum_row_smooth : sum_column_smooth;
+    else if (factors->activation)
+        sum = tile->walk == ROWS ? sum_row_rectified : sum_column_rectified;
     sum(tile, factors, 0, line_count(tile), PROJECTION_SUMS(sums));
 }
 

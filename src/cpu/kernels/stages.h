@@ -17,7 +17,10 @@ INLINE void add_vector(struct variant of_x, struct variant v, const struct addit
     vec sum = vec_add(vec_load(of_x.type, x, n), vec_load(v.type, residual, n));
     if (v.type == REAL_TYPE && __builtin_expect(job->round_to != 0, false))
         sum = round_lanes(job->round_to, sum);
-    vec_store(v.type, address(v, job->sum, row, column), sum, n);
+    char *out = address(v, job->sum, row, column);
+    if (!streams)
+        prefetch(v, out, STORE_AHEAD);
+    vec_store(v.type, out, sum, n);
     if (streams)
         vec_store_all(v.type, address(v, job->streamed, row, column), sum, true);
 }

@@ -54,8 +54,8 @@ INLINE struct sums add_sums(struct sums a, struct sums b) {
 }
 
 // Adds the terms of n elements of one row.
-INLINE struct sums add_terms(struct sum_job job, struct sums sums, int64_t row, int64_t column,
-                             int n) {
+INLINE struct sums add_own_terms(struct sum_job job, struct sums sums, int64_t row, int64_t column,
+                                 int n) {
     const struct variant v = job.v;
     const struct tile *tile = job.tile;
     struct lanes lanes = {0};
@@ -99,6 +99,21 @@ INLINE struct sums add_terms(struct sum_job job, struct sums sums, int64_t row, 
                              job.direction == ACROSS ? column : row, n));
     return (struct sums){vec_fma(g, normal, sums.first), vec_add(sums.second, g),
                          vec_add(sums.third, normal)};
+}
+
+// One copy serves all the loops for rescaled lines.
+static __attribute__((noinline)) struct sums add_rescaled_terms(const struct sum_job *job,
+                                                                struct sums sums, int64_t row,
+                                                                int64_t column, int n) {
+    return add_own_terms(*job, sums, row, column, n);
+}
+
+INLINE struct sums add_terms(struct sum_job job, struct sums sums, int64_t row, int64_t column,
+                             int n) {
+    if (!job.v.rescaled)
+        return add_own_terms(job, sums, row, column, n);
+    const struct sum_job copy = job; // or the other loops would keep theirs in memory
+    return add_rescaled_terms(&copy, sums, row, column, n);
 }
 
 // Adds the terms at a number of steps from (row, column) in the job's direction.
@@ -402,7 +417,6 @@ static __attribute__((noinline, cold)) void sum_rescaled(struct sum_job job, int
     struct panel panel;
     job.v.type = SIMD_F64 ? REAL_TYPE : job.tile->type;
     job.v.rescaled = true;
-    job.v.fused = is_fused(job.factors);
     sum_tile(job, first, end, totals, &panel);
 }
 
@@ -428,8 +442,10 @@ DEFINE_SUM(sum_column_powers, POWERS, DOWN, .walk = COLUMNS)
 DEFINE_SUM(sum_column_deviations, DEVIATIONS, DOWN, .walk = COLUMNS)
 DEFINE_SUM(sum_column_weighted, WEIGHTED, DOWN, .walk = COLUMNS, .by_position = true)
 DEFINE_SUM(sum_column_gradients, GRADIENTS, DOWN, .walk = COLUMNS)
-DEFINE_SUM(sum_row_activated, GRADIENTS, ACROSS, .walk = ROWS, .fused = true)
-DEFINE_SUM(sum_column_activated, GRADIENTS, DOWN, .walk = COLUMNS, .fused = true)
+DEFINE_SUM(sum_row_rectified, GRADIENTS, ACROSS, .walk = ROWS, .fused = true)
+DEFINE_SUM(sum_row_smooth, GRADIENTS, ACROSS, .walk = ROWS, .fused = true, .smooth = true)
+DEFINE_SUM(sum_column_rectified, GRADIENTS, DOWN, .walk = COLUMNS, .fused = true)
+DEFINE_SUM(sum_column_smooth, GRADIENTS, DOWN, .walk = COLUMNS, .fused = true, .smooth = true)
 DEFINE_SUM(sum_across_lines, GRADIENTS, ACROSS, .walk = COLUMNS, .by_position = true)
 
 INLINE int64_t line_count(const struct tile *tile) {
