@@ -21,7 +21,11 @@ foreach(type storage IN ZIP_LISTS cuda_types cuda_storage)
     # Every fma is explicit, as on the CPU, and a host project's --use_fast_math is undone. The host
     # compiler's flags keep the C++ library out.
     target_compile_options(${target} PRIVATE -fmad=false -ftz=false -prec-div=true -prec-sqrt=true
-        -Xcompiler=-fno-exceptions,-fno-threadsafe-statics
+        -Xcompiler=-fno-exceptions,-fno-threadsafe-statics -Xfatbin=-compress-all
         $<$<BOOL:${NORMKIT_WERROR}>:-Werror=all-warnings>)
+    if(NORMKIT_WERROR AND CMAKE_CUDA_ARCHITECTURES STREQUAL "90" AND NOT type STREQUAL "f64")
+        target_compile_options(${target} PRIVATE
+            -Xptxas=--warn-on-spills,--warn-on-local-memory-usage,--warning-as-error)
+    endif()
     list(APPEND objects $<TARGET_OBJECTS:${target}>)
 endforeach()

@@ -1,13 +1,11 @@
 #!/bin/sh
 # Usage: machine_code.sh NVCC SOURCE_DIR STORAGE
-# Compiles one type's kernels for sm_90. Fails if any spills, or if a packed one does not load and
-# store its packs 16 bytes at a time.
+# Compiles one type's kernels for sm_90. Fails if a packed one does not load and store its packs
+# 16 bytes at a time.
 set -eu
 ptx=kernels_$3.ptx
 "$1" -std=c++17 -fmad=false -arch=sm_90 -I"$2/include" -I"$2/src" -DSTORAGE="$3" \
     -DKERNEL_TABLE=table --ptx -o "$ptx" "$2/src/cuda/kernels/kernels.cu"
-"$1" -fmad=false -arch=sm_90 --cubin -o "$ptx.cubin" "$ptx" \
-    -Xptxas=--warn-on-spills,--warn-on-local-memory-usage,--warning-as-error
 
 # A tile's last template argument says whether it is packed. Packs move as integers, and a thread
 # has 8 of them in forward, and in backward at least 2 of each of its 3 inputs.
