@@ -124,7 +124,7 @@ typedef enum normkit_backend {
 // On a CPU, scratch memory is at most 4 MiB a thread plus a quarter of x's size, and usually far
 // less: a forward LayerNorm of packed f32 rows takes a few KiB a thread. GroupNorm adds 320 bytes a
 // thread for each channel of a group, and a modulated backward 16 for each element of scale. Calls
-// use up to 64 KiB of stack.
+// use up to 80 KiB of stack.
 typedef struct normkit_context {
     size_t size;                       // sizeof(normkit_context)
     normkit_parallel_for parallel_for; // NULL: the calling thread does all the work
@@ -220,7 +220,8 @@ enum normkit_flags {
 //     group, instance, batch    y = activation((x - mean) * rstd * weight + bias)
 //
 // scale, shift and their gradients have an axis of samples, and then weight's shape. Gradients
-// pass through the roundings unchanged.
+// pass through the roundings unchanged. Backward finds an activation's input to the bit if dy has
+// y's type, and dx has x's.
 
 typedef enum normkit_activation {
     NORMKIT_NO_ACTIVATION = 0,

@@ -81,6 +81,7 @@ void normkit_start_worker(struct worker *worker, const struct job *job, int64_t 
     worker->factors.round_to = if_narrower(plan, plan->round_to);
     worker->factors.activation = plan->activation;
     worker->factors.negative_slope = plan->negative_slope;
+    worker->factors.inference = plan->inference;
     worker->parameters.sample = 0;
     worker->held[X].lines = worker->held[DY].lines = (struct range){0, 0};
     worker->summed = true;

@@ -85,6 +85,23 @@ TEST(activations_over_their_whole_range) {
     }
 }
 
+TEST(an_infinite_input_has_a_finite_gradient_in_inference) {
+    for (int i = 0; i < 2; i++) {
+        const struct problem p = complete(
+            (struct problem){BATCH, SHAPE(2, 3, 40), .layout = i ? CHANNELS_LAST : PACKED,
+                             .options = INFERENCE | NO_WEIGHT, .activation = NORMKIT_RELU});
+        struct inputs in = make_inputs(&p);
+        in.x[0] = INFINITY;
+        in.x[1] = -INFINITY;
+        struct solution solution = solve(&p, &in, (struct setting){0});
+        CHECK(solution.results[Y][0] == INFINITY && solution.results[Y][1] == 0);
+        CHECK(fabs(solution.results[DX][0] - in.dy[0] / sqrt(in.running_var[0] + p.eps)) < 1e-6);
+        CHECK(solution.results[DX][1] == 0);
+        free_solution(&solution);
+        free_inputs(&in);
+    }
+}
+
 TEST(backward_from_the_output_survives_zero_weights) {
     for (int w = 0; walks[w].norm <= RMS; w++) {
         struct problem p = walks[w];

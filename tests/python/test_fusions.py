@@ -203,6 +203,37 @@ def test_transforms_and_compilation_get_the_same_values():
     assert function({name: t.to("meta") for name, t in tensors.items()}).shape == y.shape
 
 
+@pytest.mark.parametrize("norm", ["layer_norm", "group_norm"])
+def test_gradients_without_plain_memory(norm):
+    x, size = torch.randn(3, 4, 4, requires_grad=True), [4] if norm == "layer_norm" else 2
+
+    def gradients(module):
+        def function(x):
+            return getattr(module, norm)(x, size)
+
+        loss = (torch.complex(x * 0, function(x)).conj() * (x + 1j * x)).real.sum()
+        jacobian = torch.autograd.functional.jacobian(function, x, vectorize=True)
+        return jacobian, torch.autograd.grad(loss, x)
+
+    assert_close(gradients(functional), gradients(F))
+    (zeros,) = torch.autograd.grad(getattr(functional, norm)(x, size).sgn().sum(), x)
+    assert not zeros.any()
+
+
+@pytest.mark.parametrize(("norm", "size"), [("layer_norm", [3]), ("group_norm", 1)])
+def test_a_differentiable_backward_takes_any_weight_that_forward_did(norm, size):
+    x, dy = torch.randn(5, 3, 3, requires_grad=True), torch.randn(5, 3, 3)
+    y = getattr(functional, norm)(x, size, torch.randn(3, 1).bfloat16())
+    assert_close(*(torch.autograd.grad(y, x, dy, True, create) for create in (False, True)))
+
+
+def test_one_value_is_refused_and_a_constant_sum_needs_no_gradient():
+    x, weight = torch.randn(1, 4), torch.ones(4, requires_grad=True)
+    with pytest.raises(ValueError, match="one value for each statistic"):
+        functional.batch_norm(x, None, None, training=True)
+    assert not functional.rms_norm(x, [4], weight, residual=x, return_sum=True)[1].requires_grad
+
+
 @pytest.mark.parametrize("shape", [(0, 5, 8), (2, 0, 8)])
 def test_empty_input(shape):
     fusions = "residual scale shift"

@@ -59,7 +59,7 @@ def make_batch(name, step):
 def run_step(model, x, dy):
     model.zero_grad()
     y = model(x.requires_grad_())
-    y.backward(dy)
+    y.backward(torch._neg_view(-dy))  # as autograd passes the gradient of a conjugate
     state = [parameter.grad for parameter in model.parameters()], list(model.buffers())
     return copy.deepcopy((y.detach(), x.grad, *state))
 

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from .._options import INFERENCE, Norm, Options
 from . import _formulas
-from ._library import can_serve, in_layout_of, run
+from ._library import can_serve, in_layout_of, materialize, run
 
 Gradients = tuple[Tensor | None, ...]
 
@@ -50,6 +50,8 @@ class TrailingNorm(torch.autograd.Function):
         kept = y if how.memory_efficient else x if total is None else total
         ctx.save_for_backward(kept, mean, rstd, *parameters)
         ctx.set_materialize_grads(False)
+        if total is not None and not any(ctx.needs_input_grad[1:3]):
+            ctx.mark_non_differentiable(total)
         return y, total
 
     @staticmethod
@@ -58,9 +60,12 @@ class TrailingNorm(torch.autograd.Function):
         kept, mean, rstd, *parameters = ctx.saved_tensors
         if dy is None:
             return None, dsum if needed[1] else None, dsum if needed[2] else None, *[None] * 4
+        dy, dsum = materialize(dy), None if dsum is None else materialize(dsum)
         if torch.is_grad_enabled() or not can_serve(dy, dsum):
             if how.memory_efficient:
-                raise RuntimeError("normkit: a memory-efficient backward cannot be differentiated")
+                raise RuntimeError(
+                    "normkit: a memory-efficient backward cannot be differentiated or traced"
+                )
             formula = partial(_formulas.over_trailing_axes, how.norm, how.options, how.dtype)
             dx, *others = _formulas.differentiate(formula, [kept, *parameters], dy)
             dx = dx if dx is None or dsum is None else dx + dsum
@@ -118,10 +123,11 @@ class ChannelNorm(torch.autograd.Function):
         how, needed = ctx.how, ctx.needs_input_grad
         x, weight, bias, *saved = ctx.saved_tensors
         statistics = dict(zip(ctx.statistics, saved, strict=True))
+        dy = materialize(dy)
         if torch.is_grad_enabled() or not can_serve(dy):
-            running = {name: statistics.get(name) for name in ("running_mean", "running_var")}
-            formula = partial(_formulas.over_channels, how.norm, how.options, how.dtype, **running)
-            return None, *_formulas.differentiate(formula, [x, weight, bias], dy), None, None
+            running = map(statistics.get, ("running_mean", "running_var"))
+            formula = partial(_formulas.over_channels, how.norm, how.options, how.dtype)
+            return None, *_formulas.differentiate(formula, [x, weight, bias, *running], dy)
 
         dx = torch.empty_like(x) if needed[1] else None
         dweight, dbias = new_like(weight, needed[2]), new_like(bias, needed[3])

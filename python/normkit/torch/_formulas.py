@@ -37,9 +37,10 @@ def over_trailing_axes(
         if code == options.round_to:
             y = y + (y.to(narrow) - y).detach().to(wide)
     if weight is not None:
-        y = y * (1 + weight.to(wide) if options.flags & ZERO_CENTERED else weight)
+        weight = weight.to(wide).reshape(shape)
+        y = y * (1 + weight if options.flags & ZERO_CENTERED else weight)
     if bias is not None:
-        y = y + bias
+        y = y + bias.reshape(shape)
     by_sample = (x.shape[0], *[1] * (x.dim() - axes - 1), *shape)
     if scale is not None:
         y = y * (1 + scale.to(wide).reshape(by_sample))
@@ -59,12 +60,17 @@ def over_channels(
     running_var: Tensor | None,
 ) -> Tensor:
     training = not options.flags & INFERENCE
+    x = x.to(wide_dtype(x.dtype))
+    given = weight, bias, running_mean, running_var
+    weight, bias, mean, var = (None if t is None else t.to(x.dtype).flatten() for t in given)
     if norm == Norm.GROUP:
         y = F.group_norm(x, options.groups, weight, bias, options.eps)
     else:
         normalize = F.batch_norm if norm == Norm.BATCH else F.instance_norm
-        running = running_mean, running_var
-        y = normalize(x, *running, weight, bias, training, options.momentum, options.eps)
+        y = normalize(x, mean, var, weight, bias, training, options.momentum, options.eps)
+    for running, updated in ((running_mean, mean), (running_var, var)):
+        if training and running is not None and updated is not None and running.dtype != x.dtype:
+            running.copy_(updated.view_as(running))
     activation = ACTIVATIONS[options.activation]
     if activation == "leaky_relu":
         y = F.leaky_relu(y, options.negative_slope)

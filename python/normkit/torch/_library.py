@@ -29,7 +29,8 @@ def is_plain(tensor: Tensor) -> bool:
         and tensor.dtype in CODES
         and (tensor.is_cpu or (tensor.is_cuda and has_cuda()))
         and tensor.dim() <= MOST_AXES
-        and not (tensor.is_nested or tensor.is_neg())
+        and not (tensor.is_nested or tensor.is_neg() or tensor._is_zerotensor())
+        and torch._C._has_storage(tensor)
     )
 
 
@@ -64,6 +65,13 @@ def run(norm: Norm, options: Options, *, backward: bool = False, **tensors: Tens
             _core.run(norm, backward, (stream, workspace.data_ptr(), size), operands, options)
     except ValueError as error:
         raise RuntimeError(f"normkit: {error}") from None
+
+
+def materialize(gradient: Tensor) -> Tensor:
+    """Autograd may pass a gradient that is negated lazily, or all zeros without memory."""
+    if gradient._is_zerotensor():
+        return torch.zeros(gradient.shape, dtype=gradient.dtype, device=gradient.device)
+    return gradient.resolve_neg()
 
 
 def in_layout_of(x: Tensor, dy: Tensor) -> Tensor:

@@ -9,7 +9,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 
 from .._options import Norm, Options
 from . import functional
-from ._library import in_layout_of, is_plain, run
+from ._library import in_layout_of, is_plain, materialize, run
 
 
 def gather_moments(x: Tensor, group: Any) -> Tensor:
@@ -43,6 +43,9 @@ class SynchronizedNorm(torch.autograd.Function):
         if torch.is_grad_enabled():
             raise RuntimeError("normkit: SyncBatchNorm's backward cannot be differentiated")
         x, weight, bias, moments = ctx.saved_tensors
+        dy = materialize(dy)
+        if not is_plain(dy):
+            raise RuntimeError("normkit: SyncBatchNorm's backward needs a plain gradient tensor")
         sums = moments.new_empty((2, x.shape[1]))
         inputs = {"x": x, "dy": in_layout_of(x, dy), "weight": weight, "moments": moments}
         run(Norm.OWN_PART, ctx.options, backward=True, **inputs, gradient_sums=sums)

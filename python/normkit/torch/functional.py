@@ -4,6 +4,7 @@ They run normkit's kernels on CPU and CUDA tensors, with or without `enable`. On
 tensor subclasses, and under `torch.compile` or `torch.func`, they run PyTorch's own operations.
 """
 
+import math
 from collections.abc import Sequence
 from typing import Any, Literal, TypedDict, Unpack, overload
 
@@ -183,6 +184,10 @@ def _over_channels(
 ) -> Tensor:
     if input.dim() < 2:
         raise RuntimeError(f"input needs 2 or more dimensions, but has {input.dim()}")
+    if norm != Norm.GROUP and not options.flags & INFERENCE:
+        values = math.prod(input.shape[2:]) * (input.shape[0] if norm == Norm.BATCH else 1)
+        if values == 1:
+            raise ValueError(f"input of shape {list(input.shape)} has one value for each statistic")
     code, slope = activation_options(activation, negative_slope)
     options = options._replace(activation=code, negative_slope=slope)
     dtype = _autocast_dtype(input) if norm == Norm.GROUP else input.dtype

@@ -68,7 +68,8 @@ INLINE void apply_vector(struct apply_job job, struct lanes lanes, int64_t row, 
         sums->dbias = vec_add(sums->dbias, dy);
         const vec g = v.rescaled ? vec_mul(dy, lanes.damping) : dy;
         result = v.plain ? vec_mul(g, lanes.weight) : vec_fma(g, lanes.weight, lanes.level);
-        result = vec_fma(normal, lanes.slope, result);
+        if (!(activates(v) && job.factors->inference))
+            result = vec_fma(normal, lanes.slope, result);
         if (v.rescaled)
             result = vec_mul(result, lanes.boost);
         if (__builtin_expect(tile->addend.data != NULL, false))

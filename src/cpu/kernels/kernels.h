@@ -43,6 +43,7 @@ struct factors {
     normkit_dtype round_to;        // by position: for normal, where it meets the weight; or 0
     normkit_activation activation; // by line
     double negative_slope;
+    bool inference; // then dx has no slope, and an infinite x must not spoil it
 
     // Powers of two bring extreme lines into range. rstd undoes boost and damping.
     // Unless `rescaled`, these arrays are not read: the powers are 1, and rstd is gain.
