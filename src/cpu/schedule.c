@@ -11,7 +11,7 @@ enum {
     MOST_ROWS = 256,
     TILE_BYTES = 64 << 10,  // enough to hide the cost of a kernel call
     BAND_BYTES = 256 << 10, // what stays in L2 between two passes, beside the output
-    STAGE_BYTES = 8 << 10,  // a few such copies stay in L1 from one stage to the next
+    STAGE_BYTES = 32 << 10, // of copied rows: smaller ones would stay in L1, but cost more calls
     TRANSPOSED_LINES = 16,  // a transposing copy should use whole cache lines
 };
 

@@ -18,7 +18,7 @@
 #define __grid_constant__
 #define __launch_bounds__(...)
 
-using std::fabs, std::fma, std::fmax;
+using std::exp, std::fabs, std::fma, std::fmax, std::fmin, std::sqrt;
 
 inline double rsqrt(double a) { return static_cast<double>(1 / sqrtl(a)); }
 inline uint32_t __umulhi(uint32_t a, uint32_t b) {
