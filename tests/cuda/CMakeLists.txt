@@ -15,7 +15,7 @@ if(NORMKIT_CUDA)
 endif()
 if(NORMKIT_EMULATOR)
     include(emulator/emulator.cmake)
-    foreach(storage float __nv_bfloat16) # __half moves as the latter does
+    foreach(storage float __half __nv_bfloat16)
         add_test(NAME machine_code_${storage} COMMAND sh ${CMAKE_CURRENT_SOURCE_DIR}/machine_code.sh
             ${CUDAToolkit_NVCC_EXECUTABLE} ${PROJECT_SOURCE_DIR} ${storage})
     endforeach()

@@ -9,9 +9,7 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-
-def wide_dtype(input: Tensor) -> torch.dtype:
-    return torch.promote_types(input.dtype, torch.float32)
+from ._formulas import wide_dtype
 
 
 def normalize(
@@ -46,7 +44,7 @@ def check_running(input: Tensor, running: dict[str, Tensor]) -> None:
 
 def batch_statistics(input: Tensor) -> dict[str, Tensor]:
     """A call of its own: eps would hide a small variance, and 16-bit parameters would round it."""
-    ones = torch.ones(input.shape[1], dtype=wide_dtype(input), device=input.device)
+    ones = torch.ones(input.shape[1], dtype=wide_dtype(input.dtype), device=input.device)
     _, mean, rstd = normalize(input.detach(), ones, None, eps=0)
     pixels = math.prod(input.shape[2:])
     variance = rstd.double() ** -2 * (pixels / max(pixels - 1, 1))
@@ -68,7 +66,7 @@ def instance_norm(
         vectors = [weight, bias, running_mean, running_var]
         if len({vector.dtype for vector in vectors if vector is not None}) > 1:
             vectors = [
-                None if vector is None else vector.to(wide_dtype(input)) for vector in vectors
+                None if vector is None else vector.to(wide_dtype(input.dtype)) for vector in vectors
             ]
         weight, bias, running_mean, running_var = vectors
         return torch.batch_norm(
