@@ -15,6 +15,14 @@ TEST(each_fusion_on_every_walk) {
     print_worst_errors();
 }
 
+// Only such rows let the sum be streamed. An extreme one must then read it back.
+TEST(sums_in_rows_of_whole_cache_lines) {
+    for (int t = 0; t < COUNT(types); t++)
+        verify((struct problem){t % 2 ? RMS : LAYER, SHAPE(21, 96), .type = types[t],
+                                .distribution = t == 0 ? MIXED_SCALES : OFFSET,
+                                .fusions = RESIDUAL});
+}
+
 TEST(fusions_on_hard_distributions) {
     for (enum distribution d = CONSTANT; d < DISTRIBUTIONS; d++)
         for (int w = (int)d % 2; w < COUNT(walks); w += 2) {
