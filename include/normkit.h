@@ -375,7 +375,7 @@ NORMKIT_API normkit_status normkit_batch_norm_backward(const normkit_context *co
 // standard deviation. It takes the place of mean and rstd. gradient_sums has the shape
 // (2, channels): dweight and dbias. The last step's dweight and dbias are the whole batch's.
 
-// Writes args->moments. Of the other arguments it reads only x and axes.
+// Writes args->moments. Of the other arguments it reads only x, axes and y's dtype.
 NORMKIT_API normkit_status normkit_batch_norm_moments(const normkit_context *context,
                                                       const normkit_forward_args *args);
 

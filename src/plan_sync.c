@@ -61,6 +61,8 @@ normkit_status normkit_plan_moments(const normkit_forward_args *args, struct pla
     const struct common_args common = COMMON_ARGS(&used);
     struct planner planner;
     TRY(normkit_plan_common(&planner, plan, BATCH_NORM, false, &common));
+    if (args->y.dtype == NORMKIT_F64)
+        plan->arithmetic = NORMKIT_F64;
     return plan_own_table(&planner, "moments", &args->moments, WRITE, MOMENT_ROWS,
                           &plan->moments_out);
 }

@@ -61,7 +61,8 @@ static bool fits_walk(const struct plan *plan, const struct schedule *s,
 static bool choose_staging(const struct plan *plan, struct schedule *s) {
     // x is recovered, and dresidual copied, in the arithmetic type.
     const bool copies_dx = plan->backward && plan->sum.data;
-    bool uniform = !plan->from_output && !copies_dx, transposed = false;
+    const bool lanes_load_x = plan->arithmetic == NORMKIT_F32 || plan->x.type == NORMKIT_F64;
+    bool uniform = lanes_load_x && !plan->from_output && !copies_dx, transposed = false;
     for (int i = 0; i < OPERANDS; i++) {
         const struct operand *operand = operand_at(plan, i);
         s->staged[i] = operand->data && !fits_walk(plan, s, operand);

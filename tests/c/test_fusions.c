@@ -155,6 +155,12 @@ TEST(a_batch_in_parts_is_normalized_as_one) {
     print_worst_errors();
 }
 
+TEST(a_batch_in_parts_is_measured_as_precisely_as_y_asks) {
+    for (int t = 0; t < 3; t++)
+        verify((struct problem){BATCH, SHAPE(7, 5, 40), .type = types[t], .out_type = NORMKIT_F64,
+                                .distribution = OFFSET, .fusions = IN_PARTS});
+}
+
 static normkit_dtype sometimes_a_type(void) {
     return random_below(3) == 0 ? types[random_below(COUNT(types))] : 0;
 }
