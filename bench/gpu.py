@@ -6,17 +6,22 @@ the tensors, so that all but the smallest have left the L2 cache when they are n
 
 import argparse
 import ctypes
+import gc
 import random
 import re
 import statistics
+from collections.abc import Iterator
+from concurrent.futures import ProcessPoolExecutor
 from functools import partial
+from multiprocessing import get_context
 
 import torch
 import torch._functorch.config
+import torch._inductor.config
 
 from . import contestants, fusions, native
 from .contestants import Contestant
-from .workloads import FUSIONS, SUITES, Case, Workload, cases
+from .workloads import FUSIONS, SUITES, Case, Recipe, Workload, recipes
 
 #: Tensors of 256 MB and more, even in 16 bits.
 LARGE = [
@@ -31,6 +36,7 @@ LARGE = [
 ]
 TABLES = {**SUITES, "large": LARGE, "fusions": FUSIONS}
 ROTATED_BYTES, MOST_COPIES, LEAST_CALLS = 200e6, 64, 8
+MOST_LARGE_JOBS = 3  # each takes up to 20 GB
 NAMES = ("normkit", "eager", "compiled", "copy")
 FUSED_NAMES = ("normkit", *fusions.PEERS)
 
@@ -93,26 +99,68 @@ def replay_seconds(graph: torch.cuda.CUDAGraph) -> float:
     return float(start.elapsed_time(end)) / 1e3
 
 
-def measure(case: Case, library: ctypes.CDLL, rounds: int) -> dict[str, float]:
-    torch.compiler.reset()
-    moved = case.x.nbytes * (3 if case.backward else 2)
-    others = min(int(ROTATED_BYTES / moved), MOST_COPIES - 1)
-    copies = [case, *(Case(case.workload, case.dtype, case.backward) for _ in range(others))]
-    fields = [make_field(copy, library) for copy in copies]
-    names = list(fields[0])
-    check = fusions.check if case.workload.fusion else contestants.check
-    note = check(case, {name: fields[0][name] for name in names if name != "copy"})
-    fields *= -(-LEAST_CALLS // len(fields))
-    graphs = {name: capture([field[name] for field in fields]) for name in names}
-    samples: dict[str, list[float]] = {name: [] for name in names}
-    for round_ in range(rounds):
-        for name in random.Random(round_).sample(names, len(names)):
-            samples[name].append(replay_seconds(graphs[name]) / len(fields))
-    seconds = {name: statistics.median(samples[name]) for name in names}
-    times = "".join(f"{seconds[name] * 1e6:11.2f}" for name in names)
-    rate = moved / seconds["normkit"] / 1e12
-    print(f"{case!s:38}{times}{rate:8.2f}  {note}".rstrip(), flush=True)
-    return seconds
+class Race:
+    """One case's graphs, in a process of their own, so that several can compile at once."""
+
+    library: ctypes.CDLL
+    current: "Race | None" = None
+
+    def __init__(self, case: Case) -> None:
+        torch.compiler.reset()
+        self.title, self.moved = str(case), case.x.nbytes * (3 if case.backward else 2)
+        others = min(int(ROTATED_BYTES / self.moved), MOST_COPIES - 1)
+        copies = [case, *(Case(case.workload, case.dtype, case.backward) for _ in range(others))]
+        fields = [make_field(copy, self.library) for copy in copies]
+        names = list(fields[0])
+        check = fusions.check if case.workload.fusion else contestants.check
+        self.note = check(case, {name: fields[0][name] for name in names if name != "copy"})
+        self.fields = fields * -(-LEAST_CALLS // len(fields))
+        self.graphs = {name: capture([field[name] for field in self.fields]) for name in names}
+        torch.cuda.synchronize()
+
+    def measure(self, rounds: int) -> dict[str, float]:
+        samples: dict[str, list[float]] = {name: [] for name in self.graphs}
+        for round_ in range(rounds):
+            for name in random.Random(round_).sample(list(samples), len(samples)):
+                samples[name].append(replay_seconds(self.graphs[name]) / len(self.fields))
+        seconds = {name: statistics.median(times) for name, times in samples.items()}
+        times = "".join(f"{time * 1e6:11.2f}" for time in seconds.values())
+        rate = self.moved / seconds["normkit"] / 1e12
+        print(f"{self.title:38}{times}{rate:8.2f}  {self.note}".rstrip(), flush=True)
+        return seconds
+
+
+def start_worker(library: str) -> None:
+    Race.library = native.load(library)
+    torch.set_default_device("cuda")
+    torch.cuda.set_stream(torch.cuda.Stream())  # the default stream cannot be captured
+    torch._functorch.config.donated_buffer = False  # so that a compiled backward can run again
+    torch._inductor.config.compile_threads = 1
+
+
+def prepare(recipe: Recipe) -> None:
+    Race.current = Race(Case(*recipe))
+
+
+def finish(rounds: int) -> tuple[str, dict[str, float]]:
+    assert Race.current
+    result = Race.current.title, Race.current.measure(rounds)
+    Race.current = None
+    gc.collect()
+    torch.cuda.empty_cache()
+    return result
+
+
+def measure_all(
+    waiting: list[Recipe], workers: list[ProcessPoolExecutor], rounds: int
+) -> Iterator[tuple[str, dict[str, float]]]:
+    """Workers prepare their cases together, and then each has the GPU to itself."""
+    for first in range(0, len(waiting), len(workers)):
+        batch = list(zip(workers, waiting[first:], strict=False))
+        for prepared in [worker.submit(prepare, recipe) for worker, recipe in batch]:
+            prepared.result()
+        for worker, _ in batch:
+            yield worker.submit(finish, rounds).result()
 
 
 def summarize(title: str, results: list[dict[str, float]]) -> None:
@@ -130,21 +178,21 @@ def main() -> None:
     parser.add_argument("--tables", nargs="+", choices=TABLES, default=list(TABLES))
     parser.add_argument("--only", default="", metavar="REGEX", help="the cases to run")
     parser.add_argument("--rounds", type=int, default=9)
+    parser.add_argument("--jobs", type=int, default=1, help="how many cases to compile at once")
     options = parser.parse_args()
 
-    library = native.load(options.library)
-    torch.set_default_device("cuda")
-    torch.cuda.set_stream(torch.cuda.Stream())  # the default stream cannot be captured
-    torch._functorch.config.donated_buffer = False  # so that a compiled backward can run again
+    workers = [
+        ProcessPoolExecutor(1, get_context("spawn"), start_worker, (options.library,))
+        for _ in range(options.jobs)
+    ]
     print(f"{torch.cuda.get_device_name()}; PyTorch {torch.__version__}")
     everything: dict[str, dict[str, float]] = {}
     for table in options.tables:
         names = "".join(f"{name:>11}" for name in (FUSED_NAMES if table == "fusions" else NAMES))
         print(f"\n{table + ', microseconds':38}{names}{'TB/s':>8}")
-        results = {
-            str(case): measure(case, library, options.rounds)
-            for case in cases(TABLES[table], options.only)
-        }
+        waiting = list(recipes(TABLES[table], options.only))
+        jobs = MOST_LARGE_JOBS if table == "large" else None
+        results = dict(measure_all(waiting, workers[:jobs], options.rounds))
         summarize(table, list(results.values()))
         everything |= {} if table == "fusions" else results
     summarize("all unfused cases", list(everything.values()))

@@ -125,11 +125,19 @@ class Case:
         return torch.full(self.weight.shape, 0.25), torch.full(self.weight.shape, 1.5)
 
 
-def cases(workloads: Iterable[Workload], pattern: str) -> Iterator[Case]:
+#: The arguments of a Case.
+Recipe = tuple[Workload, torch.dtype, bool]
+
+
+def recipes(workloads: Iterable[Workload], pattern: str) -> Iterator[Recipe]:
     for workload in workloads:
         for dtype_name, dtype in DTYPES.items():
             if workload.fusion == "residual32" and dtype == torch.float32:
                 continue
             for direction in ("fwd",) if workload.inference else ("fwd", "bwd"):
                 if re.search(pattern, f"{workload} {dtype_name} {direction}"):
-                    yield Case(workload, dtype, backward=direction == "bwd")
+                    yield workload, dtype, direction == "bwd"
+
+
+def cases(workloads: Iterable[Workload], pattern: str) -> Iterator[Case]:
+    return (Case(*recipe) for recipe in recipes(workloads, pattern))
