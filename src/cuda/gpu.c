@@ -84,7 +84,7 @@ static int64_t place_workspace(struct call *call, struct arena arena) {
 // ---- Launches ----
 
 struct launch {
-    const void *kernel;
+    gpu_kernel kernel;
     int64_t blocks, width, height;
     int64_t shared_bytes;
 };
@@ -92,17 +92,21 @@ struct launch {
 static normkit_status launch(struct gpu_job *job, cudaStream_t stream, struct launch l) {
     const dim3 grid = {(unsigned)l.blocks, 1, 1},
                block = {(unsigned)l.width, (unsigned)l.height, 1};
-    return normkit_cuda_status(
-        cudaLaunchKernel(l.kernel, grid, block, (void *[]){job}, (size_t)l.shared_bytes, stream),
-        "launch a kernel");
+    const union { // C has no cast from a function to data
+        gpu_kernel kernel;
+        const void *address;
+    } both = {l.kernel};
+    return normkit_cuda_status(cudaLaunchKernel(both.address, grid, block, (void *[]){job},
+                                                (size_t)l.shared_bytes, stream),
+                               "launch a kernel");
 }
 
 static normkit_status launch_tiles(struct gpu_job *job, cudaStream_t stream, enum stage stage) {
     const struct plan *plan = &job->plan;
     const struct gpu_schedule *s = &job->schedule;
-    const void *kernel =
-        kernels_of(job)->tile[plan->backward][plan->walk][plan->parameters_by_position][s->fused]
-                             [s->lanes > 1];
+    const gpu_kernel kernel =
+        kernels_of(job)
+            ->tile[plan->backward][plan->walk][plan->parameters_by_position][s->form][s->lanes > 1];
     job->stage = stage;
     return launch(job, stream,
                   (struct launch){kernel, s->blocks, s->width, s->height, s->shared_bytes});
@@ -111,12 +115,12 @@ static normkit_status launch_tiles(struct gpu_job *job, cudaStream_t stream, enu
 // A block for each statistic: its lines run down, and their chunks across.
 static normkit_status launch_merge(struct gpu_job *job, cudaStream_t stream) {
     const struct plan *plan = &job->plan;
-    const int64_t wanted = least(power_of_two_above(job->schedule.chunks), MOST_THREADS);
-    const int64_t height = least(power_of_two_above(plan->pooled_lines), MOST_THREADS / wanted);
+    const int64_t height = least(power_of_two_above(plan->pooled_lines), MOST_THREADS);
+    const int64_t wanted = least(power_of_two_above(job->schedule.chunks), MOST_THREADS / height);
     return launch(job, stream,
                   (struct launch){kernels_of(job)->merge[plan->backward], plan->statistics,
                                   most(wanted, WARP / height), height,
-                                  sizeof(double[MOST_THREADS][MOST_SUMS])});
+                                  sizeof(double[MOST_THREADS][MOST_SUMS + 1])});
 }
 
 // Parameters run across a block, and their partial sums, or modulated samples, down.

@@ -16,32 +16,54 @@ enum { WARP = 32, PACK_BYTES = 16, MOST_ROW_THREADS = 512, MOST_THREADS = 256 };
 // What shared memory holds for a line: sums from each warp, and numbers for the threads to share.
 enum { MOST_SUMS = 3, MOST_SHARED_REALS = 12 };
 
+// A column walk first posts every thread's sums. The padding spreads lines over the memory banks.
+enum { POSTS_PER_LANE = MOST_THREADS + 8 };
+#define COLUMN_SUM_REALS(backward, lanes)                                                          \
+    (((backward) ? 3 : 2) * (MOST_THREADS + ((lanes) > 1 ? (lanes)*POSTS_PER_LANE : 0)))
+
 // Backward holds two tensors, and in a row with parameters by position their gradients too.
 #define PACKS_PER_THREAD(backward, row_by_position, lanes)                                         \
     ((lanes) == 1 ? ((backward) ? 8 : 16) : !(backward) ? 8 : (row_by_position) ? 16 / (lanes) : 4)
 
-// All but `blocks` and `tiles_per_block` depend on one sample's shape and types alone, so neither
-// strides, alignment, the batch nor the GPU can change a sample's bits.
+// What a kernel can do. Each form does all that those before it do, with the same bits, in more
+// registers and instructions.
+enum form {
+    PLAIN,     // dense operands of the packs' type
+    FUSED,     // fusions, and 16-bit operands in packs of f32
+    GATHERING, // any strides, alignment and types
+    FORMS
+};
+
+// For n < 2^31, n / d = ((n * magic >> 32) + n) >> shift.
+struct divisor {
+    uint32_t magic, shift;
+};
+
+// A tile's shape depends on one sample's shape and types alone, so neither strides, alignment, the
+// batch nor the GPU can change a sample's bits.
 struct gpu_schedule {
+    enum form form;
     normkit_dtype type; // of the packs
     int lanes;          // elements in a pack: 1 if the shape does not allow PACK_BYTES
-    bool fused;         // takes the kernels that have the fusions, and widen 16-bit operands
     int width, height;
     int64_t shared_bytes;
-    bool whole;                      // a tile holds whole statistics
-    int64_t chunks, chunk_positions; // of each line
-    double share;                    // of one value in its statistic
-    int64_t tiles;                   // across the lines that share their parameters
+    bool whole;                        // a tile holds whole statistics
+    int64_t chunks, chunk_positions;   // of each line
+    double share;                      // of one value in its statistic
+    double mean_share, variance_share; // of one statistic in the running ones
+    int64_t tiles;                     // across the lines that share their parameters
     // Totals by position stay in registers while a block goes through its tiles.
     int64_t tiles_per_block, blocks;
     int64_t runs_per_modulation; // a block's run of tiles has one scale and shift
     int64_t partial_rows;        // how many partial sums each total has
+    int64_t neighbours;          // blocks side by side in memory: a row's chunks, or all runs
+    struct divisor by_neighbours, by_parameters, by_pooled_lines;
 };
 
-// Two axes without a division: offset = index * stride + (index * magic >> 32 >> shift) * jump.
+// Two axes without a division: offset = index * stride + index / extent * jump.
 struct stepper {
     int64_t stride, jump;
-    uint32_t magic, shift;
+    struct divisor by_extent;
 };
 
 // Unless `direct`, an operand is gathered element by element, from any type and address.
@@ -56,9 +78,7 @@ enum stage { WHOLE, REDUCE, APPLY };
 enum { ENTRY_REALS = 4 };
 
 struct gpu_job {
-    struct plan plan;
     struct gpu_schedule schedule;
-    struct route routes[OPERANDS];
     enum stage stage;
 
     // In the workspace; NULL if the call has no need of them.
@@ -66,17 +86,22 @@ struct gpu_job {
     void *factors;  // [line]
     void *slopes;   // [line]
     void *partials; // [row][total][parameter]: of the arithmetic type by position, else doubles
+
+    struct route routes[OPERANDS];
+    struct plan plan;
 };
 
 EVERYWHERE bool sums_positions(const struct plan *plan) {
     return plan->parameters_by_position && (has_totals(plan) || has_sample_totals(plan));
 }
 
-// One table for each type of pack. Every kernel takes a `struct gpu_job`.
+typedef void (*gpu_kernel)(struct gpu_job);
+
+// One table for each type of pack.
 struct gpu_kernels {
-    const void *tile[2][2][2][2][2]; // [backward][walk][parameters by position][fused][lanes > 1]
-    const void *merge[2];            // [backward]
-    const void *finish_totals, *finish_modulated, *finish_empty, *settle_batch;
+    gpu_kernel tile[2][2][2][FORMS][2]; // [backward][walk][parameters by position][form][packed]
+    gpu_kernel merge[2];                // [backward]
+    gpu_kernel finish_totals, finish_modulated, finish_empty, settle_batch;
 };
 
 #endif

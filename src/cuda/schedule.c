@@ -8,10 +8,11 @@ enum {
     RESIDENT_THREADS = 132 * 512, // an H100's in backward; a constant, so all GPUs add alike
     MOST_TILES_PER_BLOCK = 256,   // bounds the error of the sums in registers
     MODULATED_RUN_LINES = 32,     // keeps a sample's partial sums small beside it
+    MOST_DENSE_INDEX = 1 << 30,   // leaves room in an int for a last tile's idle threads
 };
 
 static bool has_fusions(const struct plan *plan) {
-    return adds_residual(plan) || plan->sum.data || plan->modulated || plan->zero_centred ||
+    return plan->addend.data || plan->sum.data || plan->modulated || plan->zero_centred ||
            plan->from_output || plan->round_to || plan->activation;
 }
 
@@ -20,9 +21,9 @@ static void choose_packs(const struct plan *plan, struct gpu_schedule *s) {
     for (int i = 0; i < OPERANDS; i++)
         uniform &= !operand_at(plan, i)->data || operand_at(plan, i)->type == plan->x.type;
     const int64_t run = plan->walk == ROWS ? plan->position_span : plan->line_span;
-    s->fused = has_fusions(plan) || (!uniform && plan->arithmetic == NORMKIT_F32);
+    s->form = has_fusions(plan) || !uniform ? FUSED : PLAIN;
     // The 16-bit types have fused kernels only for whole packs.
-    uniform &= !s->fused || run % (PACK_BYTES / 2) == 0;
+    uniform &= s->form == PLAIN || run % (PACK_BYTES / 2) == 0;
     s->type = uniform ? plan->x.type : plan->arithmetic;
     const int lanes = PACK_BYTES / (int)dtype_size(s->type);
     s->lanes = s->type != NORMKIT_F64 && run % lanes == 0 ? lanes : 1;
@@ -35,7 +36,9 @@ static void shape_row_tiles(const struct plan *plan, int64_t steps, struct gpu_s
     const int64_t chunks = needed <= MOST_ROW_THREADS ? 1 : divide_up(needed, MOST_THREADS);
     const int64_t width = divide_up(needed, chunks);
     s->width = (int)(width <= WARP ? power_of_two_above(width) : round_up(width, WARP));
-    s->height = (int)most((plan->backward ? MOST_THREADS : MOST_THREADS / 2) / s->width, 1);
+    // Teams of several warps wait for each other, which pays only if they share their totals.
+    const int threads = sums_positions(plan) ? MOST_THREADS : s->width > WARP ? 0 : 4 * WARP;
+    s->height = (int)most(threads / s->width, 1);
     s->chunk_positions = s->width * steps * s->lanes;
     s->tiles = divide_up(plan->sample_lines, s->height);
     const bool adds_teams = sums_positions(plan) && s->height > 1;
@@ -54,9 +57,17 @@ static void shape_column_tiles(const struct plan *plan, int64_t steps, struct gp
     s->width = (int)least(MOST_THREADS / height, WARP);
     s->chunk_positions = height * steps;
     s->tiles = divide_up(plan->sample_lines, s->width * s->lanes);
-    const int64_t warps = s->width * height / WARP;
-    s->shared_bytes = (warps * MOST_SUMS + MOST_SHARED_REALS) * s->width * s->lanes *
-                      dtype_size(plan->arithmetic);
+    s->shared_bytes =
+        (COLUMN_SUM_REALS(plan->backward, s->lanes) + MOST_SHARED_REALS * s->width * s->lanes) *
+        dtype_size(plan->arithmetic);
+}
+
+static struct divisor make_divisor(int64_t d) {
+    if (d <= 1 || d > INT32_MAX)
+        return (struct divisor){0, d <= 1 ? 0 : 31};
+    const int64_t power = power_of_two_above(d);
+    return (struct divisor){(uint32_t)(((power - d) << 32) / d + 1),
+                            (uint32_t)__builtin_ctzll((uint64_t)power)};
 }
 
 static void share_tiles(const struct plan *plan, struct gpu_schedule *s) {
@@ -71,6 +82,7 @@ static void share_tiles(const struct plan *plan, struct gpu_schedule *s) {
     s->runs_per_modulation = divide_up(s->tiles, s->tiles_per_block);
     const int64_t runs = s->runs_per_modulation * plan->modulations;
     s->blocks = runs * s->chunks;
+    s->neighbours = plan->walk == ROWS ? s->chunks : runs;
     s->partial_rows = sums_positions(plan) ? runs
                       : has_totals(plan)   ? plan->lines / plan->parameters
                                            : 0;
@@ -83,15 +95,13 @@ static bool make_stepper(const struct axes *axes, struct stepper *stepper) {
     if (axes->rank != 2 || extent * axes->at[1].extent > INT32_MAX)
         return axes->rank == 1;
     stepper->jump = axes->at[1].stride - extent * stepper->stride;
-    stepper->shift = (uint32_t)__builtin_ctzll((uint64_t)power_of_two_above(extent)) - 1;
-    stepper->magic = (uint32_t)(((INT64_C(1) << (32 + stepper->shift)) - 1) / extent + 1);
+    stepper->by_extent = make_divisor(extent);
     return true;
 }
 
 static void find_route(const struct plan *plan, const struct gpu_schedule *s,
                        const struct operand *operand, struct route *route) {
-    const bool widens = s->fused && s->type == NORMKIT_F32;
-    route->direct = operand->data && (operand->type == s->type || widens) &&
+    route->direct = operand->data && (operand->type == s->type || s->type == NORMKIT_F32) &&
                     make_stepper(&operand->lines, &route->lines) &&
                     make_stepper(&operand->positions, &route->positions);
     if (!route->direct)
@@ -108,6 +118,62 @@ static void find_route(const struct plan *plan, const struct gpu_schedule *s,
         (s->lanes == 1 || (across->at[0].stride == size && across->at[0].extent % s->lanes == 0));
 }
 
+// ---- The leanest form that can take the operands ----
+
+static bool is_dense_route(const struct plan *plan, const struct operand *operand,
+                           const struct route *route) {
+    // Only BatchNorm's lines, which go from plane to plane, are common enough to pay for jumps.
+    if (plan->walk == COLUMNS)
+        return route->direct && operand->positions.rank == 1;
+    return route->direct && route->positions.stride == dtype_size(operand->type) &&
+           (!plan->parameters_by_position || operand->positions.rank == 1);
+}
+
+// Whether `lanes` elements can be moved at once, also a multiple of `distance` bytes further on.
+static bool is_dense_vector(const struct vector *v, int lanes, int64_t distance) {
+    if (!v->data)
+        return true;
+    const int64_t size = dtype_size(v->type);
+    return v->axes.rank == 1 && (v->axes.at[0].stride == size || v->axes.at[0].extent == 1) &&
+           ((uintptr_t)v->data | (uintptr_t)distance) %
+                   (uintptr_t)least(lanes * size, PACK_BYTES) ==
+               0;
+}
+
+static enum form form_for_parameter(const struct plan *plan, const struct gpu_schedule *s,
+                                    const struct vector *v, int64_t distance) {
+    const bool in_packs = plan->parameters_by_position && plan->walk == ROWS;
+    if (!is_dense_vector(v, in_packs ? s->lanes : 1, distance))
+        return GATHERING;
+    if (!v->data || !plan->parameters_by_position)
+        return PLAIN;
+    if (v->type == NORMKIT_F32 || v->type == s->type)
+        return !plan->weight.data || v->type == plan->weight.type ? PLAIN : FUSED;
+    return s->type == NORMKIT_F32 && v->type != NORMKIT_F64 ? FUSED : GATHERING;
+}
+
+static enum form find_form(const struct gpu_job *job) {
+    const struct plan *plan = &job->plan;
+    const struct gpu_schedule *s = &job->schedule;
+    bool dense = s->type != NORMKIT_F64 && most(plan->lines, plan->positions) <= MOST_DENSE_INDEX;
+    for (int i = 0; i < OPERANDS; i++) {
+        const struct operand *operand = operand_at(plan, i);
+        dense &= !operand->data || is_dense_route(plan, operand, &job->routes[i]);
+    }
+    const struct vector *const by_element[] = {&plan->mean,         &plan->rstd,
+                                               &plan->running_mean, &plan->running_var,
+                                               &plan->totals[0],    &plan->totals[1]};
+    for (size_t i = 0; i < sizeof by_element / sizeof *by_element; i++)
+        dense &= is_dense_vector(by_element[i], 1, 0);
+
+    int64_t form = dense ? s->form : GATHERING;
+    form = most(form, form_for_parameter(plan, s, &plan->weight, 0));
+    form = most(form, form_for_parameter(plan, s, &plan->bias, 0));
+    form = most(form, form_for_parameter(plan, s, &plan->scale.first, plan->scale.stride));
+    form = most(form, form_for_parameter(plan, s, &plan->shift.first, plan->shift.stride));
+    return form == FUSED && s->lanes == 1 ? GATHERING : (enum form)form;
+}
+
 void normkit_gpu_schedule(struct gpu_job *job) {
     const struct plan *plan = &job->plan;
     struct gpu_schedule *s = &job->schedule;
@@ -119,6 +185,17 @@ void normkit_gpu_schedule(struct gpu_job *job) {
     s->share = 1 / (double)(plan->positions * plan->pooled_lines);
     s->whole = s->chunks == 1 && plan->pooled_lines == 1 && !plan->moments_out.data;
     share_tiles(plan, s);
+    if (!plan->backward && has_totals(plan)) {
+        const double count = (double)plan->positions;
+        s->mean_share = 1 / (double)s->partial_rows;
+        s->variance_share = count / ((count - plan->unbiased_variance) * (double)s->partial_rows);
+    }
+    s->by_neighbours = make_divisor(s->neighbours);
+    s->by_parameters = make_divisor(plan->parameters);
+    s->by_pooled_lines = make_divisor(plan->pooled_lines);
     for (int i = 0; i < OPERANDS; i++)
         find_route(plan, s, operand_at(plan, i), &job->routes[i]);
+    s->form = find_form(job);
+    if (s->form == GATHERING && s->lanes == 1) // which has no 16-bit kernels
+        s->type = plan->arithmetic;
 }

@@ -44,10 +44,10 @@ DEVICE slopes make_slopes(const plan &plan, const factors &f, real damping, doub
 DEVICE real undamping(real damping) { return damping == 1 ? 1 : 1 / DAMPING; }
 
 // For parameters by line, from a line's own sums.
-DEVICE void put_line_gradients(const gpu_job &job, int64_t line, const slopes &s, double product,
-                               double dy) {
+DEVICE void put_line_gradients(bool dense, const gpu_job &job, int64_t line, const slopes &s,
+                               double product, double dy) {
     const real back = undamping(s.damping);
-    put_line_totals(job, line, (product + s.offset * dy) * back, dy * back);
+    put_line_totals(dense, job, line, (product + s.offset * dy) * back, dy * back);
 }
 
 template <typename Tile>
@@ -57,15 +57,17 @@ struct gradient_tile {
     using position_sums = array<real, TOTALS * Tile::SPOTS>[Tile::STEPS];
 
     const Tile &t;
+    typename Tile::by_position &weight;
     typename Tile::packs x, dy;
     factors f;        // of the thread's own line,
     real line_weight; // which is 1 if weights go by position
 
-    DEVICE explicit gradient_tile(const Tile &tile) : t(tile) {
+    DEVICE gradient_tile(const Tile &tile, typename Tile::by_position &weights)
+        : t(tile), weight(weights) {
         t.load(X, x);
         t.load(DY, dy);
-        f = load_factors<BY_POSITION>(t.job, t.own_line());
         line_weight = t.of_own_line(WEIGHT);
+        f = load_factors<BY_POSITION>(Tile::DENSE, t.job, t.own_line());
         if constexpr (Tile::LAYER_FUSIONS)
             if (holds_normals())
                 recover_normals(t, x);
@@ -76,9 +78,9 @@ struct gradient_tile {
     DEVICE real line_bias() const { return Tile::ACTIVATES ? t.of_own_line(BIAS) : 0; }
 
     // dy, passed back through the activation, whose input must have forward's very bits.
-    DEVICE real gradient(int step, int lane, const factors &line, real weight, real bias) const {
+    DEVICE real gradient(int step, int lane, const factors &line, real w, real bias) const {
         if constexpr (Tile::ACTIVATES)
-            return pass_gradient(t.job.plan, fma(line.normal(x[step][lane]), weight, bias),
+            return pass_gradient(t.job.plan, fma(line.normal(x[step][lane]), w, bias),
                                  dy[step][lane]);
         return dy[step][lane];
     }
@@ -89,7 +91,6 @@ struct gradient_tile {
             real damping, weight, bias;
         };
         const auto lines = t.share(line_numbers{factors_of_x(), damping, line_weight, line_bias()});
-        typename Tile::by_position weight(t, WEIGHT);
         t.forget_uses(x);
         t.forget_uses(dy);
         const auto enter = [&](int step) { weight.enter(step); };
@@ -128,7 +129,7 @@ struct gradient_tile {
         if (job.stage == REDUCE && t.leads())
             record_at<projections>(job, t.own_line(), t.chunk) = p;
         else if (!BY_POSITION && t.leads() && has_totals(&job.plan))
-            put_line_gradients(job, t.own_line(), s, p.product, p.g);
+            put_line_gradients(Tile::DENSE, job, t.own_line(), s, p.product, p.g);
         return s;
     }
 
@@ -152,44 +153,58 @@ struct gradient_tile {
                                                 folds ? 1 : rstd,
                                                 fits ? 1 : f.scale,
                                                 line_bias()});
-        typename Tile::by_position weight(t, WEIGHT);
-        real dx[Tile::STEPS][Tile::LANES] = {};
+        const bool adds = Tile::HAS_FUSIONS && plan.addend.data;
+        typename Tile::packs &dx = dy, addend = {};
+        if (adds && IS_HALF) // to be added before dx is rounded
+            t.load(ADDEND, addend);
         t.forget_uses(x);
         t.forget_uses(dy);
         const auto enter = [&](int step) { weight.enter(step); };
-        t.each_element(enter, [&](int step, int lane) {
-            const line_numbers &line = lines[lane];
-            const real normal = fma(line.f.deviation(x[step][lane]), line.f.gain, line.s.offset);
-            const real given = gradient(step, lane, line.f, line.weight, line.bias);
-            if constexpr (BY_POSITION) {
-                real *sums = totals[step].at + TOTALS * (lane % Tile::SPOTS);
-                sums[0] = fma(given, Tile::LAYER_FUSIONS ? round_to(plan.round_to, normal) : normal,
-                              sums[0]);
-                sums[1] += given;
-            }
-            const real w = BY_POSITION ? weight.at(step, lane) : line.weight;
-            real centred = fma(given * line.s.damping, w, line.s.level);
-            if (!inference) // where x's NaNs must not spread
-                centred = fma(normal, line.s.slope, centred);
-            dx[step][lane] = centred * line.rstd * line.boost;
+        t.each_word(enter, [&](int step, int word) {
+            dx[step].set_word(word, [&](int lane) {
+                const line_numbers &line = lines[lane];
+                const real normal =
+                    fma(line.f.deviation(x[step][lane]), line.f.gain, line.s.offset);
+                const real given = gradient(step, lane, line.f, line.weight, line.bias);
+                if constexpr (BY_POSITION) {
+                    real *sums = totals[step].at + TOTALS * (lane % Tile::SPOTS);
+                    sums[0] =
+                        fma(given, Tile::LAYER_FUSIONS ? round_to(plan.round_to, normal) : normal,
+                            sums[0]);
+                    sums[1] += given;
+                }
+                const real w = BY_POSITION ? weight.at(step, lane) : line.weight;
+                real centred = fma(given * line.s.damping, w, line.s.level);
+                if (!inference) // where x's NaNs must not spread
+                    centred = fma(normal, line.s.slope, centred);
+                const real own = centred * line.rstd * line.boost;
+                return adds && IS_HALF ? own + addend[step][lane] : own;
+            });
         });
+        if (adds && !IS_HALF) { // only now is there room for it
+            t.load(ADDEND, addend);
+            t.each_word(nothing{}, [&](int step, int word) { dx[step].words[word] += addend[step].words[word]; });
+        }
+        if (Tile::LAYER_FUSIONS && plan.out.data && plan.sum.data)
+            t.store_copy(SUM, dx);
         if (plan.out.data)
-            store(dx);
+            t.store(OUT, dx);
     }
 
-    DEVICE void store(real (&dx)[Tile::STEPS][Tile::LANES]) const {
-        typename Tile::packs packs = {};
-        if (t.job.plan.addend.data) {
-            t.load(ADDEND, packs);
-            t.each_element(nothing{},
-                           [&](int step, int lane) { dx[step][lane] += packs[step][lane]; });
+    // What a tile waits for is asked for while the one before it is worked on.
+    DEVICE void prefetch(bool has_next) const {
+        const plan &plan = t.job.plan;
+        if (Tile::HAS_FUSIONS && plan.addend.data && t.job.stage != REDUCE)
+            t.prefetch_tile(ADDEND, t.line);
+        const auto next = t.line + t.tile_lines();
+        if (!has_next || next >= t.end_line())
+            return;
+        t.prefetch_tile(X, next);
+        t.prefetch_tile(DY, next);
+        if (Tile::DENSE && t.member() == 0) {
+            prefetch_element(plan.mean, next);
+            prefetch_element(plan.rstd, next);
         }
-        t.each_word(nothing{}, [&](int step, int word) {
-            packs[step].set_word(word, [&](int lane) { return dx[step][lane]; });
-        });
-        if (Tile::LAYER_FUSIONS && t.job.plan.sum.data)
-            t.store_copy(SUM, packs);
-        t.store(OUT, packs);
     }
 };
 
@@ -203,7 +218,7 @@ DEVICE void put_position_sums(const Tile &t, typename gradient_tile<Tile>::posit
             sum_down(sums);
         else
             sum_across(sums);
-        const bool puts = step < t.steps && t.team() == 0;
+        const bool puts = t.has_position(step) && t.team() == 0;
         if (puts && t.job.partials) {
             UNROLLED_FOR (int total = 0; total < TOTALS; total++) {
                 array<real, Tile::SPOTS> row;
@@ -214,7 +229,7 @@ DEVICE void put_position_sums(const Tile &t, typename gradient_tile<Tile>::posit
             }
         } else if (puts) {
             ROLLED_FOR (int i = 0; i < COUNT; i++)
-                write_total(t.job.plan, t.job.plan.totals[i % TOTALS],
+                write_total(Tile::DENSE, t.job.plan, t.job.plan.totals[i % TOTALS],
                             t.position_at(step) + i / TOTALS, take_first(sums));
         }
         take_first(totals);
@@ -226,14 +241,12 @@ __global__ void __launch_bounds__(Tile::THREADS, Tile::BLOCKS)
     backward(const __grid_constant__ gpu_job job) {
     Tile t(job);
     typename gradient_tile<Tile>::position_sums totals = {};
-    const int tiles = Tile::BY_POSITION ? static_cast<int>(job.schedule.tiles_per_block) : 1;
-    ROLLED_FOR (int done = 0; done < tiles; done++, t.line += t.tile_lines()) {
+    typename Tile::by_position weight(t, WEIGHT);
+    t.with_parameter_type([&](normkit_dtype type) { weight.load(type); });
+    ROLLED_FOR (int left = t.run_tiles(); left > 0; left--, t.line += t.tile_lines()) {
         t.forget_addresses();
-        gradient_tile<Tile> gradients(t);
-        if (done + 1 < tiles) {
-            t.prefetch_next_tile(X);
-            t.prefetch_next_tile(DY);
-        }
+        gradient_tile<Tile> gradients(t, weight);
+        gradients.prefetch(left > 1);
         const slopes s = gradients.find_slopes();
         t.forget_addresses();
         if (job.stage != REDUCE)
@@ -247,42 +260,59 @@ __global__ void __launch_bounds__(Tile::THREADS, Tile::BLOCKS)
 __global__ void __launch_bounds__(MOST_THREADS)
     merge_projections(const __grid_constant__ gpu_job job) {
     const plan &plan = job.plan;
-    const bool weighs = !plan.parameters_by_position && plan.weight.data;
-    const int64_t first = first_pooled_line(job), first_channel = first % plan.parameters;
-    const auto weight_of = [&](int64_t line) -> double {
-        return weighs ? read_parameters<1>(plan.weight, first_channel + (line - first), 1).at[0]
-                      : 1;
+    const bool dense = has_dense_vectors(job), by_line = !plan.parameters_by_position;
+    const int64_t first = first_pooled_line(job), first_channel = channel_of(dense, job, first);
+    const auto weight_of = [&](int64_t member) -> double {
+        return by_line && plan.weight.data && member < plan.pooled_lines
+                   ? read<real>(dense, plan.weight, first_channel + member)
+                   : 1;
     };
-    double damped[1], sums[3];
-    sum_records<projections>(job, damped, [&](const projections &p, int64_t, int64_t) {
-        return array<double, 1>{{p.damping < 1 ? 1.0 : 0.0}};
-    });
-    const real damping = damped[0] > 0 ? DAMPING : 1;
-    const auto terms = [&](const projections &p, double weight) {
-        const double factor = weight * (p.damping < 1 ? 1 : damping);
-        return array<double, 3>{{p.product * factor, p.g * factor, p.normal}};
+    const factors f = load_factors<false>(dense, job, first);
+    const double first_weight = weight_of(threadIdx.y);
+
+    real damping = 1;
+    // This thread's share of a line's sums, and how many of its records are damped.
+    const auto sum_share = [&](int64_t member) {
+        tally tallies[4] = {};
+        if (member < plan.pooled_lines)
+            tally_line<projections>(
+                job, first + member, tallies, [&](const projections &p, int64_t, int64_t) {
+                    const double factor = p.damping < 1 ? 1 : damping;
+                    return array<double, 4>{
+                        {p.product * factor, p.g * factor, p.normal, p.damping < 1 ? 1.0 : 0.0}};
+                });
+        return array<double, 4>{{tallies[0].sum, tallies[1].sum, tallies[2].sum, tallies[3].sum}};
     };
-    sum_records<projections>(job, sums, [&](const projections &p, int64_t line, int64_t) {
-        return terms(p, weight_of(line));
-    });
-    const slopes s = make_slopes(plan, load_factors<false>(job, first), damping, sums[0], sums[1],
-                                 sums[2], job.schedule.share);
+    double sums[4];
+    array<double, 4> share = {};
+    ROLLED_FOR (;; damping = DAMPING) {
+        tally tallies[4] = {};
+        ROLLED_FOR (int64_t member = threadIdx.y; member < plan.pooled_lines;
+                    member += blockDim.y) {
+            share = sum_share(member);
+            const double weight = member == threadIdx.y ? first_weight : weight_of(member);
+            UNROLLED_FOR (int i = 0; i < 4; i++)
+                tally_add(&tallies[i], i < 2 ? share.at[i] * weight : share.at[i], IS_F64);
+        }
+        UNROLLED_FOR (int i = 0; i < 4; i++)
+            sums[i] = tallies[i].sum;
+        sum_block(sums);
+        if (sums[3] == 0 || damping < 1)
+            break;
+    }
+    const slopes s = make_slopes(plan, f, damping, sums[0], sums[1], sums[2], job.schedule.share);
     put_for_lines(job, job.slopes, s);
 
-    if (plan.parameters_by_position || !has_totals(&plan))
+    if (!by_line || !has_totals(&plan))
         return;
-    for (int64_t done = 0; done < plan.pooled_lines; done += blockDim.y) {
-        const int64_t line = first + done + threadIdx.y;
-        const bool has_line = line < first + plan.pooled_lines;
-        tally tallies[3] = {};
-        if (has_line)
-            tally_line<projections>(
-                job, line, tallies,
-                [&](const projections &p, int64_t, int64_t) { return terms(p, 1); });
-        double own[2] = {tallies[0].sum, tallies[1].sum};
+    ROLLED_FOR (int64_t done = 0; done < plan.pooled_lines; done += blockDim.y) {
+        const int64_t member = done + threadIdx.y;
+        if (plan.pooled_lines > blockDim.y) // or it is still at hand
+            share = sum_share(member);
+        double own[2] = {share.at[0], share.at[1]};
         sum_across(own);
-        if (has_line && threadIdx.x == 0)
-            put_line_gradients(job, line, s, own[0], own[1]);
+        if (member < plan.pooled_lines && threadIdx.x == 0)
+            put_line_gradients(dense, job, first + member, s, own[0], own[1]);
     }
 }
 

@@ -18,71 +18,98 @@ DEVICE T *shared_memory() {
 }
 
 DEVICE unsigned thread_rank() { return threadIdx.y * blockDim.x + threadIdx.x; }
+DEVICE unsigned block_size() { return blockDim.x * blockDim.y; }
 
 // Adds the lanes whose numbers differ only in the bits from `first` up to `end`.
 template <typename T, int N>
 DEVICE void sum_lanes(T (&values)[N], unsigned first, unsigned end) {
-    for (unsigned bit = first; bit < end; bit *= 2)
-        UNROLLED_FOR (T &value : values)
-            value += __shfl_xor_sync(ALL_LANES, value, static_cast<int>(bit));
+    UNROLLED_FOR (unsigned bit = 1; bit < WARP; bit *= 2) {
+        if (bit >= end)
+            break;
+        if (bit >= first)
+            UNROLLED_FOR (T &value : values)
+                value += __shfl_xor_sync(ALL_LANES, value, static_cast<int>(bit));
+    }
+}
+
+// Over `warps` neighbouring warps, each of which has added its lanes.
+template <typename T, int N>
+DEVICE void sum_warps(T (&values)[N], unsigned first_warp, unsigned warps) {
+    T *slots = shared_memory<T>();
+    if (thread_rank() % WARP == 0)
+        UNROLLED_FOR (int i = 0; i < N; i++)
+            slots[thread_rank() / WARP * N + i] = values[i];
+    __syncthreads();
+    const unsigned warp = thread_rank() & (ALL_LANES >> __clz(static_cast<int>(warps - 1)));
+    UNROLLED_FOR (int i = 0; i < N; i++)
+        values[i] = warp < warps ? slots[(first_warp + warp) * N + i] : 0;
+    __syncthreads();
+    sum_lanes(values, 1, warps);
 }
 
 template <typename T, int N>
 DEVICE void sum_across(T (&values)[N]) {
-    sum_lanes(values, 1, blockDim.x < WARP ? blockDim.x : unsigned{WARP});
-    if (blockDim.x <= WARP)
-        return;
-    const unsigned warps = blockDim.x / WARP, lane = threadIdx.x % WARP;
-    T *slots = shared_memory<T>() + threadIdx.y * warps * N;
-    if (lane == 0)
-        UNROLLED_FOR (int i = 0; i < N; i++)
-            slots[threadIdx.x / WARP * N + i] = values[i];
-    __syncthreads();
-    UNROLLED_FOR (int i = 0; i < N; i++)
-        values[i] = lane < warps ? slots[lane * N + i] : 0;
-    __syncthreads();
+    if (blockDim.x < WARP)
+        return sum_lanes(values, 1, blockDim.x);
     sum_lanes(values, 1, WARP);
-}
-
-// A sum down the block goes in two halves. Each layer of whole warps
-// posts `sets` sets of N sums, and a thread collects the set that it needs.
-DEVICE unsigned layer_size() { return blockDim.x > WARP ? blockDim.x : unsigned{WARP}; }
-DEVICE unsigned layers() { return blockDim.x * blockDim.y / layer_size(); }
-
-template <typename T, int N>
-DEVICE void post_down(T (&values)[N], unsigned set, unsigned sets) {
-    sum_lanes(values, blockDim.x, WARP);
-    const unsigned layer = blockDim.x > WARP ? threadIdx.y : thread_rank() / WARP;
-    T *slots = shared_memory<T>() + (layer * sets + set) * N * blockDim.x + threadIdx.x;
-    if (blockDim.x > WARP || thread_rank() % WARP == threadIdx.x)
-        UNROLLED_FOR (int i = 0; i < N; i++)
-            slots[i * blockDim.x] = values[i];
-}
-
-template <typename T, int N>
-DEVICE void collect_down(T (&values)[N], unsigned set, unsigned sets) {
-    __syncthreads();
-    const T *slots = shared_memory<T>() + set * N * blockDim.x + threadIdx.x;
-    UNROLLED_FOR (int i = 0; i < N; i++)
-        values[i] = slots[i * blockDim.x];
-    ROLLED_FOR (unsigned layer = 1; layer < layers(); layer++)
-        UNROLLED_FOR (int i = 0; i < N; i++)
-            values[i] += slots[(layer * sets * N + i) * blockDim.x];
-    __syncthreads();
-}
-
-template <typename T, int N>
-DEVICE void sum_down(T (&values)[N]) {
-    if (layers() == 1)
-        return sum_lanes(values, blockDim.x, WARP);
-    post_down(values, 0, 1);
-    collect_down(values, 0, 1);
+    if (blockDim.x > WARP)
+        sum_warps(values, threadIdx.y * (blockDim.x / WARP), blockDim.x / WARP);
 }
 
 template <typename T, int N>
 DEVICE void sum_block(T (&values)[N]) {
-    sum_across(values);
-    sum_down(values);
+    sum_lanes(values, 1, WARP);
+    if (block_size() > WARP)
+        sum_warps(values, 0, block_size() / WARP);
+}
+
+// Over the threads whose ranks are `width` apart; `column` is the least of those ranks.
+template <typename T, int N>
+DEVICE void sum_down(T (&values)[N], unsigned width = blockDim.x, unsigned column = threadIdx.x) {
+    sum_lanes(values, width, WARP);
+    const unsigned layer = width > WARP ? width : unsigned{WARP};
+    if (layer == block_size())
+        return;
+    T *slots = shared_memory<T>();
+    UNROLLED_FOR (int i = 0; i < N; i++)
+        slots[i * block_size() + thread_rank()] = values[i];
+    __syncthreads();
+    UNROLLED_FOR (int i = 0; i < N; i++)
+        values[i] = slots[i * block_size() + column];
+    ROLLED_FOR (unsigned rank = column + layer; rank < block_size(); rank += layer)
+        UNROLLED_FOR (int i = 0; i < N; i++)
+            values[i] += slots[i * block_size() + rank];
+    __syncthreads();
+}
+
+// Where each thread has sums for LANES columns, it posts them lane by lane. It then collects the
+// totals of one: lane threadIdx.y % LANES. The posts lie after the slots of `sum_down`, and a
+// barrier must come before they are used again.
+template <int LANES, typename T, int N>
+DEVICE T &post_at(int term, unsigned lane, unsigned rank) {
+    return shared_memory<T>()[N * MOST_THREADS + (term * LANES + lane) * POSTS_PER_LANE + rank];
+}
+
+template <int LANES, typename T, int N>
+DEVICE void post_lane(const T (&values)[N], unsigned lane) {
+    UNROLLED_FOR (int i = 0; i < N; i++)
+        post_at<LANES, T, N>(i, lane, thread_rank()) = values[i];
+}
+
+template <int LANES, typename T, int N>
+DEVICE void collect_lane(T (&values)[N]) {
+    __syncthreads();
+    const unsigned lane = threadIdx.y % LANES, first = thread_rank() - lane * blockDim.x;
+    UNROLLED_FOR (int i = 0; i < N; i++) {
+        T terms[LANES];
+        UNROLLED_FOR (int row = 0; row < LANES; row++)
+            terms[row] = post_at<LANES, T, N>(i, lane, first + row * blockDim.x);
+        UNROLLED_FOR (int half = LANES / 2; half > 0; half /= 2)
+            UNROLLED_FOR (int row = 0; row < half; row++)
+                terms[row] += terms[row + half];
+        values[i] = terms[0];
+    }
+    sum_down(values, LANES * blockDim.x, lane * blockDim.x + threadIdx.x);
 }
 
 // Whether any thread says so, of the block or, if no barrier is due, of the warp.

@@ -8,21 +8,25 @@
 
 namespace {
 
+// From the sums of `count` deviations from `shift`, and of their squares; `share` is 1 / count.
+DEVICE statistic make_statistic(double scale, double shift, double sum, double squares,
+                                double count, double share) {
+    // Corrected to the true quotient, so that a constant line has exactly no variance.
+    const double rough = sum * share, distance = fma(fma(-rough, count, sum), share, rough);
+    const double excess = fma(-sum, distance, squares);
+    return {scale, shift, distance, excess < 0 ? 0 : IS_F64 ? excess / count : excess * share};
+}
+
 // The sum of x * scale - shift over a chunk of a line, and of its square.
 struct alignas(PACK_BYTES) moments {
     real scale, shift, sum, squares;
-
-    // A division, so that a constant line has exactly no variance.
-    DEVICE statistic over(double count) const {
-        const double distance = sum / count, spread = squares / count - distance * distance;
-        return {scale, shift, distance, spread < 0 ? 0 : spread};
-    }
 };
 
 // The mean first, then the deviations from it, whose sum is what its rounding lost.
 template <typename Tile>
 DEVICE moments measure_scaled(const Tile &t, typename Tile::packs &x, real scale) {
     const bool centred = t.job.plan.centred;
+    const real share = 1 / static_cast<real>(t.count());
     real shift = 0;
     if (centred) {
         const auto scales = t.share(scale);
@@ -30,7 +34,7 @@ DEVICE moments measure_scaled(const Tile &t, typename Tile::packs &x, real scale
         const auto total = t.template sum<1>(nothing{}, [&](int step, int lane, real *sums) {
             sums[0] = fma(x[step][lane], scales[lane], sums[0]);
         });
-        shift = total.at[0] * (1 / static_cast<real>(t.count()));
+        shift = total.at[0] * share;
     }
     const auto f = t.share(factors{scale, shift, 1, 0});
     t.forget_uses(x);
@@ -58,28 +62,33 @@ DEVICE moments measure(const Tile &t, typename Tile::packs &x) {
 }
 
 template <typename Tile>
-DEVICE void normalize(const Tile &t, typename Tile::packs &x, const factors &own) {
+DEVICE void normalize(const Tile &t, typename Tile::packs &x, const factors &own, real own_weight,
+                      real own_bias) {
     const plan &plan = t.job.plan;
     struct line_numbers {
         factors f;
         real weight, bias;
     };
-    const auto lines = t.share(line_numbers{own, t.of_own_line(WEIGHT), t.of_own_line(BIAS)});
-    typename Tile::by_position weight(t, WEIGHT), bias(t, BIAS);
-    const auto enter = [&](int step) {
-        weight.enter(step);
-        bias.enter(step);
-    };
-    t.forget_uses(x);
-    t.each_word(enter, [&](int step, int word) {
-        x[step].set_word(word, [&](int lane) {
-            const line_numbers &line = lines[lane];
-            const real normal = line.f.normal(x[step][lane]);
-            if constexpr (Tile::BY_POSITION)
-                return fma(Tile::LAYER_FUSIONS ? round_to(plan.round_to, normal) : normal,
-                           weight.at(step, lane), bias.at(step, lane));
-            const real z = fma(normal, line.weight, line.bias);
-            return Tile::ACTIVATES ? activate(plan, z) : z;
+    const auto lines = t.share(line_numbers{own, own_weight, own_bias});
+    t.with_parameter_type([&](normkit_dtype type) {
+        typename Tile::by_position weight(t, WEIGHT), bias(t, BIAS);
+        weight.load(type);
+        bias.load(type);
+        const auto enter = [&](int step) {
+            weight.enter(step);
+            bias.enter(step);
+        };
+        t.forget_uses(x);
+        t.each_word(enter, [&](int step, int word) {
+            x[step].set_word(word, [&](int lane) {
+                const line_numbers &line = lines[lane];
+                const real normal = line.f.normal(x[step][lane]);
+                if constexpr (Tile::BY_POSITION)
+                    return fma(Tile::LAYER_FUSIONS ? round_to(plan.round_to, normal) : normal,
+                               weight.at(step, lane), bias.at(step, lane));
+                const real z = fma(normal, line.weight, line.bias);
+                return Tile::ACTIVATES ? activate(plan, z) : z;
+            });
         });
     });
     t.store(OUT, x);
@@ -94,9 +103,17 @@ __global__ void __launch_bounds__(Tile::THREADS, Tile::BLOCKS)
         load_sum(t, x);
     else
         t.load(X, x);
+    real weight = 1, bias = 0;
+    if (job.stage != REDUCE) {
+        t.prefetch_parameters();
+        if (Tile::DENSE && !Tile::BY_POSITION && job.stage == WHOLE && t.leads())
+            prefetch_running_statistics(job, t.own_line());
+        weight = t.of_own_line(WEIGHT);
+        bias = t.of_own_line(BIAS);
+    }
     factors f;
     if (job.stage == APPLY) {
-        f = load_factors<Tile::BY_POSITION>(job, t.own_line());
+        f = load_factors<Tile::BY_POSITION>(Tile::DENSE, job, t.own_line());
     } else {
         const moments m = measure(t, x);
         if (job.stage == REDUCE) {
@@ -104,48 +121,58 @@ __global__ void __launch_bounds__(Tile::THREADS, Tile::BLOCKS)
                 record_at<moments>(job, t.own_line(), t.chunk) = m;
             return;
         }
-        f = settle_statistic<Tile::ACTIVATES>(job, m.over(t.count()), t.own_line(), t.leads());
+        f = settle_statistic<Tile::BY_POSITION, Tile::ACTIVATES>(
+            Tile::DENSE, job,
+            make_statistic(m.scale, m.shift, m.sum, m.squares, t.count(), job.schedule.share),
+            t.own_line(), t.leads());
         if (job.factors && t.leads())
             static_cast<factors *>(job.factors)[t.own_line()] = f;
     }
     if (job.plan.out.data)
-        normalize(t, x, f);
+        normalize(t, x, f, weight, bias);
 }
 
-// Chan's formula for many chunks at once, in the least of their scales.
-__global__ void __launch_bounds__(MOST_THREADS) merge_moments(const __grid_constant__ gpu_job job) {
+// Moves all chunks' sums to the first one's shift. That cancels no more bits of the variance than
+// it takes to count the chunks, which a double can spare unless the data is f64.
+__global__ void __launch_bounds__(MOST_THREADS, 2)
+    merge_moments(const __grid_constant__ gpu_job job) {
+    const bool dense = has_dense_vectors(job);
     const int64_t longest = job.schedule.chunk_positions;
     const auto total = static_cast<double>(job.plan.positions * job.plan.pooled_lines);
-    const auto count_of = [&](int64_t chunk) {
-        return static_cast<double>(least(longest, job.plan.positions - chunk * longest));
-    };
-    double votes[2];
-    sum_records<moments>(job, votes, [](const moments &m, int64_t, int64_t) {
-        return array<double, 2>{{m.scale < 1 ? 1.0 : 0.0, m.scale <= 1 ? 1.0 : 0.0}};
-    });
-    const double scale = votes[0] > 0 ? DOWN : votes[1] > 0 ? 1 : UP;
+    if (dense && thread_rank() == 0)
+        prefetch_running_statistics(job, blockIdx.x);
 
-    // The first round finds the mean, and the second the spread about it.
-    const moments &pivot = record_at<moments>(job, first_pooled_line(job), 0);
-    double mean = pivot.shift * (scale * inverse(pivot.scale)), sums[2] = {};
-    for (int round = 0; round < 2; round++) {
-        mean += sums[0] / total;
+    const moments pivot = record_at<moments>(job, first_pooled_line(job), 0);
+    double scale = pivot.scale, shift = pivot.shift, sums[3];
+    ROLLED_FOR (bool centred = !IS_F64;;) {
         sum_records<moments>(job, sums, [&](const moments &m, int64_t, int64_t chunk) {
-            const double count = count_of(chunk), ratio = scale * inverse(m.scale);
-            const statistic s = m.over(count);
-            const double gap = (s.mean * ratio - mean) + s.mean_low * ratio;
-            return array<double, 2>{
-                {gap * count, (s.variance * ratio * ratio + gap * gap) * count}};
+            const auto count = static_cast<double>(
+                static_cast<int>(least(longest, job.plan.positions - chunk * longest)));
+            const double ratio = scale * inverse(m.scale);
+            const double gap = m.shift * ratio - shift, own = m.sum * ratio,
+                         moved = fma(gap, count, own);
+            return array<double, 3>{{moved, fma(gap, moved + own, m.squares * ratio * ratio),
+                                     m.scale < scale ? 1.0 : 0.0}};
         });
+        if (sums[2] > 0) { // all must take the least of their scales
+            scale = scale > 1 ? 1 : DOWN;
+            shift = pivot.shift * (scale * inverse(pivot.scale));
+        } else if (!centred) {
+            shift += sums[0] / total;
+            centred = true;
+        } else {
+            break;
+        }
     }
-    const double distance = sums[0] / total, spread = sums[1] / total - distance * distance;
-    const statistic merged = {scale, mean, distance, spread < 0 ? 0 : spread};
-    put_for_lines(job, job.factors,
-                  settle_statistic<true>(job, merged, blockIdx.x, thread_rank() == 0));
+    const statistic merged =
+        make_statistic(scale, shift, sums[0], sums[1], total, job.schedule.share);
+    put_for_lines(
+        job, job.factors,
+        settle_statistic<false, true>(dense, job, merged, blockIdx.x, thread_rank() == 0));
     if (job.plan.moments_out.data && thread_rank() == 0) {
         const double back = inverse(scale);
         double low = 0;
-        const double high = add_exactly(mean, distance, &low);
+        const double high = add_exactly(shift, merged.mean_low, &low);
         write_moments(&job.plan.moments_out, blockIdx.x,
                       {total, high * back, low * back, sqrt(merged.variance) * back});
     }

@@ -5,25 +5,35 @@
 #include "forward.cuh"
 #include "sync.cuh"
 
-// f64 is never packed, and a fused 16-bit tile always is: neither has a second kernel.
-#define KERNEL(kernel, ...) reinterpret_cast<const void *>(kernel<tile<__VA_ARGS__>>)
+namespace {
+
+// The schedule never asks for those that are left out.
+template <bool BACKWARD, walk WALK, bool BY_POSITION, form FORM, bool PACKED>
+constexpr auto kernel() -> void (*)(gpu_job) {
+    using Tile = tile<BACKWARD, WALK, BY_POSITION, FORM, PACKED>;
+    if constexpr (IS_F64 ? PACKED || FORM != GATHERING
+                         : !PACKED && (FORM == FUSED || (FORM == GATHERING && IS_HALF)))
+        return nullptr;
+    else if constexpr (BACKWARD)
+        return backward<Tile>;
+    else
+        return forward<Tile>;
+}
+
+} // namespace
+
 #define PACKINGS(...)                                                                              \
-    {                                                                                              \
-        {KERNEL(__VA_ARGS__, false, false), KERNEL(__VA_ARGS__, false, !IS_F64)}, {                \
-            KERNEL(__VA_ARGS__, true, IS_HALF), KERNEL(__VA_ARGS__, true, !IS_F64)                 \
-        }                                                                                          \
-    }
+    { kernel<__VA_ARGS__, false>(), kernel<__VA_ARGS__, true>() }
+#define EACH_FORM(...)                                                                             \
+    { PACKINGS(__VA_ARGS__, PLAIN), PACKINGS(__VA_ARGS__, FUSED), PACKINGS(__VA_ARGS__, GATHERING) }
 #define PARAMETERS(...)                                                                            \
-    { PACKINGS(__VA_ARGS__, false), PACKINGS(__VA_ARGS__, true) }
+    { EACH_FORM(__VA_ARGS__, false), EACH_FORM(__VA_ARGS__, true) }
 #define WALKS(...)                                                                                 \
     { PARAMETERS(__VA_ARGS__, ROWS), PARAMETERS(__VA_ARGS__, COLUMNS) }
 
-extern "C" const gpu_kernels KERNEL_TABLE = {
-    {WALKS(forward, false), WALKS(backward, true)},
-    {reinterpret_cast<const void *>(merge_moments),
-     reinterpret_cast<const void *>(merge_projections)},
-    reinterpret_cast<const void *>(finish_totals),
-    reinterpret_cast<const void *>(finish_modulated),
-    reinterpret_cast<const void *>(finish_empty),
-    reinterpret_cast<const void *>(settle_batch),
-};
+extern "C" const gpu_kernels KERNEL_TABLE = {{WALKS(false), WALKS(true)},
+                                             {merge_moments, merge_projections},
+                                             finish_totals,
+                                             finish_modulated,
+                                             finish_empty,
+                                             settle_batch};

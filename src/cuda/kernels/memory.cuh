@@ -17,6 +17,25 @@ DEVICE void prefetch(const void *address) {
 #endif
 }
 
+DEVICE void prefetch_near(const void *address) {
+#ifdef __CUDA_ARCH__
+    asm volatile("prefetch.global.L1 [%0];" : : "l"(address));
+#endif
+}
+
+// Keeps the compiler from working an address out anew for each use that lies behind a branch.
+DEVICE char *pinned(char *address) {
+#ifdef __CUDA_ARCH__
+    asm volatile("" : "+l"(address));
+    __builtin_assume(__isGlobal(address));
+#endif
+    return address;
+}
+
+DEVICE uint32_t divide(uint32_t n, const divisor &by) {
+    return (__umulhi(n, by.magic) + n) >> by.shift;
+}
+
 template <typename T>
 DEVICE bool is_aligned(const void *address) {
     return reinterpret_cast<uintptr_t>(address) % alignof(T) == 0;
@@ -88,15 +107,25 @@ DEVICE void fill_slowly(T (&values)[N], Value value) {
 
 // ---- A pack of f32 that lies in memory as 16-bit elements ----
 
-template <int LANES>
-DEVICE pack<LANES> load_halves(normkit_dtype type, const char *from) {
-    const auto halves = *reinterpret_cast<const array<uint16_t, LANES> *>(from);
-    pack<LANES> values;
-    UNROLLED_FOR (int lane = 0; lane < LANES; lane++)
-        values.words[lane] = type == NORMKIT_F16
-                                 ? __half2float(reinterpret<__half>(halves.at[lane]))
-                                 : reinterpret<float>(uint32_t{halves.at[lane]} << 16);
-    return values;
+DEVICE float widen(normkit_dtype type, uint16_t half) {
+    return type == NORMKIT_F16 ? __half2float(reinterpret<__half>(half))
+                               : reinterpret<float>(uint32_t{half} << 16);
+}
+
+// Leaves them in the pack's first bytes, so that no load has to wait for the one before it.
+template <typename Pack>
+DEVICE void fetch_halves(const char *from, Pack &to) {
+    const auto halves = *reinterpret_cast<const array<uint16_t, sizeof to / 4> *>(from);
+    memcpy(static_cast<void *>(&to), &halves, sizeof halves);
+}
+
+template <typename Pack>
+DEVICE void widen_halves(normkit_dtype type, Pack &values) {
+    const auto halves = reinterpret<array<uint16_t, sizeof values / 2>>(values);
+    array<float, sizeof values / 4> wide;
+    UNROLLED_FOR (unsigned lane = 0; lane < sizeof values / 4; lane++)
+        wide.at[lane] = widen(type, halves.at[lane]);
+    values = reinterpret<Pack>(wide);
 }
 
 template <int LANES>
@@ -138,53 +167,5 @@ struct scattered {
         }
     }
 };
-
-// ---- Vectors: quick if they are dense, and of the packs' type or the arithmetic's ----
-
-template <typename T, int N = 1>
-DEVICE bool is_dense(const vector &v, int64_t offset = 0) {
-    return v.type == DTYPE<T> && v.axes.rank == 1 && v.axes.at[0].stride == sizeof(T) &&
-           is_aligned<array<T, N>>(v.data + offset);
-}
-
-// `offset` is the distance in bytes to a sample's own vector.
-DEVICE double read(const vector &v, int64_t index, int64_t offset = 0) {
-    return is_dense<real>(v, offset)
-               ? reinterpret_cast<const real *>(v.data + offset)[index]
-               : read_any(v.data + offset + offset_along(v.axes, index), v.type);
-}
-
-DEVICE void write(const vector &v, int64_t index, double value, int64_t offset = 0) {
-    if (is_dense<real>(v, offset))
-        reinterpret_cast<real *>(v.data + offset)[index] = static_cast<real>(value);
-    else
-        write_any(v.data + offset + offset_along(v.axes, index), v.type, value);
-}
-
-// For parameters by line.
-DEVICE int64_t channel_of(const plan &plan, int64_t line) { return line % plan.parameters; }
-
-// `first` is a multiple of N.
-template <int N>
-DEVICE array<real, N> read_parameters(const vector &v, int64_t first, real if_absent,
-                                      int64_t offset = 0) {
-    array<real, N> values;
-    UNROLLED_FOR (real &value : values.at)
-        value = if_absent;
-    if (!v.data)
-        return values;
-    if (IS_HALF && is_dense<stored, N>(v, offset)) {
-        const auto narrow = pack<N>::load(v.data + offset + first * sizeof(stored));
-        UNROLLED_FOR (int i = 0; i < N; i++)
-            values.at[i] = narrow[i];
-    } else if (is_dense<real, N>(v, offset)) {
-        values = *reinterpret_cast<const array<real, N> *>(v.data + offset + first * sizeof(real));
-    } else {
-        fill_slowly(values.at, [&](int i) {
-            return scattered{v.data + offset, v.type, v.axes, first}.read(i);
-        });
-    }
-    return values;
-}
 
 } // namespace

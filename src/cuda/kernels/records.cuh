@@ -17,8 +17,10 @@ DEVICE int64_t first_pooled_line(const gpu_job &job) { return blockIdx.x * job.p
 // Adds the `terms(record, line, chunk)` of this thread's chunks of a line.
 template <typename Record, int N, typename Terms>
 DEVICE void tally_line(const gpu_job &job, int64_t line, tally (&tallies)[N], Terms terms) {
-    for (int64_t chunk = threadIdx.x; chunk < job.schedule.chunks; chunk += blockDim.x) {
-        const array<double, N> values = terms(record_at<Record>(job, line, chunk), line, chunk);
+    const auto chunks = static_cast<unsigned>(job.schedule.chunks);
+    _Pragma("unroll 2") for (unsigned chunk = threadIdx.x; chunk < chunks; chunk += blockDim.x) {
+        const Record record = record_at<Record>(job, line, chunk);
+        const array<double, N> values = terms(record, line, chunk);
         UNROLLED_FOR (int i = 0; i < N; i++)
             tally_add(&tallies[i], values.at[i], IS_F64);
     }
@@ -27,7 +29,7 @@ DEVICE void tally_line(const gpu_job &job, int64_t line, tally (&tallies)[N], Te
 template <typename Record, int N, typename Terms>
 DEVICE void sum_records(const gpu_job &job, double (&sums)[N], Terms terms) {
     tally tallies[N] = {};
-    for (int64_t member = threadIdx.y; member < job.plan.pooled_lines; member += blockDim.y)
+    ROLLED_FOR (int64_t member = threadIdx.y; member < job.plan.pooled_lines; member += blockDim.y)
         tally_line<Record>(job, first_pooled_line(job) + member, tallies, terms);
     UNROLLED_FOR (int i = 0; i < N; i++)
         sums[i] = tallies[i].sum;
@@ -37,8 +39,8 @@ DEVICE void sum_records(const gpu_job &job, double (&sums)[N], Terms terms) {
 // Gives every line of the statistic the same entry.
 template <typename Entry>
 DEVICE void put_for_lines(const gpu_job &job, void *entries, const Entry &entry) {
-    for (int64_t member = thread_rank(); member < job.plan.pooled_lines;
-         member += blockDim.x * blockDim.y)
+    ROLLED_FOR (int64_t member = thread_rank(); member < job.plan.pooled_lines;
+                member += block_size())
         static_cast<Entry *>(entries)[first_pooled_line(job) + member] = entry;
 }
 

@@ -64,6 +64,8 @@ template <typename Tile>
 DEVICE void recover_normals(const Tile &t, typename Tile::packs &y) {
     const real largest = sqrt(static_cast<real>(t.job.plan.positions));
     typename Tile::by_position weight(t, WEIGHT), bias(t, BIAS);
+    weight.load();
+    bias.load();
     const auto enter = [&](int step) {
         weight.enter(step);
         bias.enter(step);

@@ -57,8 +57,9 @@ DEVICE factors given_factors(double mean, double rstd, double variance, double m
 }
 
 // Returns the factors. If `reports`, also writes what the call returns for statistic `index`.
-template <bool ACTIVATES>
-DEVICE factors settle_statistic(const gpu_job &job, statistic s, int64_t index, bool reports) {
+template <bool BY_POSITION, bool ACTIVATES>
+DEVICE factors settle_statistic(bool dense, const gpu_job &job, statistic s, int64_t index,
+                                bool reports) {
     const plan &plan = job.plan;
     // Where eps is all that counts, it is eps that must stay in range.
     if (s.scale != 1 &&
@@ -67,14 +68,13 @@ DEVICE factors settle_statistic(const gpu_job &job, statistic s, int64_t index, 
     const double rstd = rsqrt(s.variance + plan.eps * s.scale * s.scale);
     const double mean = (s.mean + s.mean_low) * inverse(s.scale);
     if (reports && plan.mean.data)
-        write(plan.mean, index, mean);
+        write(dense, plan.mean, index, mean);
     if (reports && plan.rstd.data)
-        write(plan.rstd, index, rstd * s.scale);
-    if (reports && has_totals(&plan)) {
-        const auto count = static_cast<double>(plan.positions);
-        const auto instances = static_cast<double>(job.schedule.partial_rows);
-        const double share = count / ((count - plan.unbiased_variance) * instances);
-        put_line_totals(job, index, mean / instances, unscaled(s).variance * share);
+        write(dense, plan.rstd, index, rstd * s.scale);
+    if (!BY_POSITION && reports && has_totals(&plan)) {
+        const gpu_schedule &schedule = job.schedule;
+        put_line_totals(dense, job, index, mean * schedule.mean_share,
+                        unscaled(s).variance * schedule.variance_share);
     }
     return ACTIVATES && works_from_saved(&plan) ? given_factors(mean, rstd * s.scale, 0)
                                                 : make_factors(s, rstd);
@@ -82,18 +82,29 @@ DEVICE factors settle_statistic(const gpu_job &job, statistic s, int64_t index, 
 
 // From an earlier launch, or from running or saved statistics.
 template <bool BY_POSITION>
-DEVICE factors load_factors(const gpu_job &job, int64_t line) {
+DEVICE factors load_factors(bool dense, const gpu_job &job, int64_t line) {
     const plan &plan = job.plan;
     if (job.factors)
         return static_cast<const factors *>(job.factors)[line];
     if (!BY_POSITION && plan.inference) {
-        const int64_t channel = channel_of(plan, line);
-        const auto variance = read(plan.running_var, channel);
-        return given_factors(read(plan.running_mean, channel), rsqrt(variance + plan.eps),
-                             variance);
+        const int64_t channel = channel_of(dense, job, line);
+        const double mean = read(dense, plan.running_mean, channel),
+                     variance = read(dense, plan.running_var, channel);
+        return given_factors(mean, rsqrt(variance + plan.eps), variance);
     }
-    const int64_t index = BY_POSITION || plan.pooled_lines == 1 ? line : line / plan.pooled_lines;
-    return given_factors(plan.mean.data ? read(plan.mean, index) : 0, read(plan.rstd, index), 0);
+    const int64_t index = BY_POSITION ? line
+                          : dense
+                              ? divide(static_cast<uint32_t>(line), job.schedule.by_pooled_lines)
+                              : line / plan.pooled_lines;
+    if (dense && plan.rstd.type == NORMKIT_F32 &&
+        (!plan.mean.data || plan.mean.type == NORMKIT_F32)) {
+        const float mean = plan.mean.data ? element<float>(plan.mean, index) : 0,
+                    rstd = element<float>(plan.rstd, index);
+        if (rstd >= 0x1p-60F && rstd <= FLT_MAX && fabs(mean) <= 0x1p100F)
+            return {1, mean, rstd, 0}; // what given_factors would find, slowly
+    }
+    return given_factors(plan.mean.data ? read(dense, plan.mean, index) : 0,
+                         read(dense, plan.rstd, index), 0);
 }
 
 } // namespace

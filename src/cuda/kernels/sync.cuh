@@ -7,7 +7,7 @@
 namespace {
 
 DEVICE slopes slopes_of_batch(const plan &plan, int64_t channel, const factors &f, double count) {
-    const double weight = read_parameters<1>(plan.weight, channel, 1).at[0];
+    const double weight = plan.weight.data ? read<real>(false, plan.weight, channel) : 1;
     const double product = read_table(&plan.gradient_sums, 0, 0, channel);
     const double g = read_table(&plan.gradient_sums, 0, 1, channel);
     const bool fits = (fabs(product) + fabs(g)) * fmax(fabs(weight), 1.0) <= LARGEST_SUM;
@@ -28,7 +28,7 @@ __global__ void __launch_bounds__(MOST_THREADS) settle_batch(const __grid_consta
     ROLLED_FOR (int total = 0; total < TOTALS && has_batch_totals(&plan); total++) {
         double sum = 0;
         if (find_batch_total(&plan, total, channel, &sum))
-            write_total(plan, plan.totals[total], channel, sum);
+            write_total(false, plan, plan.totals[total], channel, sum);
     }
     if (!job.factors)
         return;

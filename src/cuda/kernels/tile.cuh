@@ -2,13 +2,12 @@
 #pragma once
 
 #include "block.cuh"
-#include "memory.cuh"
+#include "vectors.cuh"
 
 namespace {
 
-DEVICE int64_t offset_at(const stepper &stepper, int64_t index) {
-    const uint32_t jumps = __umulhi(static_cast<uint32_t>(index), stepper.magic) >> stepper.shift;
-    return index * stepper.stride + jumps * stepper.jump;
+DEVICE int64_t jumps_at(const stepper &stepper, int64_t index) {
+    return divide(static_cast<uint32_t>(index), stepper.by_extent) * stepper.jump;
 }
 
 struct nothing {
@@ -17,8 +16,9 @@ struct nothing {
 
 enum parameter { WEIGHT, BIAS };
 
-template <bool BACKWARD, walk WALK, bool PARAMETERS_BY_POSITION, bool HAS_FUSIONS, bool PACKED>
+template <bool BACKWARD, walk WALK, bool PARAMETERS_BY_POSITION, form FORM, bool PACKED>
 struct tile {
+    static constexpr bool HAS_FUSIONS = FORM != PLAIN, DENSE = FORM != GATHERING;
     static constexpr bool BY_POSITION = PARAMETERS_BY_POSITION, IN_ROWS = WALK == ROWS;
     static constexpr bool LAYER_FUSIONS = HAS_FUSIONS && BY_POSITION;
     static constexpr bool ACTIVATES = HAS_FUSIONS && !BY_POSITION;
@@ -28,33 +28,42 @@ struct tile {
     // Lane i of a pack has line i % LINES and position i % SPOTS, from the pack's first.
     static constexpr int LINES = IN_ROWS ? 1 : LANES, SPOTS = LANES / LINES;
     static constexpr int THREADS = IN_ROWS ? MOST_ROW_THREADS : MOST_THREADS;
-    // How many must fit in an SM at once. That leaves a thread 128 registers.
+    // How many must fit in an SM at once. That leaves a thread 128 registers; at 80, some spill.
     static constexpr int BLOCKS = 512 / THREADS;
     using packed = pack<LANES>;
     using packs = packed[STEPS];
+    using index = std::conditional_t<DENSE, int, int64_t>;
 
     const gpu_job &job;
-    unsigned chunk, run;    // the block's: it takes one chunk of a run of tiles
-    unsigned sample = 0;    // whose scale and shift the run has
-    int64_t line, position; // the thread's first
-    int steps;              // how many of its packs lie within the lines' length
+    unsigned chunk, run;  // the block's: it takes one chunk of a run of tiles
+    unsigned sample = 0;  // whose scale and shift the run has
+    index line, position; // the thread's first
+    int room;             // how many of the chunk's positions lie at or past the thread's first
 
     DEVICE explicit tile(const gpu_job &job_) : job(job_) {
-        // Neighbouring blocks take neighbouring memory.
-        const auto chunks = static_cast<unsigned>(job.schedule.chunks), runs = gridDim.x / chunks;
-        chunk = IN_ROWS ? blockIdx.x % chunks : blockIdx.x / runs;
-        run = IN_ROWS ? blockIdx.x / chunks : blockIdx.x % runs;
-        line = run * job.schedule.tiles_per_block * tile_lines() + team() * LINES;
+        const gpu_schedule &schedule = job.schedule;
+        // Neighbouring blocks take neighbouring memory. A second pass over it goes backwards, and
+        // so begins with what is still in the cache.
+        const unsigned block =
+            job.stage == APPLY && job.records ? gridDim.x - 1 - blockIdx.x : blockIdx.x;
+        const unsigned far = divide(block, schedule.by_neighbours),
+                       near = block - far * static_cast<unsigned>(schedule.neighbours);
+        chunk = IN_ROWS ? near : far;
+        run = IN_ROWS ? far : near;
+        line = static_cast<index>(run) * run_tiles() * tile_lines() + team() * LINES;
         if constexpr (LAYER_FUSIONS) { // each sample starts a run
-            const int64_t own_runs = job.schedule.runs_per_modulation;
-            sample = run / static_cast<unsigned>(own_runs);
-            line += sample * (job.plan.sample_lines -
-                              own_runs * job.schedule.tiles_per_block * tile_lines());
+            const auto own_runs = static_cast<unsigned>(schedule.runs_per_modulation);
+            sample = job.plan.modulated ? run / own_runs : 0;
+            line = static_cast<index>(sample * job.plan.sample_lines) +
+                   static_cast<index>(run - sample * own_runs) * run_tiles() * tile_lines() +
+                   team() * LINES;
         }
-        position = int64_t{chunk} * chunk_positions() + member() * SPOTS;
-        const auto left =
-            static_cast<int>(clamp(job.plan.positions - position, 0, chunk_positions()));
-        steps = (left + step_positions() - 1) / step_positions();
+        position = chunk_start() + member() * SPOTS;
+        room = count() - member() * SPOTS;
+    }
+
+    DEVICE int run_tiles() const {
+        return BACKWARD && BY_POSITION ? static_cast<int>(job.schedule.tiles_per_block) : 1;
     }
 
     // A team is the threads that share their lines.
@@ -68,19 +77,22 @@ struct tile {
 
     // Threads without a line or a position stay, to take part in the sums.
     DEVICE bool has_lines() const { return line < end_line(); }
-    DEVICE int64_t end_line() const {
-        return LAYER_FUSIONS ? (sample + 1) * job.plan.sample_lines : job.plan.lines;
+    DEVICE index end_line() const {
+        return static_cast<index>(LAYER_FUSIONS ? (sample + 1) * job.plan.sample_lines
+                                                : job.plan.lines);
     }
-    DEVICE bool has(int step) const { return has_lines() && step < steps; }
-    DEVICE int64_t position_at(int step) const { return position + step * step_positions(); }
+    DEVICE bool has_position(int step) const { return step * step_positions() < room; }
+    DEVICE bool has(int step) const { return step * step_positions() < (has_lines() ? room : 0); }
+    DEVICE index position_at(int step) const { return position + step * step_positions(); }
+    DEVICE index chunk_start() const { return static_cast<index>(chunk) * chunk_positions(); }
     DEVICE int count() const {
-        return static_cast<int>(
-            least(job.plan.positions - int64_t{chunk} * chunk_positions(), chunk_positions()));
+        const index rest = static_cast<index>(job.plan.positions) - chunk_start();
+        return rest < chunk_positions() ? static_cast<int>(rest) : chunk_positions();
     }
 
     // ---- Each thread works out the numbers of one of its lines, and the team shares them ----
 
-    DEVICE int64_t own_line() const { return has_lines() ? line + member() % LINES : 0; }
+    DEVICE index own_line() const { return has_lines() ? line + (member() & (LINES - 1)) : 0; }
     DEVICE bool leads() const { return has_lines() && member() < LINES; }
 
     template <typename Entry>
@@ -95,7 +107,7 @@ struct tile {
     template <typename Entry>
     static DEVICE Entry *board() {
         static_assert(sizeof(Entry) <= MOST_SHARED_REALS * sizeof(real));
-        real *after_slots = shared_memory<real>() + layers() * tile_lines() * MOST_SUMS;
+        real *after_slots = shared_memory<real>() + COLUMN_SUM_REALS(BACKWARD, LINES);
         return reinterpret_cast<Entry *>(after_slots) + team();
     }
 
@@ -111,81 +123,88 @@ struct tile {
         return {own};
     }
 
-    // Whether any thread that shares a sum or a barrier with this one says so.
-    static DEVICE bool any(bool says) { return any_thread(says, !IN_ROWS || members() > WARP); }
+    // Whether any line that shares a sum or a barrier with this one says so.
+    static DEVICE bool any(bool says) {
+        return any_thread(says, !IN_ROWS || (members() > WARP && teams() > 1));
+    }
 
     // ---- Memory ----
 
-    DEVICE char *address(operand_index index, int64_t of_line, int step) const {
-        const route &route = job.routes[index];
-        char *start = operand_at(&job.plan, index)->data + offset_at(route.lines, of_line);
-        return start + offset_at(route.positions, position_at(step));
+    DEVICE bool is_direct(operand_index which) const { return DENSE || job.routes[which].direct; }
+
+    // Calls `visit(step, address)` for each pack of a direct operand whose elements have this size.
+    template <typename Visit>
+    DEVICE void each_address(operand_index which, index of_line, int size, Visit visit) const {
+        constexpr bool POSITIONS_JUMP = !DENSE || (IN_ROWS && !BY_POSITION);
+        const route &route = job.routes[which];
+        const int64_t stride = DENSE && IN_ROWS ? size : route.positions.stride;
+        char *at = pinned(operand_at(&job.plan, which)->data + of_line * route.lines.stride +
+                          jumps_at(route.lines, of_line) + position * stride);
+        const int reach = of_line < end_line() ? room : 0;
+        UNROLLED_FOR (int step = 0; step < STEPS; step++, at += step_positions() * stride)
+            if (step * step_positions() < reach)
+                visit(step,
+                      at + (POSITIONS_JUMP ? jumps_at(route.positions, position_at(step)) : 0));
     }
 
-    DEVICE scattered locate(operand_index index, int step) const {
-        const operand &in = *operand_at(&job.plan, index);
+    DEVICE scattered locate(operand_index which, int step) const {
+        const operand &in = *operand_at(&job.plan, which);
         if (IN_ROWS)
             return {in.data + offset_along(in.lines, line), in.type, in.positions,
                     position_at(step)};
         return {in.data + offset_along(in.positions, position_at(step)), in.type, in.lines, line};
     }
 
-    DEVICE void load(operand_index index, packs &to) const {
+    DEVICE normkit_dtype type_of(operand_index which) const {
+        return operand_at(&job.plan, which)->type;
+    }
+    DEVICE bool is_widened(operand_index which) const {
+        return WIDENS && type_of(which) != NORMKIT_F32;
+    }
+
+    DEVICE void load(operand_index which, packs &to) const {
         UNROLLED_FOR (packed &values : to)
             values = {};
-        if constexpr (WIDENS) {
-            const normkit_dtype type = operand_at(&job.plan, index)->type;
-            if (job.routes[index].direct && type != NORMKIT_F32) {
-                UNROLLED_FOR (int step = 0; step < STEPS; step++)
-                    if (has(step))
-                        to[step] = load_halves<LANES>(type, address(index, line, step));
-                return;
-            }
-        }
-        if (job.routes[index].direct) {
-            UNROLLED_FOR (int step = 0; step < STEPS; step++)
-                if (has(step))
-                    to[step] = packed::load(address(index, line, step));
-        } else {
+        if (!is_direct(which)) {
             fill_slowly(to, [&](int step) {
-                return has(step) ? locate(index, step).template gather<LANES>() : packed{};
+                return has(step) ? locate(which, step).template gather<LANES>() : packed{};
             });
+        } else if (!is_widened(which)) {
+            each_address(which, line, sizeof(stored),
+                         [&](int step, const char *at) { to[step] = packed::load(at); });
+        } else if constexpr (WIDENS) {
+            each_address(which, line, 2,
+                         [&](int step, const char *at) { fetch_halves(at, to[step]); });
+            UNROLLED_FOR (packed &values : to)
+                widen_halves(type_of(which), values);
         }
     }
 
     // May leave `from` in disorder.
-    DEVICE void store(operand_index index, packs &from) const {
-        if constexpr (WIDENS) {
-            const normkit_dtype type = operand_at(&job.plan, index)->type;
-            if (job.routes[index].direct && type != NORMKIT_F32) {
-                UNROLLED_FOR (int step = 0; step < STEPS; step++)
-                    if (has(step))
-                        store_halves(type, address(index, line, step), from[step]);
-                return;
-            }
-        }
-        if (job.routes[index].direct) {
-            UNROLLED_FOR (int step = 0; step < STEPS; step++)
-                if (has(step))
-                    from[step].store(address(index, line, step));
-        } else {
+    DEVICE void store(operand_index which, packs &from) const {
+        if (!is_direct(which)) {
             ROLLED_FOR (int step = 0; has(step); step++)
-                locate(index, step).scatter(take_first(from));
+                locate(which, step).scatter(take_first(from));
+        } else if (!is_widened(which)) {
+            each_address(which, line, sizeof(stored),
+                         [&](int step, char *at) { from[step].store(at); });
+        } else if constexpr (WIDENS) {
+            each_address(which, line, 2,
+                         [&](int step, char *at) { store_halves(type_of(which), at, from[step]); });
         }
     }
 
-    DEVICE void store_copy(operand_index index, const packs &from) const {
+    DEVICE void store_copy(operand_index which, const packs &from) const {
         packs copy;
         UNROLLED_FOR (int step = 0; step < STEPS; step++)
             copy[step] = from[step];
-        store(index, copy);
+        store(which, copy);
     }
 
-    DEVICE void prefetch_next_tile(operand_index index) const {
-        if (job.routes[index].direct && line + tile_lines() < end_line())
-            UNROLLED_FOR (int step = 0; step < STEPS; step++)
-                if (step < steps)
-                    prefetch(address(index, line + tile_lines(), step));
+    DEVICE void prefetch_tile(operand_index which, index of_line) const {
+        if (is_direct(which))
+            each_address(which, of_line, is_widened(which) ? 2 : sizeof(stored),
+                         [&](int, const char *at) { prefetch(at); });
     }
 
     // ---- Passes over the elements, line by line, to hold one line's numbers at a time ----
@@ -198,7 +217,9 @@ struct tile {
         UNROLLED_FOR (int i = 0; i < LINES; i++) {
             sums = {};
             UNROLLED_FOR (int step = 0; step < STEPS; step++) {
-                if (!has(step))
+                if (LINES == 1 && !has(step))
+                    break;
+                if (LINES > 1 && !has(step)) // which takes no branch
                     continue;
                 enter(step);
                 array<real, N> of_pack = {}; // keeps the chains of additions short
@@ -207,36 +228,32 @@ struct tile {
                 UNROLLED_FOR (int term = 0; SPOTS > 1 && term < N; term++)
                     sums.at[term] += of_pack.at[term];
             }
-            if constexpr (!IN_ROWS)
-                post_down(sums.at, i, LINES);
+            if constexpr (LINES > 1)
+                post_lane<LINES>(sums.at, i);
         }
         if constexpr (IN_ROWS)
             sum_across(sums.at);
+        else if constexpr (LINES > 1)
+            collect_lane<LINES>(sums.at);
         else
-            collect_down(sums.at, member() % LINES, LINES);
+            sum_down(sums.at);
         return sums;
     }
 
     // Calls `visit(step, word)` for each word, after `enter(step)`.
     template <typename Enter, typename Visit>
     DEVICE void each_word(Enter enter, Visit visit) const {
+        // A column walk would test for each word. Idle ones do harm only to totals by position.
+        constexpr bool SKIPS = LINES == 1 || (BACKWARD && BY_POSITION);
         constexpr int ROUNDS = IN_ROWS ? 1 : packed::WORDS;
         UNROLLED_FOR (int round = 0; round < ROUNDS; round++)
             UNROLLED_FOR (int step = 0; step < STEPS; step++) {
-                if (!has(step))
-                    continue;
+                if (SKIPS && !has(step))
+                    break;
                 enter(step);
                 UNROLLED_FOR (int word = round; word < packed::WORDS; word += ROUNDS)
                     visit(step, word);
             }
-    }
-
-    template <typename Enter, typename Visit>
-    DEVICE void each_element(Enter enter, Visit visit) const {
-        each_word(enter, [&](int step, int word) {
-            UNROLLED_FOR (int lane = 0; lane < packed::PER_WORD; lane++)
-                visit(step, word * packed::PER_WORD + lane);
-        });
     }
 
     static DEVICE void forget_uses(packs &of) {
@@ -247,7 +264,9 @@ struct tile {
     // Keeps the compiler from holding the addresses of so many operands from pass to pass.
     DEVICE void forget_addresses() {
 #ifdef __CUDA_ARCH__
-        if constexpr (LAYER_FUSIONS)
+        if constexpr (LAYER_FUSIONS && DENSE)
+            asm volatile("" : "+r"(position), "+r"(sample));
+        else if constexpr (LAYER_FUSIONS)
             asm volatile("" : "+l"(position), "+r"(sample));
 #endif
     }
@@ -261,52 +280,80 @@ struct tile {
     }
 
     DEVICE real of_own_line(parameter which) const {
-        return BY_POSITION ? if_absent(which)
-                           : read_parameters<1>(source(which), channel_of(job.plan, own_line()),
-                                                if_absent(which))
-                                 .at[0];
+        if (BY_POSITION || !source(which).data)
+            return if_absent(which);
+        return read<real>(DENSE, source(which), channel_of(DENSE, job, own_line()));
+    }
+
+    // In the plain form weights and biases share a type, and `use` is compiled for each.
+    template <typename Use>
+    DEVICE void with_parameter_type(Use use) const {
+        if (!HAS_FUSIONS && BY_POSITION && IS_HALF &&
+            (job.plan.weight.data ? job.plan.weight.type : job.plan.bias.type) != NORMKIT_F32)
+            use(DTYPE<stored>);
+        else
+            use(DTYPE<real>);
+    }
+
+    // They are first needed when all else is ready, and are asked for one step at a time.
+    DEVICE void prefetch_parameters() const {
+        constexpr int LINE_ELEMENTS = 32;
+        if constexpr (DENSE && BY_POSITION)
+            ROLLED_FOR (int at = member() * LINE_ELEMENTS; at < count() && team() == 0;
+                        at += members() * LINE_ELEMENTS) {
+                prefetch_element(job.plan.weight, chunk_start() + at);
+                prefetch_element(job.plan.bias, chunk_start() + at);
+            }
     }
 
     // A zero-centred weight and the sample's scale and shift go into the parameters.
-    DEVICE array<real, SPOTS> of_step(parameter which, int step) const {
+    DEVICE array<real, SPOTS> of_step(parameter which, int step, normkit_dtype plain_type) const {
         const plan &plan = job.plan;
-        const auto of_sample = [&](const sample_vectors &v) {
-            return read_parameters<SPOTS>(v.first, position_at(step), 0, sample * v.stride);
+        const auto of = [&](const vector &v, int64_t offset, real absent = 0) {
+            if constexpr (DENSE)
+                return read_dense<SPOTS>(v.data, offset,
+                                         HAS_FUSIONS && v.data ? v.type : plain_type,
+                                         position_at(step), absent);
+            else
+                return read_strided<SPOTS>(v, offset, position_at(step), absent);
         };
-        auto values = read_parameters<SPOTS>(source(which), position_at(step), if_absent(which));
+        auto values = of(source(which), 0, if_absent(which));
         if (LAYER_FUSIONS && which == WEIGHT && plan.zero_centred)
             UNROLLED_FOR (real &value : values.at)
                 value += 1;
         if (LAYER_FUSIONS && plan.scale.first.data) {
-            const auto scale = of_sample(plan.scale);
+            const auto scale = of(plan.scale.first, sample * plan.scale.stride);
             UNROLLED_FOR (int i = 0; i < SPOTS; i++)
                 values.at[i] = fma(values.at[i], scale.at[i], values.at[i]);
         }
         if (LAYER_FUSIONS && which == BIAS && plan.shift.first.data) {
-            const auto shift = of_sample(plan.shift);
+            const auto shift = of(plan.shift.first, sample * plan.shift.stride);
             UNROLLED_FOR (int i = 0; i < SPOTS; i++)
                 values.at[i] += shift.at[i];
         }
         return values;
     }
 
-    // A row walk holds those of one step. A column walk, with only one for each step, holds all.
+    // Holds those of all steps where there is room and each is used again, or else of one step.
     class by_position {
-        static constexpr int HELD = LINES > 1 ? STEPS : 1;
+        static constexpr int HELD = LINES > 1 || (BACKWARD && !HAS_FUSIONS) ? STEPS : 1;
         const tile &t;
         parameter which;
+        normkit_dtype plain_type = DTYPE<real>;
         array<real, SPOTS> values[HELD] = {};
 
       public:
-        DEVICE by_position(const tile &t_, parameter which_) : t(t_), which(which_) {
+        DEVICE by_position(const tile &t_, parameter which_) : t(t_), which(which_) {}
+        DEVICE void load(normkit_dtype type = DTYPE<real>) {
+            plain_type = type;
             UNROLLED_FOR (int step = 0; BY_POSITION && HELD > 1 && step < HELD; step++) {
-                if (step < t.steps)
-                    values[step] = t.of_step(which, step);
+                if (t.has_position(step))
+                    values[step] = t.of_step(which, step, type);
             }
         }
         DEVICE void enter(int step) {
             if constexpr (BY_POSITION && HELD == 1)
-                values[0] = t.of_step(which, step);
+                values[0] = t.of_step(which, step, plain_type);
         }
         DEVICE real at(int step, int lane) const { return values[step % HELD].at[lane % SPOTS]; }
     };

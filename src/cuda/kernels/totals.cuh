@@ -4,17 +4,17 @@
 
 #include "block.cuh"
 #include "exact.h"
-#include "memory.cuh"
+#include "vectors.cuh"
 
 namespace {
 
-RARE void write_total(const plan &plan, const vector &result, int64_t parameter, double sum,
-                      int64_t offset = 0) {
+DEVICE void write_total(bool dense, const plan &plan, const vector &result, int64_t parameter,
+                        double sum, int64_t offset = 0) {
     if (!result.data)
         return;
     const bool overwrites = plan.backward && plan.totals_keep == 0;
-    const double kept = overwrites ? 0 : plan.totals_keep * read(result, parameter, offset);
-    write(result, parameter, kept + plan.totals_gain * sum, offset);
+    const double kept = overwrites ? 0 : plan.totals_keep * read(dense, result, parameter, offset);
+    write(dense, result, parameter, kept + plan.totals_gain * sum, offset);
 }
 
 template <typename T>
@@ -22,37 +22,57 @@ DEVICE T &partial(const gpu_job &job, int64_t row, int total, int64_t parameter)
     return static_cast<T *>(job.partials)[(row * TOTALS + total) * job.plan.parameters + parameter];
 }
 
-// A total with only one partial sum is finished at once.
-template <typename T>
-DEVICE void put_partial(const gpu_job &job, int64_t row, int total, int64_t parameter, T sum) {
-    if (job.partials)
-        partial<T>(job, row, total, parameter) = sum;
-    else
-        write_total(job.plan, job.plan.totals[total], parameter, sum);
+// For parameters by line. A total with only one partial sum is finished at once.
+DEVICE void put_line_totals(bool dense, const gpu_job &job, int64_t line, double first,
+                            double second) {
+    const int64_t sample = sample_of(dense, job, line), channel = channel_of(dense, job, line);
+    ROLLED_FOR (int total = 0; total < TOTALS; total++) {
+        const double sum = total == 0 ? first : second;
+        if (job.partials)
+            partial<double>(job, sample, total, channel) = sum;
+        else
+            write_total(dense, job.plan, job.plan.totals[total], channel, sum);
+    }
 }
 
-// For parameters by line.
-RARE void put_line_totals(const gpu_job &job, int64_t line, double first, double second) {
-    const int64_t sample = line / job.plan.parameters, channel = line % job.plan.parameters;
-    put_partial(job, sample, 0, channel, first);
-    put_partial(job, sample, 1, channel, second);
+// Running statistics are read just before they are written, with all else waiting.
+DEVICE void prefetch_running_statistics(const gpu_job &job, int64_t channel) {
+    if (!job.partials)
+        UNROLLED_FOR (int total = 0; total < TOTALS; total++)
+            prefetch_element(job.plan.totals[total], channel);
+}
+
+template <typename T>
+DEVICE void tally_partials(const gpu_job &job, int64_t parameter, tally (&tallies)[TOTALS]) {
+    constexpr int AT_ONCE = 32 / sizeof(T); // loads in flight
+    const int64_t rows = job.schedule.partial_rows;
+    ROLLED_FOR (int64_t first = threadIdx.y; first < rows; first += AT_ONCE * blockDim.y) {
+        T sums[AT_ONCE][TOTALS];
+        UNROLLED_FOR (int i = 0; i < AT_ONCE; i++)
+            UNROLLED_FOR (int total = 0; total < TOTALS; total++) {
+                const int64_t row = first + i * blockDim.y;
+                sums[i][total] = row < rows ? partial<T>(job, row, total, parameter) : 0;
+            }
+        UNROLLED_FOR (int i = 0; i < AT_ONCE; i++)
+            UNROLLED_FOR (int total = 0; total < TOTALS; total++)
+                tally_add(&tallies[total], sums[i][total], IS_F64);
+    }
 }
 
 __global__ void __launch_bounds__(MOST_THREADS) finish_totals(const __grid_constant__ gpu_job job) {
     const int64_t parameter = int64_t{blockIdx.x} * blockDim.x + threadIdx.x;
-    const int64_t rows = parameter < job.plan.parameters ? job.schedule.partial_rows : 0;
+    const bool has_parameter = parameter < job.plan.parameters;
     tally tallies[TOTALS] = {};
-    for (int64_t row = threadIdx.y; row < rows; row += blockDim.y)
-        UNROLLED_FOR (int total = 0; total < TOTALS; total++)
-            tally_add(&tallies[total],
-                      job.plan.parameters_by_position ? partial<real>(job, row, total, parameter)
-                                                      : partial<double>(job, row, total, parameter),
-                      IS_F64);
+    if (has_parameter && job.plan.parameters_by_position)
+        tally_partials<real>(job, parameter, tallies);
+    else if (has_parameter)
+        tally_partials<double>(job, parameter, tallies);
     double sums[TOTALS] = {tallies[0].sum, tallies[1].sum};
     sum_down(sums);
-    if (rows > 0 && threadIdx.y == 0)
-        UNROLLED_FOR (int total = 0; total < TOTALS; total++)
-            write_total(job.plan, job.plan.totals[total], parameter, sums[total]);
+    if (has_parameter && threadIdx.y == 0)
+        ROLLED_FOR (int total = 0; total < TOTALS; total++)
+            write_total(has_dense_vectors(job), job.plan, job.plan.totals[total], parameter,
+                        take_first(sums));
 }
 
 // A sample's own sums of dy * normal and of dy give all four gradients.
@@ -63,7 +83,7 @@ __global__ void __launch_bounds__(MOST_THREADS)
     const int64_t samples = parameter < plan.parameters ? plan.modulations : 0;
     const int64_t runs = job.schedule.runs_per_modulation;
     const auto value_of = [&](const vector &v, double if_absent, int64_t offset = 0) {
-        return v.data ? read(v, parameter, offset) : if_absent;
+        return v.data ? read(false, v, parameter, offset) : if_absent;
     };
     tally tallies[TOTALS] = {};
     for (int64_t sample = threadIdx.y; sample < samples; sample += blockDim.y) {
@@ -76,7 +96,7 @@ __global__ void __launch_bounds__(MOST_THREADS)
                               value_of(plan.bias, 0) * own[1].sum;
         UNROLLED_FOR (int total = 0; total < TOTALS; total++) {
             const sample_vectors &result = plan.sample_totals[total];
-            write_total(plan, result.first, parameter, total == 0 ? dscale : own[1].sum,
+            write_total(false, plan, result.first, parameter, total == 0 ? dscale : own[1].sum,
                         sample * result.stride);
             tally_add(&tallies[total], scale * own[total].sum, IS_F64);
         }
@@ -85,14 +105,14 @@ __global__ void __launch_bounds__(MOST_THREADS)
     sum_down(sums);
     if (samples > 0 && threadIdx.y == 0)
         UNROLLED_FOR (int total = 0; total < TOTALS; total++)
-            write_total(plan, plan.totals[total], parameter, sums[total]);
+            write_total(false, plan, plan.totals[total], parameter, sums[total]);
 }
 
 DEVICE void fill(const vector &v, int64_t count, double value, int64_t offset = 0) {
     const int64_t threads = int64_t{gridDim.x} * blockDim.x;
     for (int64_t i = int64_t{blockIdx.x} * blockDim.x + threadIdx.x; v.data && i < count;
          i += threads)
-        write(v, i, value, offset);
+        write(false, v, i, value, offset);
 }
 
 __global__ void __launch_bounds__(MOST_THREADS) finish_empty(const __grid_constant__ gpu_job job) {

@@ -25,14 +25,17 @@ inline uint32_t __umulhi(uint32_t a, uint32_t b) {
     return static_cast<uint32_t>(uint64_t{a} * b >> 32);
 }
 
+inline int __clz(int a) { return a == 0 ? 32 : __builtin_clz(static_cast<unsigned>(a)); }
+
 inline void __syncthreads(int line = __builtin_LINE()) { wait_for_block(false, line); }
 inline bool __syncthreads_or(bool vote, int line = __builtin_LINE()) {
     return wait_for_block(vote, line);
 }
 
-// All lanes take part, whatever the mask.
+// All lanes take part, whatever the mask. It is called too often to be checked.
 template <typename T>
-T __shfl_xor_sync(unsigned mask, T value, int bits, int line = __builtin_LINE()) {
+[[gnu::no_sanitize("address", "undefined")]] T __shfl_xor_sync(unsigned mask, T value, int bits,
+                                                               int line = __builtin_LINE()) {
     const unsigned lane = (threadIdx.y * blockDim.x + threadIdx.x) % 32;
     uint64_t word = 0;
     memcpy(&word, &value, sizeof value);

@@ -8,8 +8,7 @@ add_library(emulator STATIC ${here}/fiber.c ${here}/grid.c ${here}/runtime.c)
 target_include_directories(emulator PUBLIC ${PROJECT_SOURCE_DIR}/include ${PROJECT_SOURCE_DIR}/src)
 target_include_directories(emulator SYSTEM PUBLIC ${CUDAToolkit_INCLUDE_DIRS})
 target_compile_options(emulator PUBLIC ${sanitize} -O1 -g1 -ffp-contract=off -fno-strict-aliasing)
-# Switching between threads is much of the time. It needs no checks, and a static ASan follows it
-# faster.
+# Switching between threads is much of the time, and needs no checks.
 set_source_files_properties(${here}/fiber.c ${here}/grid.c PROPERTIES
     COMPILE_OPTIONS "-O2;-fno-sanitize=all")
 target_link_options(emulator PUBLIC ${sanitize} $<$<C_COMPILER_ID:GNU>:-static-libasan>)

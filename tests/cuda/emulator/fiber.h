@@ -5,7 +5,6 @@
 struct fiber {
     char *stack;
     void *stopped_at;
-    void (*run)(void);
 };
 
 // `run` starts at the first resume, and must not return.

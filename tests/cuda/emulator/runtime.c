@@ -75,6 +75,8 @@ static void run(struct launch *launch) {
 
 cudaError_t cudaLaunchKernel(const void *kernel, dim3 grid, dim3 block, void **args,
                              size_t shared_bytes, cudaStream_t stream) {
+    if (!kernel)
+        return fail(cudaErrorInvalidDeviceFunction);
     if (grid.x == 0 || grid.x > INT32_MAX || block.x * block.y == 0 || shared_bytes > SHARED_BYTES)
         return fail(cudaErrorInvalidConfiguration);
     if (stream && stream->device != current_device)
