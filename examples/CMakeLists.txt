@@ -1,2 +1,5 @@
-add_executable(layer_norm_example layer_norm.c)
-target_link_libraries(layer_norm_example PRIVATE normkit::static m)
+foreach(example layer_norm network)
+    add_executable(${example}_example ${example}.c)
+    target_link_libraries(${example}_example PRIVATE normkit::static m)
+endforeach()
+add_test(NAME network_example COMMAND network_example)
