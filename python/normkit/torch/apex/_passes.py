@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ..._options import Norm, Options
 from .._formulas import over_trailing_axes, wide_dtype
-from .._library import CODES, can_serve, in_layout_of, materialize, run
+from .._library import CODES, can_serve, in_layout_of, run
 
 Shape = int | Sequence[int]
 
