@@ -1,4 +1,5 @@
 import contextlib
+import importlib
 import subprocess
 import sys
 
@@ -351,5 +352,5 @@ def test_enable_is_silent():
 
 def test_an_old_pytorch_is_refused(monkeypatch):
     monkeypatch.setattr(torch, "__version__", torch.torch_version.TorchVersion("2.9.1"))
-    with pytest.raises(RuntimeError, match=r"needs PyTorch 2\.10"):
-        normkit.torch.enable()
+    with pytest.raises(ImportError, match=r"needs PyTorch 2\.10 or later, not 2\.9\.1"):
+        importlib.reload(normkit.torch._version)

@@ -4,11 +4,43 @@
     normkit.torch.enable()
 
 From then on, unmodified models run their norms on CPU tensors through normkit's kernels.
-`normkit.torch.functional` has the norms with their fusions.
+`convert(model)` does that for one model. `normkit.torch.functional` has the norms' fusions.
 """
 
-from . import functional
+from . import _version, functional  # noqa: F401
+from ._convert import convert, revert
+from ._modules import (
+    BatchNorm1d,
+    BatchNorm2d,
+    BatchNorm3d,
+    GroupNorm,
+    InstanceNorm1d,
+    InstanceNorm2d,
+    InstanceNorm3d,
+    LayerNorm,
+    LayerNorm2d,
+    RMSNorm,
+)
 from ._override import call_counts, disable, enable, is_enabled
 from ._sync_batch_norm import SyncBatchNorm
 
-__all__ = ["SyncBatchNorm", "call_counts", "disable", "enable", "functional", "is_enabled"]
+__all__ = [
+    "BatchNorm1d",
+    "BatchNorm2d",
+    "BatchNorm3d",
+    "GroupNorm",
+    "InstanceNorm1d",
+    "InstanceNorm2d",
+    "InstanceNorm3d",
+    "LayerNorm",
+    "LayerNorm2d",
+    "RMSNorm",
+    "SyncBatchNorm",
+    "call_counts",
+    "convert",
+    "disable",
+    "enable",
+    "functional",
+    "is_enabled",
+    "revert",
+]

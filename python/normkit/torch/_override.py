@@ -33,9 +33,7 @@ _lock = threading.Lock()
 _libraries: dict[str, torch.library.Library] = {}
 
 
-def check_pytorch() -> None:
-    if torch.__version__ < "2.10.0.dev0":
-        raise RuntimeError(f"normkit needs PyTorch 2.10 or later, not {torch.__version__}")
+def check_schemas() -> None:
     for name, expected in ARGUMENTS.items():
         schema = getattr(torch.ops.aten, name).default._schema
         types = [argument.type for argument in schema.arguments]
@@ -60,7 +58,7 @@ def batch_norm_without_cudnn(*arguments: Any) -> Tensor:
 
 
 def take_over(device: str) -> None:
-    check_pytorch()
+    check_schemas()
     spend_override_warning()
     for name in ARGUMENTS:
         _core.torch_override(name, device == "CUDA", True)

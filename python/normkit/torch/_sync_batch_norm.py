@@ -8,8 +8,8 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from .._options import Norm, Options
-from . import functional
 from ._library import in_layout_of, is_plain, materialize, run
+from ._modules import BatchNorm
 
 
 def gather_moments(x: Tensor, group: Any) -> Tensor:
@@ -60,7 +60,7 @@ class SynchronizedNorm(torch.autograd.Function):
         return dx, dweight, dbias, None, None, None
 
 
-class SyncBatchNorm(_BatchNorm):
+class SyncBatchNorm(BatchNorm, replaces=nn.SyncBatchNorm):
     """`torch.nn.SyncBatchNorm`, for CPU tensors as well as CUDA's.
 
     In training it takes its statistics over all processes of `process_group`, with one collective
@@ -102,33 +102,20 @@ class SyncBatchNorm(_BatchNorm):
         distributed = self.training and dist.is_available() and dist.is_initialized()
         return distributed and dist.get_world_size(self.process_group) > 1
 
-    def forward(self, input: Tensor) -> Tensor:
-        self._check_input_dim(input)
-        counter = self.num_batches_tracked if self.training and self.track_running_stats else None
-        momentum = self.momentum or 0.0
-        if self.momentum is None and counter is not None:
-            momentum = 1 / (float(counter) + 1)
-        uses_running = self.track_running_stats or not self.training
-        mean, var = (self.running_mean, self.running_var) if uses_running else (None, None)
-
-        y: Tensor
+    def _normalize(
+        self, input: Tensor, mean: Tensor | None, var: Tensor | None, momentum: float
+    ) -> Tensor:
         if not self._synchronizes():
-            training = self.training or (mean is None and var is None)
-            y = functional.batch_norm(
-                input, mean, var, self.weight, self.bias, training, momentum, self.eps
-            )
-        elif not is_plain(input):
+            return super()._normalize(input, mean, var, momentum)
+        if not is_plain(input):
             raise ValueError("input must be a plain floating-point tensor, on a CPU or on CUDA")
-        elif input.shape[1] != self.num_features:  # before a collective of the wrong size
+        if input.shape[1] != self.num_features:  # before a collective of the wrong size
             raise RuntimeError(f"input has {input.shape[1]} channels, not {self.num_features}")
-        else:
-            running = {"running_mean": mean, "running_var": var}
-            options = Options(self.eps, momentum=momentum)
-            y = SynchronizedNorm.apply(  # type: ignore[no-untyped-call]
-                input, self.weight, self.bias, running, options, self.process_group
-            )
-        if counter is not None:
-            counter.add_(1)
+        running = {"running_mean": mean, "running_var": var}
+        options = Options(self.eps, momentum=momentum)
+        y: Tensor = SynchronizedNorm.apply(  # type: ignore[no-untyped-call]
+            input, self.weight, self.bias, running, options, self.process_group
+        )
         return y
 
     @classmethod

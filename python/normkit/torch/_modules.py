@@ -1,0 +1,148 @@
+"""PyTorch's norm modules, with another `forward`. Arguments and state are inherited."""
+
+import copy
+from typing import Any
+
+from torch import Tensor, nn
+from torch.fx import Proxy
+from torch.nn.modules.batchnorm import _BatchNorm
+from torch.nn.modules.instancenorm import _InstanceNorm
+
+from . import functional
+
+
+class Replacement(nn.Module):
+    #: The class that this one stands in for. It is read from a class's own attributes only, since
+    #: a user's subclass may do anything.
+    _original: type[nn.Module]
+
+    def __init_subclass__(cls, replaces: type[nn.Module] | None = None, **others: Any) -> None:
+        super().__init_subclass__(**others)
+        if replaces is not None:
+            cls._original = replaces
+
+    def __prepare_scriptable__(self) -> nn.Module:
+        """TorchScript cannot call the extension, so it gets the original, with the same tensors."""
+        twin = copy.copy(self)
+        twin.__class__ = original_of(type(self))
+        return twin
+
+
+def original_of(cls: type[nn.Module]) -> type[nn.Module]:
+    return vars(cls).get("_original", cls) if issubclass(cls, Replacement) else cls
+
+
+def trace_as_leaf(module: nn.Module, input: Proxy) -> Any:
+    """`torch.fx` keeps only PyTorch's own modules whole. Traced through, ours would freeze their
+    training mode, and count a batch once, while tracing.
+    """
+    tracer: Any = input.tracer
+    path = tracer.path_of_module(module)
+    if not path:
+        raise RuntimeError(f"torch.fx can trace {type(module).__name__} only inside another module")
+    if module._forward_hooks or module._forward_pre_hooks:  # these are being traced already
+        owner = tracer.create_proxy("get_attr", path, (), {})
+        return owner.forward(input)
+    return tracer.create_proxy("call_module", path, (input,), {})
+
+
+class LayerNorm(Replacement, nn.LayerNorm, replaces=nn.LayerNorm):
+    """`torch.nn.LayerNorm` on normkit's kernels."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        return functional.layer_norm(input, self.normalized_shape, self.weight, self.bias, self.eps)
+
+
+class LayerNorm2d(nn.LayerNorm):
+    """LayerNorm over the channels of (N, C, H, W), at each pixel. It keeps input's layout."""
+
+    def __init__(
+        self,
+        num_channels: int,
+        eps: float = 1e-6,
+        affine: bool = True,
+        bias: bool = True,
+        device: Any = None,
+        dtype: Any = None,
+    ) -> None:
+        super().__init__(num_channels, eps, affine, bias, device, dtype)
+
+    def forward(self, input: Tensor) -> Tensor:
+        pixels = input.permute(0, 2, 3, 1)
+        y = functional.layer_norm(pixels, self.normalized_shape, self.weight, self.bias, self.eps)
+        return y.permute(0, 3, 1, 2)
+
+
+class RMSNorm(Replacement, nn.RMSNorm, replaces=nn.RMSNorm):
+    """`torch.nn.RMSNorm` on normkit's kernels."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return functional.rms_norm(x, self.normalized_shape, self.weight, self.eps)
+
+
+class GroupNorm(Replacement, nn.GroupNorm, replaces=nn.GroupNorm):
+    """`torch.nn.GroupNorm` on normkit's kernels."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        return functional.group_norm(input, self.num_groups, self.weight, self.bias, self.eps)
+
+
+class BatchNorm(Replacement, _BatchNorm):
+    def _normalize(
+        self, input: Tensor, mean: Tensor | None, var: Tensor | None, momentum: float
+    ) -> Tensor:
+        training = self.training or (mean is None and var is None)
+        return functional.batch_norm(
+            input, mean, var, self.weight, self.bias, training, momentum, self.eps
+        )
+
+    def forward(self, input: Tensor) -> Tensor:
+        if isinstance(input, Proxy):
+            return trace_as_leaf(self, input)
+        self._check_input_dim(input)
+        counter = self.num_batches_tracked if self.training and self.track_running_stats else None
+        momentum = self.momentum or 0.0
+        if self.momentum is None and counter is not None:
+            momentum = 1 / (float(counter) + 1)
+        uses_running = self.track_running_stats or not self.training
+        mean, var = (self.running_mean, self.running_var) if uses_running else (None, None)
+        y = self._normalize(input, mean, var, momentum)
+        if counter is not None:  # last, so that a refused batch is not counted
+            counter.add_(1)
+        return y
+
+
+class BatchNorm1d(BatchNorm, nn.BatchNorm1d, replaces=nn.BatchNorm1d):
+    """`torch.nn.BatchNorm1d` on normkit's kernels."""
+
+
+class BatchNorm2d(BatchNorm, nn.BatchNorm2d, replaces=nn.BatchNorm2d):
+    """`torch.nn.BatchNorm2d` on normkit's kernels."""
+
+
+class BatchNorm3d(BatchNorm, nn.BatchNorm3d, replaces=nn.BatchNorm3d):
+    """`torch.nn.BatchNorm3d` on normkit's kernels."""
+
+
+class InstanceNorm(Replacement, _InstanceNorm):
+    def _apply_instance_norm(self, input: Tensor) -> Tensor:
+        vectors = self.running_mean, self.running_var, self.weight, self.bias
+        use_input_stats = self.training or not self.track_running_stats
+        return functional.instance_norm(
+            input, *vectors, use_input_stats, self.momentum or 0.0, self.eps
+        )
+
+    def forward(self, input: Tensor) -> Tensor:
+        return trace_as_leaf(self, input) if isinstance(input, Proxy) else super().forward(input)
+
+
+class InstanceNorm1d(InstanceNorm, nn.InstanceNorm1d, replaces=nn.InstanceNorm1d):
+    """`torch.nn.InstanceNorm1d` on normkit's kernels."""
+
+
+class InstanceNorm2d(InstanceNorm, nn.InstanceNorm2d, replaces=nn.InstanceNorm2d):
+    """`torch.nn.InstanceNorm2d` on normkit's kernels."""
+
+
+class InstanceNorm3d(InstanceNorm, nn.InstanceNorm3d, replaces=nn.InstanceNorm3d):
+    """`torch.nn.InstanceNorm3d` on normkit's kernels."""
