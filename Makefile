@@ -1,7 +1,10 @@
 # make run     builds the library and runs the C example; needs no network or Python
 # make test    runs the C and Python tests
+# make test-pretrained  runs the tests that download models, about 650 MB
+# make examples  trains the three small networks of examples/
 # make gpt2    runs a real model with and without normkit
 # make bench   times normkit beside PyTorch and oneDNN; ARGS=--help lists the options
+# make bench-models  times whole models, before and after; it takes ARGS too
 # make gpu-check  tests and times the CUDA kernels on a GPU; docs/cuda.md lists its steps
 # make lint    checks format, lints and types
 #
@@ -21,8 +24,8 @@ configure = cmake -S . -B $(BUILD)/c --log-level=WARNING $(CMAKE_ARGS)
 compile = cmake --build $(BUILD)/c --parallel $(JOBS)
 C_FILES = $(shell find include src python tests bench examples -name '*.[ch]' -o -name '*.[ch]pp' -o -name '*.cu*')
 
-.PHONY: run test test-c test-python package gpt2 bench lint clean
-.PHONY: gpu-check gpu-build gpu-test gpu-test-python gpu-sanitize gpu-bench
+.PHONY: run test test-c test-python test-pretrained package examples gpt2 bench bench-models lint clean
+.PHONY: gpu-check gpu-build gpu-package gpu-test gpu-test-python gpu-sanitize gpu-bench gpu-models
 .NOTPARALLEL:
 MAKEFLAGS += --no-print-directory
 
@@ -41,6 +44,9 @@ test-c:
 test-python: package
 	$(PYTHON) -m pytest -q
 
+test-pretrained: package
+	$(PYTHON) -m pytest -q -m download tests/python/test_models.py
+
 $(VENV)/requirements.txt: requirements.txt
 	python3 -m venv $(VENV)
 	$(VENV)/bin/python -m pip install --quiet -r requirements.txt
@@ -49,6 +55,13 @@ $(VENV)/requirements.txt: requirements.txt
 package: $(ENVIRONMENT)
 	CMAKE_BUILD_PARALLEL_LEVEL=$(JOBS) SKBUILD_BUILD_DIR=$(BUILD)/wheel CMAKE_ARGS="$(CMAKE_ARGS)" \
 	    $(PYTHON) -m pip install --quiet --no-build-isolation --no-deps .
+
+examples: package
+	$(configure)
+	$(compile) --target network_example
+	$(BUILD)/c/examples/network_example
+	$(PYTHON) examples/patchgan.py
+	$(PYTHON) examples/lstm.py
 
 gpt2: package
 	$(PYTHON) examples/gpt2.py
@@ -61,6 +74,9 @@ bench: package
 	$(compile) --target normkit_bench
 	LD_LIBRARY_PATH=$(ONEDNN)/lib$${LD_LIBRARY_PATH:+:$$LD_LIBRARY_PATH} \
 	    $(PYTHON) -m bench $(BUILD)/c/bench/libnormkit_bench.so $(ARGS)
+
+bench-models: package
+	$(PYTHON) -m bench.models $(ARGS)
 
 # These need no network: they use the Python on the PATH, as it is, unless PYTHON= names another.
 GPU_PYTHON = $(if $(ENVIRONMENT),python3,$(PYTHON))
@@ -76,12 +92,15 @@ gpu-build:
 gpu-test: gpu-build
 	$(GPU_TESTS)
 
-gpu-test-python:
+gpu-package:
 	CMAKE_BUILD_PARALLEL_LEVEL=$(JOBS) SKBUILD_BUILD_DIR=$(BUILD)/gpu-wheel \
 	    CMAKE_ARGS="-DNORMKIT_CUDA=ON $(CMAKE_ARGS)" $(GPU_PYTHON) -m pip install --quiet \
 	    --no-build-isolation --no-deps --no-index --upgrade --target $(BUILD)/gpu-package .
+
+gpu-test-python: gpu-package
 	$(GPU_PYTHON) -c "import torch; torch.cuda.init()" # or the tests would be skipped
-	PYTHONPATH=$(BUILD)/gpu-package $(GPU_PYTHON) -m pytest -q tests/python/test_torch*.py
+	PYTHONPATH=$(BUILD)/gpu-package $(GPU_PYTHON) -m pytest -q tests/python/test_torch*.py \
+	    tests/python/test_apex.py tests/python/test_models.py
 
 gpu-sanitize: gpu-build
 	for tool in memcheck racecheck synccheck initcheck; do for tests in each_option several_tiles; do \
@@ -93,6 +112,9 @@ gpu-bench: gpu-build
 
 gpu-bench-%:
 	$(MAKE) gpu-bench ARGS="--tables $*"
+
+gpu-models: gpu-package
+	PYTHONPATH=$(BUILD)/gpu-package $(GPU_PYTHON) -m bench.models --device cuda $(ARGS)
 
 lint: $(ENVIRONMENT)
 	clang-format --dry-run --Werror $(C_FILES)

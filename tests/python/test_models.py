@@ -1,0 +1,176 @@
+"""Real models under enable() and convert() are as near to a float64 run as they are in PyTorch."""
+
+import contextlib
+import copy
+from collections import Counter
+from functools import partial
+
+import pytest
+import torch
+import torch.nn.functional as F
+from test_fusions import on_each_device
+from torch import nn
+
+from normkit.torch import call_counts, convert, enable
+
+SENTENCE = "The harbour was quiet before dawn, and the boats had gone out."
+#: They compute from mean and rsqrt, in float32 whatever their input, and enable() misses them.
+BY_HAND = ("LlamaRMSNorm", "T5LayerNorm")
+
+
+@pytest.fixture(autouse=True)
+def _seed_and_full_precision(monkeypatch):
+    torch.manual_seed(0)
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+
+
+def modules_of(model, *class_names):
+    return [module for module in model.modules() if type(module).__name__ in class_names]
+
+
+def in_float64(model):
+    exact = copy.deepcopy(model).double()
+    for norm in modules_of(exact, *BY_HAND):
+        norm.forward = partial(
+            F.rms_norm,
+            normalized_shape=norm.weight.shape,
+            weight=norm.weight,
+            eps=norm.variance_epsilon,
+        )
+    return exact
+
+
+def results(model, inputs, relu_inputs):
+    """The output, the gradients and the buffers, by name. The first run fills `relu_inputs`."""
+    exact_inputs = list(relu_inputs)
+
+    def before_relu(_, arguments):
+        x = arguments[0].data
+        if x.dtype == torch.float64:
+            relu_inputs.append(x.clone())
+        else:
+            # Any rounding may carry a value across 0, and that would swamp the gradients' errors.
+            exact = exact_inputs.pop(0).float()
+            x.copy_(torch.where(((x > 0) != (exact > 0)) & ((x - exact).abs() < 1e-3), exact, x))
+
+    for relu in modules_of(model, "ReLU"):
+        relu.register_forward_pre_hook(before_relu)
+    like = next(model.parameters())
+    output = model(
+        **{name: x.to(like if x.is_floating_point() else like.device) for name, x in inputs.items()}
+    )
+    output = output if torch.is_tensor(output) else output[0]
+    output.backward(torch.randn(output.shape, generator=torch.Generator().manual_seed(1)).to(like))
+    gradients = {name: p.grad for name, p in model.named_parameters() if p.grad is not None}
+    return {"output": output.detach(), **gradients, **dict(model.named_buffers())}
+
+
+def check(model, device, calls, **inputs):
+    """`calls` counts the model's norms, by kind."""
+    model, relu_inputs = model.to(device), []
+    exact = results(in_float64(model), inputs, relu_inputs)
+
+    def errors(twin):
+        found = results(twin, inputs, relu_inputs)
+        assert found.keys() == exact.keys()
+        return {name: (found[name] - exact[name]).double().norm() for name in exact}
+
+    theirs = errors(copy.deepcopy(model))
+    for way in ("enable", "convert"):
+        twin, before = copy.deepcopy(model), Counter(call_counts())
+        with enable(cuda=device == "cuda") if way == "enable" else contextlib.nullcontext():
+            ours = errors(twin if way == "enable" else convert(twin))
+        missed = way == "enable" and modules_of(model, *BY_HAND)
+        expected = {
+            f"{kind}_norm{end}": n for kind, n in calls.items() for end in ("", "_backward")
+        }
+        assert Counter(call_counts()) - before == ({} if missed else expected), way
+        # Most of either error comes from the other layers, and is by chance larger on one side.
+        for name, error in ours.items():
+            assert error <= 4 * theirs[name] + 2**-21 * exact[name].double().norm(), (way, name)
+
+
+def as_if_trained(model):
+    """New norms have weights of 1 and biases of 0, which would hide a mistake."""
+    for parameter in model.parameters():
+        if parameter.dim() == 1:
+            nn.init.uniform_(parameter, 0.5, 1.5)
+    return model
+
+
+@pytest.mark.download
+@on_each_device
+def test_distilgpt2(device):
+    transformers, name = pytest.importorskip("transformers"), "distilbert/distilgpt2"
+    tokens = transformers.AutoTokenizer.from_pretrained(name)(
+        SENTENCE, return_tensors="pt"
+    ).input_ids
+    model = transformers.AutoModelForCausalLM.from_pretrained(name)
+    check(model, device, {"layer": 13}, input_ids=tokens)
+
+
+@pytest.mark.download
+@on_each_device
+def test_t5_small(device):
+    transformers, name = pytest.importorskip("transformers"), "google-t5/t5-small"
+    tokens = transformers.AutoTokenizer.from_pretrained(name)(
+        SENTENCE, return_tensors="pt"
+    ).input_ids
+    model = transformers.AutoModelForSeq2SeqLM.from_pretrained(name)
+    check(model, device, {"rms": 32}, input_ids=tokens, decoder_input_ids=tokens)
+
+
+@pytest.mark.download
+@on_each_device
+@pytest.mark.parametrize("training", [False, True])
+def test_resnet18(device, training):
+    model = pytest.importorskip("timm").create_model("resnet18.a1_in1k", pretrained=True)
+    check(model.train(training), device, {"batch": 20}, x=torch.randn(2, 3, 64, 64))
+
+
+@on_each_device
+def test_llama(device):
+    transformers = pytest.importorskip("transformers")
+    config = transformers.LlamaConfig(
+        vocab_size=100,
+        hidden_size=64,
+        intermediate_size=96,
+        num_hidden_layers=2,
+        num_attention_heads=4,
+    )
+    model = as_if_trained(transformers.LlamaForCausalLM(config))
+    check(model, device, {"rms": 5}, input_ids=torch.randint(100, (2, 12)))
+
+
+@on_each_device
+def test_convnext_of_transformers(device):
+    transformers = pytest.importorskip("transformers")
+    config = transformers.ConvNextConfig(
+        num_stages=2, hidden_sizes=[16, 24], depths=[1, 2], num_labels=10
+    )
+    model = as_if_trained(transformers.ConvNextForImageClassification(config))
+    check(model, device, {"layer": 6}, pixel_values=torch.randn(2, 3, 32, 32))
+
+
+@on_each_device
+@pytest.mark.parametrize("channels_first", [False, True])
+def test_convnext_of_timm(device, channels_first):
+    sizes = {"depths": (1, 1, 1, 1), "dims": (16, 16, 24, 24), "num_classes": 10}
+    model = pytest.importorskip("timm").models.ConvNeXt(**sizes, conv_mlp=channels_first)
+    check(as_if_trained(model), device, {"layer": 9}, x=torch.randn(2, 3, 64, 64))
+
+
+@on_each_device
+def test_unet_of_diffusers(device):
+    model = pytest.importorskip("diffusers").UNet2DConditionModel(
+        down_block_types=("CrossAttnDownBlock2D", "DownBlock2D"),
+        up_block_types=("UpBlock2D", "CrossAttnUpBlock2D"),
+        block_out_channels=(16, 32),
+        layers_per_block=1,
+        norm_num_groups=4,
+        cross_attention_dim=16,
+        attention_head_dim=2,
+    )
+    inputs = {"sample": torch.randn(2, 4, 8, 8), "encoder_hidden_states": torch.randn(2, 5, 16)}
+    calls = {"group": 21, "layer": 12}
+    check(as_if_trained(model), device, calls, **inputs, timestep=torch.tensor([10, 500]))
