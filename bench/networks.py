@@ -69,8 +69,9 @@ def patchgan(batch: int) -> Network:
 
 
 def gpt2(batch: int) -> Network:
-    model = nn.Sequential(DecoderBlock(768), DecoderBlock(768), nn.LayerNorm(768))
-    return Network(model, {"input": torch.randn(batch, 256, 768)})
+    blocks = DecoderBlock(768), DecoderBlock(768)
+    model = nn.Sequential(nn.Embedding(1000, 768), *blocks, nn.LayerNorm(768))
+    return Network(model, {"input": torch.randint(1000, (batch, 256))})
 
 
 def llama(batch: int) -> Network:
