@@ -3,10 +3,17 @@
 #define NORMKIT_EXTENSION_MODULE_H
 
 #include <Python.h>
+#include <stdbool.h>
 
 PyObject *make_pool(PyObject *module, PyObject *args);
 PyObject *run_on_arrays(PyObject *module, PyObject *args);
 
+// Loads PyTorch's C interface, or sets a Python error.
+bool require_shim(bool cuda);
+
+PyObject *torch_bind(PyObject *module, PyObject *args);
+PyObject *torch_can_read(PyObject *module, PyObject *const *args, Py_ssize_t count);
+PyObject *torch_run(PyObject *module, PyObject *const *args, Py_ssize_t count, PyObject *names);
 PyObject *torch_override(PyObject *module, PyObject *args);
 PyObject *torch_call_counts(PyObject *module, PyObject *args);
 

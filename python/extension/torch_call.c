@@ -1,6 +1,7 @@
 #include "torch_call.h"
 
 #include <stdarg.h>
+#include <stdatomic.h>
 #include <stdio.h>
 
 void start_call(struct call *call, const char *name, bool cuda) {
@@ -20,9 +21,13 @@ void fail_call(struct call *call, const char *format, ...) {
     va_end(values);
 }
 
-void finish_call(struct call *call, value *stack) {
+void release_call(struct call *call) {
     for (int i = 0; i < call->owned_count; i++)
         shim.delete_tensor(call->owned[i]);
+}
+
+void finish_call(struct call *call, value *stack) {
+    release_call(call);
     for (int i = 0; i < call->result_count; i++)
         if (has_failed(call))
             shim.delete_tensor(call->results[i]);
@@ -230,9 +235,11 @@ void add_result(struct call *call, bool wanted, enum role role, struct dims dims
     call->results[call->result_count++] = result;
 }
 
-// ---- Threads and streams ----
+// ---- Running ----
 
-normkit_context torch_context(struct call *call) {
+_Atomic uint64_t call_counts[FUNCTIONS][2];
+
+static normkit_context torch_context(struct call *call) {
     if (call->cuda) {
         void *stream = NULL;
         if (shim.get_cuda_stream(call->device_index, &stream) != 0)
@@ -242,7 +249,8 @@ normkit_context torch_context(struct call *call) {
     return torch_threads();
 }
 
-void add_workspace(struct call *call, size_t bytes, normkit_context *context) {
+// From PyTorch's allocator, which keeps it from other streams until this one has passed the call.
+static void add_workspace(struct call *call, size_t bytes, normkit_context *context) {
     tensor workspace = NULL;
     const void *data = NULL;
     if (bytes == 0 || has_failed(call))
@@ -256,4 +264,25 @@ void add_workspace(struct call *call, size_t bytes, normkit_context *context) {
     shim.get_mutable_data(workspace, &data);
     context->workspace = (void *)data;
     context->workspace_size = bytes;
+}
+
+static void attempt(struct call *call, enum function function, const normkit_context *context,
+                    const normkit_forward_args *forward, const normkit_backward_args *backward) {
+    if (!has_failed(call) && call_function(function, context, forward, backward) != NORMKIT_OK)
+        fail_call(call, "%s", normkit_last_error());
+}
+
+void run_call(struct call *call, enum function function, const normkit_forward_args *forward,
+              const normkit_backward_args *backward) {
+    normkit_context context = torch_context(call);
+    if (call->cuda) {
+        size_t bytes = 0;
+        normkit_context query = context;
+        query.workspace_query = &bytes;
+        attempt(call, function, &query, forward, backward);
+        add_workspace(call, bytes, &context);
+    }
+    attempt(call, function, &context, forward, backward);
+    if (!has_failed(call))
+        atomic_fetch_add_explicit(&call_counts[function][!forward], 1, memory_order_relaxed);
 }

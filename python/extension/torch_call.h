@@ -1,10 +1,11 @@
-// One call of an overridden operator: what it owns, and whether it has failed.
+// One call on PyTorch's tensors: what it owns, and whether it has failed.
 //
 // An operator must free everything on its stack before it returns or throws. So after a failure
 // these functions do nothing harmful, and `finish_call` cleans up and reports it.
 #ifndef NORMKIT_TORCH_CALL_H
 #define NORMKIT_TORCH_CALL_H
 
+#include "functions.h"
 #include "torch_shim.h"
 
 enum { MOST_TORCH_RANK = 64 };
@@ -29,7 +30,9 @@ struct call {
 void start_call(struct call *call, const char *name, bool cuda);
 __attribute__((format(printf, 2, 3))) void fail_call(struct call *call, const char *format, ...);
 static inline bool has_failed(const struct call *call) { return call->error[0] != 0; }
-// Puts the results on the stack, or throws.
+// Frees the arguments and temporaries.
+void release_call(struct call *call);
+// Does that, and puts the results on the stack, or throws.
 void finish_call(struct call *call, value *stack);
 
 // These take over an argument. An absent tensor is NULL.
@@ -60,9 +63,10 @@ void view_operand(struct call *call, const char *name, tensor t, bool channels_l
 void add_result(struct call *call, bool wanted, enum role role, struct dims dims,
                 normkit_dtype dtype, bool channels_last, normkit_tensor *view);
 
-// Runs on PyTorch's threads, or on its current stream.
-normkit_context torch_context(struct call *call);
-// From PyTorch's allocator, which keeps it from other streams until this one has passed the call.
-void add_workspace(struct call *call, size_t bytes, normkit_context *context);
+// Calls the library, on PyTorch's threads or its current stream. One of the arguments is NULL.
+void run_call(struct call *call, enum function function, const normkit_forward_args *forward,
+              const normkit_backward_args *backward);
+
+extern _Atomic uint64_t call_counts[FUNCTIONS][2]; // forward and backward
 
 #endif

@@ -3,32 +3,12 @@
 #include "torch_operators.h"
 
 #include <float.h>
-#include <stdatomic.h>
 
 #include "torch_call.h"
 
-_Atomic uint64_t call_counts[NORMS][2];
-
-static void attempt(struct call *call, const normkit_context *context, enum norm norm,
-                    const normkit_forward_args *forward, const normkit_backward_args *backward) {
-    if (!has_failed(call) && (forward ? norms[norm].forward(context, forward)
-                                      : norms[norm].backward(context, backward)) != NORMKIT_OK)
-        fail_call(call, "%s", normkit_last_error());
-}
-
-static void run(struct call *call, enum norm norm, const normkit_forward_args *forward,
+static void run(struct call *call, enum function norm, const normkit_forward_args *forward,
                 const normkit_backward_args *backward, value *stack) {
-    normkit_context context = torch_context(call);
-    if (call->cuda) {
-        size_t bytes = 0;
-        normkit_context query = context;
-        query.workspace_query = &bytes;
-        attempt(call, &query, norm, forward, backward);
-        add_workspace(call, bytes, &context);
-    }
-    attempt(call, &context, norm, forward, backward);
-    if (!has_failed(call))
-        atomic_fetch_add_explicit(&call_counts[norm][!forward], 1, memory_order_relaxed);
+    run_call(call, norm, forward, backward);
     finish_call(call, stack);
 }
 
@@ -174,7 +154,7 @@ static void add_gradients(struct call *c, value output_mask, int count, struct d
 
 // Layer: (grad_out, input, normalized_shape, mean, rstd, weight?, bias?, output_mask)
 // RMS:   (grad_out, input, normalized_shape, rstd, weight?, output_mask)
-static void trailing_backward(enum norm norm, value *stack, bool cuda) {
+static void trailing_backward(enum function norm, value *stack, bool cuda) {
     struct call call, *c = &call;
     struct trailing shapes;
     normkit_backward_args args = {.size = sizeof args};
@@ -205,7 +185,7 @@ struct image {
     bool channels_last;
 };
 
-static struct image take_image(struct call *call, enum norm norm, value argument,
+static struct image take_image(struct call *call, enum function norm, value argument,
                                normkit_tensor *view) {
     tensor x = take_input(call, argument);
     const struct dims dims = dims_of(x);

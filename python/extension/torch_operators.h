@@ -2,14 +2,11 @@
 #ifndef NORMKIT_TORCH_OPERATORS_H
 #define NORMKIT_TORCH_OPERATORS_H
 
-#include "norms.h"
 #include "torch_shim.h"
 
 typedef void kernel(value *stack, bool cuda);
 
 kernel torch_layer_norm, torch_layer_norm_backward, torch_rms_norm, torch_rms_norm_backward,
     torch_group_norm, torch_group_norm_backward, torch_batch_norm, torch_batch_norm_backward;
-
-extern _Atomic uint64_t call_counts[NORMS][2]; // forward and backward
 
 #endif

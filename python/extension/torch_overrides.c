@@ -5,19 +5,18 @@
 
 #include "torch_operators.h"
 
-// Each forward operator is followed by its backward.
 #define EACH_OPERATOR(DO)                                                                          \
-    DO("native_layer_norm", torch_layer_norm, LAYER)                                               \
-    DO("native_layer_norm_backward", torch_layer_norm_backward, LAYER)                             \
-    DO("_fused_rms_norm", torch_rms_norm, RMS)                                                     \
-    DO("_fused_rms_norm_backward", torch_rms_norm_backward, RMS)                                   \
-    DO("native_group_norm", torch_group_norm, GROUP)                                               \
-    DO("native_group_norm_backward", torch_group_norm_backward, GROUP)                             \
-    DO("native_batch_norm", torch_batch_norm, BATCH)                                               \
-    DO("native_batch_norm_backward", torch_batch_norm_backward, BATCH)
+    DO("native_layer_norm", torch_layer_norm)                                                      \
+    DO("native_layer_norm_backward", torch_layer_norm_backward)                                    \
+    DO("_fused_rms_norm", torch_rms_norm)                                                          \
+    DO("_fused_rms_norm_backward", torch_rms_norm_backward)                                        \
+    DO("native_group_norm", torch_group_norm)                                                      \
+    DO("native_group_norm_backward", torch_group_norm_backward)                                    \
+    DO("native_batch_norm", torch_batch_norm)                                                      \
+    DO("native_batch_norm_backward", torch_batch_norm_backward)
 
 // The dispatcher does not tell a function which device it was chosen for.
-#define ENTRY_POINTS(name, kernel, norm)                                                           \
+#define ENTRY_POINTS(name, kernel)                                                                 \
     static void kernel##_cpu(value *stack, uint64_t arguments, uint64_t results) {                 \
         kernel(stack, false);                                                                      \
     }                                                                                              \
@@ -26,10 +25,9 @@
     }
 EACH_OPERATOR(ENTRY_POINTS)
 
-#define OVERRIDE(name, kernel, norm) {name, norm, {kernel##_cpu, kernel##_cuda}, {NULL, NULL}},
+#define OVERRIDE(name, kernel) {name, {kernel##_cpu, kernel##_cuda}, {NULL, NULL}},
 static struct override {
     const char *name;
-    enum norm norm;
     operator_function *functions[2];
     library registrations[2];
 } overrides[] = {EACH_OPERATOR(OVERRIDE)};
@@ -56,24 +54,10 @@ PyObject *torch_override(PyObject *module, PyObject *args) {
     int cuda = 0, on = 0;
     if (!PyArg_ParseTuple(args, "spp", &name, &cuda, &on))
         return NULL;
-    const char *missing = load_shim();
-    missing = !missing && cuda ? load_cuda_shim() : missing;
-    if (missing)
-        return PyErr_Format(PyExc_RuntimeError, "this PyTorch lacks %s, which normkit needs",
-                            missing);
+    if (!require_shim(cuda))
+        return NULL;
     for (int i = 0; i < OVERRIDES; i++)
         if (strcmp(name, overrides[i].name) == 0 && set_override(&overrides[i], cuda, on))
             return Py_NewRef(Py_None);
     return PyErr_Format(PyExc_RuntimeError, "could not override aten::%s", name);
-}
-
-PyObject *torch_call_counts(PyObject *module, PyObject *args) {
-    PyObject *counts = PyDict_New();
-    for (int i = 0; counts && i < OVERRIDES; i++) {
-        PyObject *count = PyLong_FromUnsignedLongLong(call_counts[overrides[i].norm][i % 2]);
-        if (!count || PyDict_SetItemString(counts, overrides[i].name, count) != 0)
-            Py_CLEAR(counts);
-        Py_XDECREF(count);
-    }
-    return counts;
 }

@@ -68,6 +68,8 @@ const char *load_shim(void) {
 }
 
 const char *load_cuda_shim(void) {
+    if (shim.get_cuda_stream)
+        return NULL;
     struct loader loader = {dlopen("libtorch_cuda.so", RTLD_NOW | RTLD_NOLOAD), NULL};
     if (!loader.library)
         return "libtorch_cuda.so";

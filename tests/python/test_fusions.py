@@ -220,10 +220,12 @@ def test_gradients_without_plain_memory(norm):
     assert not zeros.any()
 
 
-@pytest.mark.parametrize(("norm", "size"), [("layer_norm", [3]), ("group_norm", 1)])
-def test_a_differentiable_backward_takes_any_weight_that_forward_did(norm, size):
+@pytest.mark.parametrize(
+    ("norm", "size", "shape"), [("layer_norm", [3], 3), ("group_norm", 1, (3, 1))]
+)
+def test_a_differentiable_backward_takes_any_weight_that_forward_did(norm, size, shape):
     x, dy = torch.randn(5, 3, 3, requires_grad=True), torch.randn(5, 3, 3)
-    y = getattr(functional, norm)(x, size, torch.randn(3, 1).bfloat16())
+    y = getattr(functional, norm)(x, size, torch.randn(shape).bfloat16())
     assert_close(*(torch.autograd.grad(y, x, dy, True, create) for create in (False, True)))
 
 

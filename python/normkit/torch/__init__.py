@@ -21,7 +21,8 @@ from ._modules import (
     LayerNorm2d,
     RMSNorm,
 )
-from ._override import call_counts, disable, enable, is_enabled
+from ._override import disable, enable, is_enabled
+from ._routes import call_counts, fallback_counts
 from ._sync_batch_norm import SyncBatchNorm
 
 __all__ = [
@@ -40,6 +41,7 @@ __all__ = [
     "convert",
     "disable",
     "enable",
+    "fallback_counts",
     "functional",
     "is_enabled",
     "revert",

@@ -13,70 +13,114 @@ from torch import Tensor
 from .._options import ACTIVATIONS, INFERENCE, ZERO_CENTERED, Norm, Options
 from ._library import CODES
 
+#: The norms that autocast runs in float32, except on a CPU. Older releases leave RMSNorm out.
+WIDENED = {Norm.LAYER, Norm.GROUP}
+if torch._C._dispatch_has_kernel_for_dispatch_key("aten::rms_norm", "AutocastCUDA"):
+    WIDENED.add(Norm.RMS)
+
 
 def wide_dtype(*dtypes: torch.dtype) -> torch.dtype:
     return torch.float64 if torch.float64 in dtypes else torch.float32
 
 
-def over_trailing_axes(
-    norm: Norm,
-    options: Options,
-    dtype: torch.dtype,
-    x: Tensor,
-    weight: Tensor | None,
-    bias: Tensor | None,
-    scale: Tensor | None,
-    shift: Tensor | None,
-) -> Tensor:
-    wide = wide_dtype(x.dtype, dtype)
+def autocast_dtype(norm: Norm, x: Tensor) -> torch.dtype:
+    widens = not (x.is_cpu or x.is_meta) and norm in WIDENED
+    return wide_dtype(x.dtype) if widens and torch.is_autocast_enabled(x.device.type) else x.dtype
+
+
+def pytorch_takes(norm: Norm, x: Tensor, *parameters: Tensor | None) -> bool:
+    """False for the mixes of types that only we accept on every device."""
+    dtypes = {parameter.dtype for parameter in parameters if parameter is not None}
+    takes_wide = norm in (Norm.BATCH, Norm.INSTANCE) and dtypes == {wide_dtype(x.dtype)}
+    return takes_wide or dtypes <= {x.dtype} or x.dtype not in CODES
+
+
+# ---- LayerNorm and RMSNorm ----
+
+
+def is_over_channels(options: Options, x: Tensor) -> bool:
+    """As in LayerNorm2d."""
+    return not options.axes >> x.dim() - 1
+
+
+def spread(options: Options, x: Tensor, *parameters: Tensor | None) -> list[Tensor | None]:
+    """Returns the factor, addend, factor and addend that the parameters stand for, to suit x."""
     axes = bin(options.axes).count("1")
-    shape = x.shape[-axes:]
-    normalize = F.layer_norm if norm == Norm.LAYER else F.rms_norm
-    y: Tensor = normalize(x.to(wide), shape, eps=options.eps)
+    by_sample = [x.shape[0], *[1] * (x.dim() - axes - 1), *x.shape[-axes:]]
+    weight, bias, scale, shift = [None if p is None else p.to(x.dtype) for p in parameters]
+    return [
+        1 + weight if weight is not None and options.flags & ZERO_CENTERED else weight,
+        bias,
+        None if scale is None else 1 + scale.reshape(by_sample),
+        None if shift is None else shift.reshape(by_sample),
+    ]
+
+
+def over_trailing_axes(
+    norm: Norm, options: Options, dtype: torch.dtype, x: Tensor, *parameters: Tensor | None
+) -> Tensor:
+    """`parameters` are weight, bias, scale and shift."""
+    if is_over_channels(options, x):
+        options = options._replace(axes=1 << x.dim() - 1)
+        return over_trailing_axes(norm, options, dtype, x.movedim(1, -1), *parameters).movedim(
+            -1, 1
+        )
+    x = x.to(wide_dtype(x.dtype, dtype))
+    axes = list(range(-bin(options.axes).count("1"), 0))
+    if norm == Norm.LAYER:
+        y = F.layer_norm(x, [int(x.shape[axis]) for axis in axes], eps=options.eps)
+    else:  # written out, because not every exporter knows rms_norm
+        y = x * (x.pow(2).mean(axes, keepdim=True) + options.eps).rsqrt()
     for narrow, code in CODES.items():
-        if code == options.round_to:
-            y = y + (y.to(narrow) - y).detach().to(wide)
-    if weight is not None:
-        weight = weight.to(wide).reshape(shape)
-        y = y * (1 + weight if options.flags & ZERO_CENTERED else weight)
-    if bias is not None:
-        y = y + bias.reshape(shape)
-    by_sample = (x.shape[0], *[1] * (x.dim() - axes - 1), *shape)
-    if scale is not None:
-        y = y * (1 + scale.to(wide).reshape(by_sample))
-    if shift is not None:
-        y = y + shift.reshape(by_sample)
+        if code == options.round_to and narrow.itemsize < y.dtype.itemsize:
+            y = y + (y.to(narrow) - y).detach()
+    for place, parameter in enumerate(spread(options, y, *parameters)):
+        if parameter is not None:
+            y = y + parameter if place % 2 else y * parameter
     return y.to(dtype)
+
+
+def undo_parameters(options: Options, y: Tensor, *parameters: Tensor | None) -> Tensor:
+    """Finds the normalized value from the output, or 0 where a zero factor has erased it."""
+    for place, parameter in reversed(list(enumerate(spread(options, y, *parameters)))):
+        if parameter is not None and place % 2:
+            y = y - parameter
+        elif parameter is not None:
+            y = y / parameter.masked_fill(parameter == 0, torch.inf)
+    return y
+
+
+# ---- GroupNorm, InstanceNorm and BatchNorm ----
+
+
+def by_pytorch(norm: Norm, options: Options, x: Tensor, *vectors: Tensor | None) -> Tensor:
+    weight, bias, mean, var = vectors
+    if norm == Norm.GROUP:
+        return F.group_norm(x, options.groups, weight, bias, options.eps)
+    normalize = F.batch_norm if norm == Norm.BATCH else F.instance_norm
+    training = not options.flags & INFERENCE
+    return normalize(x, mean, var, weight, bias, training, options.momentum, options.eps)
+
+
+def activate(options: Options, y: Tensor) -> Tensor:
+    activation = ACTIVATIONS[options.activation]
+    if activation == "leaky_relu":
+        return F.leaky_relu(y, options.negative_slope)
+    return y if activation is None else F.relu(y) if activation == "relu" else F.silu(y)
 
 
 def over_channels(
-    norm: Norm,
-    options: Options,
-    dtype: torch.dtype,
-    x: Tensor,
-    weight: Tensor | None,
-    bias: Tensor | None,
-    running_mean: Tensor | None,
-    running_var: Tensor | None,
+    norm: Norm, options: Options, dtype: torch.dtype, x: Tensor, *vectors: Tensor | None
 ) -> Tensor:
-    training = not options.flags & INFERENCE
+    """`vectors` are weight, bias, running_mean and running_var."""
     x = x.to(wide_dtype(x.dtype))
-    given = weight, bias, running_mean, running_var
-    weight, bias, mean, var = (None if t is None else t.to(x.dtype).flatten() for t in given)
-    if norm == Norm.GROUP:
-        y = F.group_norm(x, options.groups, weight, bias, options.eps)
-    else:
-        normalize = F.batch_norm if norm == Norm.BATCH else F.instance_norm
-        y = normalize(x, mean, var, weight, bias, training, options.momentum, options.eps)
-    for running, updated in ((running_mean, mean), (running_var, var)):
-        if training and running is not None and updated is not None and running.dtype != x.dtype:
-            running.copy_(updated.view_as(running))
-    activation = ACTIVATIONS[options.activation]
-    if activation == "leaky_relu":
-        y = F.leaky_relu(y, options.negative_slope)
-    elif activation is not None:
-        y = F.relu(y) if activation == "relu" else F.silu(y)
-    return y.to(dtype)
+    widened = [None if vector is None else vector.to(x.dtype).flatten() for vector in vectors]
+    y = by_pytorch(norm, options, x, *widened)
+    for running, updated in zip(vectors[2:], widened[2:], strict=True):
+        is_copy = running is not None and running.dtype != x.dtype
+        if is_copy and not options.flags & INFERENCE:
+            running.copy_(updated.view_as(running))  # type: ignore[union-attr]
+    return activate(options, y).to(dtype)
 
 
 def differentiate(

@@ -1,70 +1,41 @@
 """Calls the C library on tensors."""
 
-import functools
-
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
+from torch.utils._device import DeviceContext
 
 from .. import _core
-from .._options import DTYPE_CODES, Norm, Options
+from .._options import DTYPE_CODES
 
-MOST_AXES = 8
 CODES: dict[torch.dtype, int] = {getattr(torch, name): code for name, code in DTYPE_CODES.items()}
 
+_core.torch_bind(Tensor.__dlpack_c_exchange_api__, Tensor, torch.nn.Parameter)
 
-@functools.cache
-def has_cuda() -> bool:
-    try:
-        _core.check_cuda()
-    except RuntimeError:
-        return False
-    return True
+#: Takes the tensors by their names in normkit.h. The first one's device is the call's.
+run = _core.torch_run
 
 
-def is_plain(tensor: Tensor) -> bool:
-    return (
-        type(tensor) in (Tensor, torch.nn.Parameter)
-        and tensor.layout is torch.strided
-        and tensor.dtype in CODES
-        and (tensor.is_cpu or (tensor.is_cuda and has_cuda()))
-        and tensor.dim() <= MOST_AXES
-        and not (tensor.is_nested or tensor.is_neg() or tensor._is_zerotensor())
-        and torch._C._has_storage(tensor)
-    )
+def find_observer() -> str | None:
+    """Names what must see PyTorch's operations, and so would miss a call of the library."""
+    if torch._C._are_functorch_transforms_active():
+        return "torch.func"
+    if forward_ad._current_level >= 0:
+        return "forward-mode differentiation"
+    if torch._C._is_tracing():
+        return "tracing"
+    if torch._C._len_torch_dispatch_stack():
+        return "mode"
+    if torch._C._is_torch_function_mode_enabled():
+        modes = torch.overrides._get_current_function_mode_stack()
+        # That one only sets the default device.
+        return None if all(type(mode) is DeviceContext for mode in modes) else "mode"
+    return None
 
 
 def can_serve(*tensors: Tensor | None) -> bool:
     """False if PyTorch must see the operations, or if the library cannot read a tensor."""
-    return not (
-        torch.compiler.is_compiling()
-        or torch._C._is_tracing()
-        or torch._C._are_functorch_transforms_active()
-        or torch._C._len_torch_dispatch_stack() > 0
-        or forward_ad._current_level >= 0
-    ) and all(tensor is None or is_plain(tensor) for tensor in tensors)
-
-
-def run(norm: Norm, options: Options, *, backward: bool = False, **tensors: Tensor | None) -> None:
-    """The first tensor is the input, and must be given."""
-    given = {name: tensor for name, tensor in tensors.items() if tensor is not None}
-    device = next(iter(given.values())).device
-    operands = {}
-    for name, tensor in given.items():
-        if tensor.device != device:
-            raise RuntimeError(f"normkit: {name} is on {tensor.device}, but input is on {device}")
-        operands[name] = tensor.data_ptr(), CODES[tensor.dtype], tensor.shape, tensor.stride()
-    try:
-        if device.type == "cpu":
-            _core.run(norm, backward, None, operands, options)
-            return
-        stream = torch.cuda.current_stream(device).cuda_stream
-        if size := _core.run(norm, backward, (stream, 0, 0), operands, options):
-            # PyTorch keeps it from other streams until this one has passed the call.
-            workspace = torch.empty(size, dtype=torch.uint8, device=device)
-            _core.run(norm, backward, (stream, workspace.data_ptr(), size), operands, options)
-    except ValueError as error:
-        raise RuntimeError(f"normkit: {error}") from None
+    return not (torch.compiler.is_compiling() or find_observer()) and _core.torch_can_read(*tensors)
 
 
 def materialize(gradient: Tensor) -> Tensor:
@@ -81,3 +52,22 @@ def in_layout_of(x: Tensor, dy: Tensor) -> Tensor:
         if dy.is_cuda and x.stride() != dy.stride()
         else dy
     )
+
+
+def layout_for(x: Tensor) -> torch.memory_format:
+    """Results are channels-last if x is, and otherwise contiguous."""
+    if x.dim() not in (4, 5) or x.stride(1) != 1 or x.is_contiguous():
+        return torch.contiguous_format
+    return torch.channels_last if x.dim() == 4 else torch.channels_last_3d
+
+
+def along(layout: torch.memory_format, x: Tensor) -> Tensor:
+    """Copies an input that lies across the result's layout, which is faster than gathering it."""
+    inner = -1 if layout is torch.contiguous_format else 1
+    return x if x.stride(inner) == 1 else x.contiguous(memory_format=layout)
+
+
+def new_like(like: Tensor | None, wanted: bool) -> Tensor | None:
+    if not wanted or like is None:
+        return None
+    return torch.empty_like(like, memory_format=torch.contiguous_format)

@@ -68,9 +68,7 @@ class LayerNorm2d(nn.LayerNorm):
         super().__init__(num_channels, eps, affine, bias, device, dtype)
 
     def forward(self, input: Tensor) -> Tensor:
-        pixels = input.permute(0, 2, 3, 1)
-        y = functional.layer_norm(pixels, self.normalized_shape, self.weight, self.bias, self.eps)
-        return y.permute(0, 3, 1, 2)
+        return functional.layer_norm_2d(input, self.weight, self.bias, self.eps)
 
 
 class RMSNorm(Replacement, nn.RMSNorm, replaces=nn.RMSNorm):

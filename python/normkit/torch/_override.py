@@ -105,13 +105,3 @@ def disable() -> None:
 def is_enabled() -> bool:
     """Returns whether `enable` is in force."""
     return bool(_libraries)
-
-
-def call_counts() -> dict[str, int]:
-    """Returns how many calls have reached our kernels, as in {"layer_norm": 13, ...}.
-
-    There is a key for each norm and for its backward. InstanceNorm counts as group_norm, or as
-    batch_norm on CUDA and when it uses running statistics.
-    """
-    counts = _core.torch_call_counts().items()
-    return {name.removeprefix("native_").removeprefix("_fused_"): count for name, count in counts}

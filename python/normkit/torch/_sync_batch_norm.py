@@ -1,5 +1,6 @@
 """BatchNorm over the samples of all processes."""
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -8,8 +9,10 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from .._options import Norm, Options
-from ._library import in_layout_of, is_plain, materialize, run
+from ._formulas import differentiate, wide_dtype
+from ._library import in_layout_of, materialize, run
 from ._modules import BatchNorm
+from ._routes import KERNELS, can_serve_backward, choose
 
 
 def gather_moments(x: Tensor, group: Any) -> Tensor:
@@ -19,6 +22,39 @@ def gather_moments(x: Tensor, group: Any) -> Tensor:
     dist.all_gather(list(parts), own, group)
     run(Norm.MERGE_PARTS, Options(), x=parts, moments=own)
     return own
+
+
+class SumOverProcesses(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, own: Tensor, group: Any) -> Tensor:
+        ctx.group, total = group, own.clone(memory_format=torch.contiguous_format)
+        dist.all_reduce(total, group=group)
+        return total
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        return SumOverProcesses.apply(gradient, ctx.group), None  # type: ignore[no-untyped-call]
+
+
+def by_formula(options: Options, group: Any, x: Tensor, *vectors: Tensor | None) -> Tensor:
+    """In PyTorch's operations. `vectors` are weight, bias, running_mean and running_var."""
+    add_up: Any = SumOverProcesses.apply
+    weight, bias, running_mean, running_var = vectors
+    values = x.movedim(1, -1).to(wide_dtype(x.dtype))
+    others = list(range(x.dim() - 1))
+    count = add_up(torch.full([], x.numel() // x.shape[1], device=x.device), group)
+    mean = add_up(values.sum(others), group) / count.clamp(min=1)
+    squares = add_up((values - mean).square().sum(others), group)
+    y = (values - mean) * (squares / count.clamp(min=1) + options.eps).rsqrt()
+    y = y if weight is None else y * weight
+    y = y if bias is None else y + bias
+    with torch.no_grad():
+        variance = squares / (count - 1).clamp(min=1)
+        for running, batch in ((running_mean, mean), (running_var, variance)):
+            if running is not None:
+                running.add_((batch - running) * (count > 0) * options.momentum)
+    result: Tensor = y.to(x.dtype).movedim(-1, 1)
+    return result
 
 
 class SynchronizedNorm(torch.autograd.Function):
@@ -40,12 +76,11 @@ class SynchronizedNorm(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
-        if torch.is_grad_enabled():
-            raise RuntimeError("normkit: SyncBatchNorm's backward cannot be differentiated")
         x, weight, bias, moments = ctx.saved_tensors
         dy = materialize(dy)
-        if not is_plain(dy):
-            raise RuntimeError("normkit: SyncBatchNorm's backward needs a plain gradient tensor")
+        if not can_serve_backward(KERNELS, dy):
+            formula = partial(by_formula, ctx.options, ctx.group)
+            return *differentiate(formula, [x, weight, bias, None, None], dy), None
         sums = moments.new_empty((2, x.shape[1]))
         inputs = {"x": x, "dy": in_layout_of(x, dy), "weight": weight, "moments": moments}
         run(Norm.OWN_PART, ctx.options, backward=True, **inputs, gradient_sums=sums)
@@ -107,12 +142,14 @@ class SyncBatchNorm(BatchNorm, replaces=nn.SyncBatchNorm):
     ) -> Tensor:
         if not self._synchronizes():
             return super()._normalize(input, mean, var, momentum)
-        if not is_plain(input):
-            raise ValueError("input must be a plain floating-point tensor, on a CPU or on CUDA")
+        if not input.is_floating_point():
+            raise RuntimeError(f"input must hold floating-point numbers, not {input.dtype}")
         if input.shape[1] != self.num_features:  # before a collective of the wrong size
             raise RuntimeError(f"input has {input.shape[1]} channels, not {self.num_features}")
+        options, vectors = Options(self.eps, momentum=momentum), (self.weight, self.bias, mean, var)
+        if choose(input, *vectors) is not KERNELS:
+            return by_formula(options, self.process_group, input, *vectors)
         running = {"running_mean": mean, "running_var": var}
-        options = Options(self.eps, momentum=momentum)
         y: Tensor = SynchronizedNorm.apply(  # type: ignore[no-untyped-call]
             input, self.weight, self.bias, running, options, self.process_group
         )

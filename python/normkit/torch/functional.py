@@ -1,21 +1,21 @@
 """The five norms with the arguments of `torch.nn.functional`, and then their fusions by keyword.
 
-They run normkit's kernels on CPU and CUDA tensors, with or without `enable`. On other devices, on
-tensor subclasses, and under `torch.compile` or `torch.func`, they run PyTorch's own operations.
+They run normkit's kernels on CPU and CUDA tensors, with or without `enable`. What those cannot
+serve goes to PyTorch's own operations, and `fallback_counts` says why.
 """
 
-import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Literal, TypedDict, Unpack, overload
 
 import torch
 from torch import Tensor
+from torch.fx import Proxy
 
-from .._options import INFERENCE, ZERO_CENTERED, Activation, Norm, Options, activation_options
-from . import _autograd, _formulas
-from ._library import CODES, can_serve
+from .._options import INFERENCE, Activation, Norm, Options, activation_options
+from . import _channels, _trailing
+from ._routes import UNDECIDED, choose
 
-__all__ = ["batch_norm", "group_norm", "instance_norm", "layer_norm", "rms_norm"]
+__all__ = ["batch_norm", "group_norm", "instance_norm", "layer_norm", "layer_norm_2d", "rms_norm"]
 
 
 class _Fusions(TypedDict, total=False):
@@ -29,14 +29,9 @@ class _Fusions(TypedDict, total=False):
     dtype: torch.dtype | None
 
 
-def _records(*tensors: Tensor | None) -> bool:
-    return torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors)
-
-
-def _autocast_dtype(input: Tensor) -> torch.dtype:
-    """CUDA's autocast runs LayerNorm, RMSNorm and GroupNorm in float32."""
-    widens = input.is_cuda and torch.is_autocast_enabled("cuda")
-    return _formulas.wide_dtype(input.dtype) if widens else input.dtype
+def _add_to_graph(function: Callable[..., Any], input: Proxy, *others: Any, **named: Any) -> Any:
+    """For `torch.fx`, which gets the whole call as one node."""
+    return input.tracer.create_proxy("call_function", function, (input, *others), named)
 
 
 def _over_trailing_axes(
@@ -45,7 +40,9 @@ def _over_trailing_axes(
     shape: Sequence[int],
     weight: Tensor | None,
     bias: Tensor | None,
-    eps: float,
+    eps: float | None,
+    over_channels: bool = False,
+    /,
     *,
     residual: Tensor | None = None,
     return_sum: bool = False,
@@ -57,43 +54,16 @@ def _over_trailing_axes(
     memory_efficient: bool = False,
     dtype: torch.dtype | None = None,
 ) -> Any:
-    if not shape or input.shape[-len(shape) :] != tuple(shape):
-        raise RuntimeError(
-            f"normalized_shape is {list(shape)}, but must be one or more last dimensions of "
-            f"input, whose shape is {list(input.shape)}"
-        )
-    for name, given in (("sum_dtype", sum_dtype), ("round_to", round_to), ("dtype", dtype)):
-        if given is not None and given not in CODES:
-            raise TypeError(f"{name} is {given}, but must be float16, bfloat16, float32 or float64")
-    if residual is None and (return_sum or sum_dtype is not None):
-        raise ValueError("residual is required with return_sum or sum_dtype")
-    axes = (1 << input.dim()) - (1 << input.dim() - len(shape))
-    flags = ZERO_CENTERED if zero_centered else 0
-    options = Options(eps, axes, flags, round_to=0 if round_to is None else CODES[round_to])
-    dtype = dtype or _autocast_dtype(input)
-    common = None if residual is None else torch.promote_types(input.dtype, residual.dtype)
-    sum_dtype = sum_dtype or common
-    parameters = weight, bias, scale, shift
-
-    if not can_serve(input, residual, *parameters):
-        total: Tensor | None = None
-        if residual is not None and sum_dtype is not None:
-            wide = _formulas.wide_dtype(input.dtype, residual.dtype, sum_dtype)
-            input = total = (input.to(wide) + residual).to(sum_dtype)
-        y = _formulas.over_trailing_axes(norm, options, dtype, input, *parameters)
+    arguments = (
+        input, shape, weight, bias, eps, over_channels, residual, return_sum, sum_dtype, scale,
+        shift, zero_centered, round_to, memory_efficient, dtype,
+    )  # fmt: skip
+    route = choose(input, weight, bias, residual, scale, shift)
+    if route is UNDECIDED:
+        results = _trailing.normalize_compiled(int(norm), *arguments)
     else:
-        records = _records(input, residual, *parameters)
-        stores = return_sum or sum_dtype != common or (records and not memory_efficient)
-        how = _autograd.Trailing(
-            norm, options, dtype, sum_dtype if stores else None, memory_efficient
-        )
-        if records:
-            y, total = _autograd.TrailingNorm.apply(how, input, residual, *parameters)  # type: ignore[no-untyped-call]
-        else:
-            y, total = _autograd.trailing_forward(
-                how, input, residual=residual, weight=weight, bias=bias, scale=scale, shift=shift
-            )
-    return (y, total) if return_sum else y
+        results = _trailing.normalize(route, norm, *arguments)
+    return tuple(results) if return_sum else results[0]
 
 
 @overload
@@ -139,7 +109,21 @@ def layer_norm(
                       as accurate as `(output - bias) / weight`.
     dtype             is the output's; by default, input's.
     """
+    if isinstance(input, Proxy):
+        return _add_to_graph(layer_norm, input, normalized_shape, weight, bias, eps, **fusions)
     return _over_trailing_axes(Norm.LAYER, input, normalized_shape, weight, bias, eps, **fusions)
+
+
+def layer_norm_2d(
+    input: Tensor, weight: Tensor | None = None, bias: Tensor | None = None, eps: float = 1e-6
+) -> Any:
+    """LayerNorm over the channels of (N, C, H, W), at each pixel."""
+    if isinstance(input, Proxy):
+        return _add_to_graph(layer_norm_2d, input, weight, bias, eps)
+    if input.dim() != 4:
+        raise RuntimeError(f"input needs 4 dimensions, but has {input.dim()}")
+    shape = input.shape[1:2] if weight is None else weight.shape
+    return _over_trailing_axes(Norm.LAYER, input, shape, weight, bias, eps, True)
 
 
 @overload
@@ -170,35 +154,17 @@ def rms_norm(
     **fusions: Any,
 ) -> Any:
     """`torch.nn.functional.rms_norm`, with the keywords of `layer_norm`."""
-    eps = torch.finfo(_formulas.wide_dtype(input.dtype)).eps if eps is None else eps
+    if isinstance(input, Proxy):
+        return _add_to_graph(rms_norm, input, normalized_shape, weight, eps, **fusions)
     return _over_trailing_axes(Norm.RMS, input, normalized_shape, weight, None, eps, **fusions)
 
 
-def _over_channels(
-    norm: Norm,
-    input: Tensor,
-    options: Options,
-    activation: Activation,
-    negative_slope: float,
-    **vectors: Tensor | None,
-) -> Tensor:
-    if input.dim() < 2:
-        raise RuntimeError(f"input needs 2 or more dimensions, but has {input.dim()}")
-    if norm != Norm.GROUP and not options.flags & INFERENCE:
-        values = math.prod(input.shape[2:]) * (input.shape[0] if norm == Norm.BATCH else 1)
-        if values == 1:
-            raise ValueError(f"input of shape {list(input.shape)} has one value for each statistic")
-    code, slope = activation_options(activation, negative_slope)
-    options = options._replace(activation=code, negative_slope=slope)
-    dtype = _autocast_dtype(input) if norm == Norm.GROUP else input.dtype
-    how = _autograd.Channels(norm, options, dtype)
-    ordered = [vectors.get(name) for name in ("weight", "bias", "running_mean", "running_var")]
-    if not can_serve(input, *ordered):
-        return _formulas.over_channels(*how, input, *ordered)
-    if _records(input, *ordered[:2]):
-        y: Tensor = _autograd.ChannelNorm.apply(how, input, *ordered)  # type: ignore[no-untyped-call]
-        return y
-    return _autograd.channel_forward(how, input, **vectors)
+def _over_channels(norm: Norm, options: Options, *tensors: Any) -> Any:
+    """`tensors` are input, weight, bias, running_mean and running_var."""
+    route = choose(*tensors)
+    if route is UNDECIDED:
+        return _channels.normalize_compiled(int(norm), *tensors, *options)
+    return _channels.normalize(route, norm, options, *tensors)
 
 
 def group_norm(
@@ -212,10 +178,13 @@ def group_norm(
     negative_slope: float = 0.01,
 ) -> Tensor:
     """`torch.nn.functional.group_norm`, and then "relu", "leaky_relu" or "silu" if asked."""
-    options = Options(eps, groups=num_groups)
-    return _over_channels(
-        Norm.GROUP, input, options, activation, negative_slope, weight=weight, bias=bias
+    if isinstance(input, Proxy):
+        named = {"activation": activation, "negative_slope": negative_slope}
+        return _add_to_graph(group_norm, input, num_groups, weight, bias, eps, **named)
+    options = Options(
+        eps, 0, 0, num_groups, 0.0, 0, *activation_options(activation, negative_slope)
     )
+    return _over_channels(Norm.GROUP, options, input, weight, bias, None, None)
 
 
 def instance_norm(
@@ -232,10 +201,25 @@ def instance_norm(
     negative_slope: float = 0.01,
 ) -> Tensor:
     """`torch.nn.functional.instance_norm`, with the activations of `group_norm`."""
-    options = Options(eps, flags=0 if use_input_stats else INFERENCE, momentum=momentum)
-    vectors = {"running_mean": running_mean, "running_var": running_var}
-    vectors |= {"weight": weight, "bias": bias}
-    return _over_channels(Norm.INSTANCE, input, options, activation, negative_slope, **vectors)
+    if isinstance(input, Proxy):
+        named = {"activation": activation, "negative_slope": negative_slope}
+        return _add_to_graph(
+            instance_norm,
+            input,
+            running_mean,
+            running_var,
+            weight,
+            bias,
+            use_input_stats,
+            momentum,
+            eps,
+            **named,
+        )
+    flags = 0 if use_input_stats else INFERENCE
+    options = Options(
+        eps, 0, flags, 0, momentum, 0, *activation_options(activation, negative_slope)
+    )
+    return _over_channels(Norm.INSTANCE, options, input, weight, bias, running_mean, running_var)
 
 
 def batch_norm(
@@ -252,7 +236,22 @@ def batch_norm(
     negative_slope: float = 0.01,
 ) -> Tensor:
     """`torch.nn.functional.batch_norm`, with the activations of `group_norm`."""
-    options = Options(eps, flags=0 if training else INFERENCE, momentum=momentum)
-    vectors = {"running_mean": running_mean, "running_var": running_var}
-    vectors |= {"weight": weight, "bias": bias}
-    return _over_channels(Norm.BATCH, input, options, activation, negative_slope, **vectors)
+    if isinstance(input, Proxy):
+        named = {"activation": activation, "negative_slope": negative_slope}
+        return _add_to_graph(
+            batch_norm,
+            input,
+            running_mean,
+            running_var,
+            weight,
+            bias,
+            training,
+            momentum,
+            eps,
+            **named,
+        )
+    flags = 0 if training else INFERENCE
+    options = Options(
+        eps, 0, flags, 0, momentum, 0, *activation_options(activation, negative_slope)
+    )
+    return _over_channels(Norm.BATCH, options, input, weight, bias, running_mean, running_var)

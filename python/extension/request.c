@@ -1,0 +1,73 @@
+#include "request.h"
+
+#include <string.h>
+
+enum { ELEMENTS_TO_RELEASE_GIL = 1 << 14 };
+
+struct field {
+    const char *name;
+    size_t offset;
+};
+
+#define F(name)                                                                                    \
+    { #name, offsetof(normkit_forward_args, name) }
+static const struct field forward_fields[] = {
+    F(x),           F(y),        F(weight), F(bias),  F(mean),  F(rstd),    F(running_mean),
+    F(running_var), F(residual), F(sum),    F(scale), F(shift), F(moments), {NULL, 0}};
+#define B(name)                                                                                    \
+    { #name, offsetof(normkit_backward_args, name) }
+static const struct field backward_fields[] = {
+    B(x),           B(dy),        B(weight),  B(mean),    B(rstd),
+    B(dx),          B(dx_addend), B(dweight), B(dbias),   B(running_mean),
+    B(running_var), B(bias),      B(scale),   B(shift),   B(dresidual),
+    B(dscale),      B(dshift),    B(y),       B(moments), B(gradient_sums),
+    {NULL, 0}};
+
+_Static_assert(sizeof backward_fields / sizeof *backward_fields - 1 <= MOST_OPERANDS,
+               "every operand needs room for its buffer");
+
+#define READ_OPTIONS(options, args, momentum)                                                      \
+    PyArg_ParseTuple(options, "dIILdiid", &(args)->eps, &(args)->axes, &(args)->flags,             \
+                     &(args)->groups, momentum, &(args)->round_to, &(args)->activation,            \
+                     &(args)->negative_slope)
+
+bool start_request(struct request *request, PyObject *function, bool backward, PyObject *options) {
+    const long number = PyLong_AsLong(function);
+    if (number < 0 || number >= FUNCTIONS) {
+        PyErr_Format(PyExc_ValueError, "there is no function %R", function);
+        return false;
+    }
+    request->function = (enum function)number;
+    request->forward = backward ? NULL : &request->args.forward;
+    request->backward = backward ? &request->args.backward : NULL;
+    if (backward) {
+        double unused = 0;
+        *request->backward = normkit_make_backward_args(0);
+        return READ_OPTIONS(options, request->backward, &unused);
+    }
+    *request->forward = normkit_make_forward_args(0);
+    return READ_OPTIONS(options, request->forward, &request->forward->momentum);
+}
+
+normkit_tensor *find_operand(struct request *request, PyObject *name) {
+    const char *text = PyUnicode_AsUTF8AndSize(name, NULL);
+    const struct field *field = request->forward ? forward_fields : backward_fields;
+    for (; text && field->name; field++)
+        if (field->name[0] == text[0] && strcmp(field->name, text) == 0)
+            return (normkit_tensor *)((char *)&request->args + field->offset);
+    PyErr_SetObject(PyExc_KeyError, name);
+    return NULL;
+}
+
+PyThreadState *pause_python(const struct request *request) {
+    const normkit_tensor *view = request->forward ? &request->forward->x : &request->backward->dy;
+    double elements = 1;
+    for (int axis = 0; axis < view->rank && axis < NORMKIT_MAX_RANK; axis++)
+        elements *= (double)view->shape[axis];
+    return elements >= ELEMENTS_TO_RELEASE_GIL ? PyEval_SaveThread() : NULL;
+}
+
+void resume_python(PyThreadState *state) {
+    if (state)
+        PyEval_RestoreThread(state);
+}

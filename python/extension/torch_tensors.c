@@ -1,0 +1,179 @@
+// Calls the library on torch.Tensor objects, without going through PyTorch's dispatcher.
+#include "module.h"
+
+#include "dlpack.h"
+#include "request.h"
+#include "torch_call.h"
+
+static const char *const function_names[FUNCTIONS][2] = {
+    {"layer_norm", "layer_norm_backward"}, {"rms_norm", "rms_norm_backward"},
+    {"group_norm", "group_norm_backward"}, {"instance_norm", "instance_norm_backward"},
+    {"batch_norm", "batch_norm_backward"}, {"batch_norm_moments", "batch_norm_gradient_sums"},
+    {"merge_moments", "merge_moments"}};
+
+static const struct dlpack_exchange *exchange;
+static PyObject *tensor_class, *parameter_class, *is_neg;
+
+bool require_shim(bool cuda) {
+    const char *missing = load_shim();
+    missing = !missing && cuda ? load_cuda_shim() : missing;
+    if (missing)
+        PyErr_Format(PyExc_RuntimeError, "this PyTorch lacks %s, which normkit needs", missing);
+    return !missing;
+}
+
+PyObject *torch_bind(PyObject *module, PyObject *args) {
+    PyObject *capsule = NULL, *tensors = NULL, *parameters = NULL;
+    if (!PyArg_ParseTuple(args, "OOO", &capsule, &tensors, &parameters))
+        return NULL;
+    const struct dlpack_exchange *found = PyCapsule_GetPointer(capsule, "dlpack_exchange_api");
+    if (!found || !(is_neg = PyObject_GetAttrString(tensors, "is_neg")))
+        return NULL;
+    while (found && found->major_version != DLPACK_MAJOR_VERSION)
+        found = found->older;
+    if (!found || !found->view)
+        return PyErr_Format(PyExc_ImportError, "this PyTorch lacks DLPack 1, which normkit needs");
+    exchange = found;
+    tensor_class = Py_NewRef(tensors);
+    parameter_class = Py_NewRef(parameters);
+    return Py_NewRef(Py_None);
+}
+
+// ---- Reading tensors ----
+
+static normkit_dtype dtype_in(const struct dlpack_tensor *t) {
+    if (t->kind == DLPACK_BFLOAT)
+        return NORMKIT_BF16;
+    if (t->kind != DLPACK_FLOAT)
+        return 0;
+    return t->bits == 64 ? NORMKIT_F64 : t->bits == 32 ? NORMKIT_F32 : NORMKIT_F16;
+}
+
+static bool is_empty(const struct dlpack_tensor *t) {
+    for (int axis = 0; axis < t->rank; axis++)
+        if (t->shape[axis] == 0)
+            return true;
+    return false;
+}
+
+// Sparse, nested and batched tensors fail in `view`. Autograd's efficient zeros have no data.
+static bool read_tensor(PyObject *object, struct dlpack_tensor *t) {
+    if (!exchange || !PyObject_TypeCheck(object, (PyTypeObject *)tensor_class))
+        return false;
+    if (exchange->view(object, t) != 0) {
+        PyErr_Clear();
+        return false;
+    }
+    return dtype_in(t) && t->rank <= NORMKIT_MAX_RANK && (t->data || is_empty(t)) &&
+           (t->device_type == DLPACK_CPU || t->device_type == DLPACK_CUDA);
+}
+
+static bool has_cuda(void) {
+    static int answer = -1;
+    if (answer < 0)
+        answer = normkit_check_cuda() == NORMKIT_OK;
+    return answer;
+}
+
+PyObject *torch_can_read(PyObject *module, PyObject *const *args, Py_ssize_t count) {
+    for (Py_ssize_t i = 0; i < count; i++) {
+        if (args[i] == Py_None)
+            continue;
+        const PyObject *type = (PyObject *)Py_TYPE(args[i]);
+        struct dlpack_tensor t;
+        if ((type != tensor_class && type != parameter_class) || !read_tensor(args[i], &t) ||
+            (t.device_type == DLPACK_CUDA && !has_cuda()))
+            return Py_NewRef(Py_False);
+        // DLPack does not tell of a lazy negation.
+        PyObject *negated = PyObject_CallFunctionObjArgs(is_neg, args[i], NULL);
+        if (negated != Py_False) {
+            Py_XDECREF(negated);
+            return negated ? Py_NewRef(Py_False) : NULL;
+        }
+        Py_DECREF(negated);
+    }
+    return Py_NewRef(Py_True);
+}
+
+// ---- Calls ----
+
+static void describe(const struct dlpack_tensor *t, normkit_tensor *view) {
+    // An empty tensor must not pass for an absent one.
+    view->data = is_empty(t) ? (void *)view : t->data + t->byte_offset;
+    view->dtype = dtype_in(t);
+    view->rank = t->rank;
+    for (int axis = 0; axis < t->rank; axis++) {
+        view->shape[axis] = t->shape[axis];
+        view->strides[axis] = t->strides[axis];
+    }
+}
+
+// `input` becomes the first tensor, whose device is the call's.
+static bool view_operands(PyObject *names, PyObject *const *tensors, struct request *request,
+                          struct dlpack_tensor *input) {
+    for (Py_ssize_t i = 0, count = PyTuple_Size(names); i < count; i++) {
+        if (tensors[i] == Py_None || PyBool_Check(tensors[i]))
+            continue;
+        PyObject *name = PyTuple_GetItem(names, i);
+        normkit_tensor *view = find_operand(request, name);
+        struct dlpack_tensor t;
+        if (!view)
+            return false;
+        if (!read_tensor(tensors[i], &t)) {
+            PyErr_Format(PyExc_RuntimeError,
+                         "normkit: %U must be a dense floating-point tensor of at most %d "
+                         "dimensions, on a CPU or on CUDA",
+                         name, NORMKIT_MAX_RANK);
+            return false;
+        }
+        if (!input->device_type)
+            *input = t;
+        if (t.device_type != input->device_type ||
+            (t.device_type == DLPACK_CUDA && t.device_index != input->device_index)) {
+            PyErr_Format(PyExc_RuntimeError, "normkit: %U is on another device than input", name);
+            return false;
+        }
+        describe(&t, view);
+    }
+    return true;
+}
+
+static bool asks_for_backward(PyObject *names, PyObject *const *values) {
+    for (Py_ssize_t i = 0, count = PyTuple_Size(names); i < count; i++)
+        if (values[i] == Py_True)
+            return PyUnicode_CompareWithASCIIString(PyTuple_GetItem(names, i), "backward") == 0;
+    return false;
+}
+
+PyObject *torch_run(PyObject *module, PyObject *const *args, Py_ssize_t count, PyObject *names) {
+    if (count != 2 || !names)
+        return PyErr_Format(PyExc_TypeError, "expected a function, options, and named tensors");
+    struct request request;
+    struct dlpack_tensor input = {0};
+    const bool backward = asks_for_backward(names, args + 2);
+    if (!start_request(&request, args[0], backward, args[1]) ||
+        !view_operands(names, args + 2, &request, &input) ||
+        !require_shim(input.device_type == DLPACK_CUDA))
+        return NULL;
+
+    struct call call;
+    start_call(&call, function_names[request.function][backward], input.device_type == DLPACK_CUDA);
+    call.device_index = input.device_index;
+    PyThreadState *state = pause_python(&request);
+    run_call(&call, request.function, request.forward, request.backward);
+    release_call(&call);
+    resume_python(state);
+    return has_failed(&call) ? PyErr_Format(PyExc_RuntimeError, "%s", call.error)
+                             : Py_NewRef(Py_None);
+}
+
+PyObject *torch_call_counts(PyObject *module, PyObject *args) {
+    PyObject *counts = PyDict_New();
+    for (int i = 0; counts && i < 2 * NORMS; i++) {
+        PyObject *count = PyLong_FromUnsignedLongLong(call_counts[i / 2][i % 2]);
+        if (!count || PyDict_SetItemString(counts, function_names[i / 2][i % 2], count) != 0)
+            Py_CLEAR(counts);
+        Py_XDECREF(count);
+    }
+    return counts;
+}

@@ -1,0 +1,120 @@
+"""Decides whether a call goes to our kernels or to PyTorch's, and counts both."""
+
+import collections
+import enum
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+from .. import _core
+from ._library import CODES, can_serve, find_observer
+
+MOST_AXES = 8
+#: Below this, the compiler's code wins, because it joins the norm to its neighbours.
+FEWEST_COMPILED_ELEMENTS = 1 << 17
+
+_fallbacks: collections.Counter[str] = collections.Counter()
+
+
+class Route(enum.Enum):
+    KERNELS = enum.auto()
+    PYTORCH = enum.auto()
+    OPERATORS = enum.auto()  # our kernels, as operators in a compiled graph
+    UNDECIDED = enum.auto()  # one of the last two, by `choose_by_size`
+
+
+KERNELS, PYTORCH, OPERATORS, UNDECIDED = Route
+
+
+def count_fallback(reason: str) -> None:
+    _fallbacks[reason] += 1
+
+
+# Dynamo then runs it instead of tracing it. The public decorator would import all of Dynamo.
+count_fallback._dynamo_marked_constant = True  # type: ignore[attr-defined]
+
+
+def find_obstacle(*tensors: Tensor | None) -> str | None:
+    for tensor in tensors:
+        if tensor is None:
+            continue
+        if type(tensor) not in (Tensor, torch.nn.Parameter):
+            return "tensor subclass"
+        if not (tensor.is_cpu or tensor.is_cuda):
+            return "device"
+        if tensor.dtype not in CODES:
+            return "dtype"
+        if tensor.layout != torch.strided or tensor.is_nested or tensor.dim() > MOST_AXES:
+            return "layout"
+    return None
+
+
+def explain_refusal(*tensors: Tensor | None) -> str:
+    lacks_gpu = any(getattr(tensor, "is_cuda", False) for tensor in tensors) and not has_cuda()
+    return find_observer() or find_obstacle(*tensors) or ("device" if lacks_gpu else "layout")
+
+
+def has_cuda() -> bool:
+    try:
+        _core.check_cuda()
+    except RuntimeError:
+        return False
+    return True
+
+
+def choose(*tensors: Tensor | None) -> Route:
+    if can_serve(*tensors):
+        return KERNELS
+    reason: str | None
+    if not torch.compiler.is_compiling():
+        reason = explain_refusal(*tensors)
+    elif torch.compiler._is_exporting_flag:  # in 2.10, Dynamo takes is_exporting() to be true
+        reason = "export"
+    elif torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0:
+        reason = "torch.func"
+    else:
+        reason = find_obstacle(*tensors)
+    if reason is None:
+        return UNDECIDED
+    count_fallback(reason)
+    return PYTORCH
+
+
+def choose_by_size(x: Tensor, gains: bool = True) -> Route:
+    """A dynamic size counts as the one being compiled for, and adds no guard."""
+    size = x.numel()
+    hint = size.node.hint if isinstance(size, torch.SymInt) else size
+    if gains and x.is_cpu and hint is not None and hint >= FEWEST_COMPILED_ELEMENTS:
+        return OPERATORS
+    count_fallback("left to the compiler")
+    return PYTORCH
+
+
+def can_serve_backward(route: Route, *gradients: Tensor | None) -> bool:
+    if torch.is_grad_enabled():
+        count_fallback("double backward")
+        return False
+    if route is OPERATORS or can_serve(*gradients):
+        return True
+    count_fallback(
+        "compiled autograd" if torch.compiler.is_compiling() else explain_refusal(*gradients)
+    )
+    return False
+
+
+def call_counts() -> dict[str, int]:
+    """Returns how many calls have reached our kernels, as in {"layer_norm": 13, ...}.
+
+    There is a key for each norm and for its backward. Under `enable`, PyTorch's InstanceNorm counts
+    as group_norm, or as batch_norm on CUDA and when it uses running statistics.
+    """
+    return _core.torch_call_counts()
+
+
+def fallback_counts() -> dict[str, int]:
+    """Returns how many calls our modules and functions have passed on to PyTorch, by reason.
+
+    A compiled or exported graph counts while it is made, not when it runs.
+    """
+    return dict(_fallbacks)
