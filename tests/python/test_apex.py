@@ -273,7 +273,7 @@ def test_cuda_autocast_narrows(module, device, request):
 def test_memory_efficient_keeps_the_output_and_frees_the_input(device, norm, form, efficient):
     for way in ways(form):
         case, saved = Case(norm, form, device=device), []
-        case.x = case.inputs[0] = case.x + 1
+        case.x = case.inputs[0] = case.x.contiguous() + 1
         memory = weakref.ref(case.x.untyped_storage())
         with torch.autograd.graph.saved_tensors_hooks(
             lambda t, s=saved: s.append(t) or t, lambda t: t
@@ -323,13 +323,16 @@ def test_what_memory_efficient_costs(norm, dtype):
 @each_form
 def test_double_backward_is_right_or_refused(norm, form):
     case = Case(norm, form, torch.float64, rows=(2,), shape=(3,))
-    for call in (case.function, case.Function.apply):
+    for call, efficient in [
+        (case.function, False),
+        (case.function, True),
+        (case.Function.apply, False),
+    ]:
         assert torch.autograd.gradgradcheck(
-            lambda *inputs, call=call: call(*inputs, (3,), EPS), case.inputs, fast_mode=True
+            call, (*case.inputs, (3,), EPS, efficient), fast_mode=True
         )
-        y = call(*case.inputs, (3,), EPS, True)
-        with pytest.raises(RuntimeError, match="memory-efficient"):
-            torch.autograd.grad(y, case.x, case.dy, create_graph=True)
+    with pytest.raises(RuntimeError, match="memory-efficient"):
+        torch.autograd.grad(case.through("Function", True), case.x, case.dy, create_graph=True)
 
 
 @each_form
@@ -363,12 +366,19 @@ def test_compiles_whole(efficient):
         assert_near(actual, eager.detach().double(), 1e-5)
 
 
-@pytest.mark.filterwarnings("ignore:.*torch.jit")
+@pytest.mark.filterwarnings("ignore:.*torch.jit", "ignore::torch.jit.TracerWarning")
 @pytest.mark.parametrize("module", MODULES[:4])
 def test_torchscript(module):
     module, x = module(6), torch.randn(2, 6)
     for converted in (torch.jit.script(module), torch.jit.trace(module, x + 1)):
         assert_close(converted(x), module(x))
+
+
+@each_module
+def test_channels_last_input_gives_contiguous_output(module):
+    x = torch.randn(2, 3, 4, 6)
+    y = module(6)(x.contiguous(memory_format=torch.channels_last))
+    assert_close(y, module(6)(x), check_stride=True)
 
 
 @each_form

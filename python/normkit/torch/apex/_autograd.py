@@ -34,7 +34,10 @@ class Function(torch.autograd.Function):
         if not torch.is_grad_enabled():
             found = _passes.backward(layer, dy, kept, mean, rstd, ctx.memory_efficient, ctx.dtype)
         elif ctx.memory_efficient:
-            raise RuntimeError("normkit: a memory-efficient backward cannot be differentiated")
+            raise RuntimeError(
+                "normkit: this Function's memory-efficient backward cannot be differentiated; "
+                "that of the modules and the plain functions can"
+            )
         else:
             found = _passes.backward_by_formula(layer, dy, kept, None, ctx.dtype)
         gradients = [None if given is None else found.pop(0) for given in (kept, weight, bias)]

@@ -10,6 +10,8 @@ from torch import Tensor
 from ..._options import Norm, Options
 from .._formulas import over_trailing_axes, wide_dtype
 from .._library import CODES, can_serve, in_layout_of, run
+from .._routes import KERNELS, choose
+from .._trailing import check_shapes
 
 Shape = int | Sequence[int]
 
@@ -32,11 +34,7 @@ class Layer(NamedTuple):
 
     def axes(self, x: Tensor) -> list[int]:
         shape = as_size(self.shape)
-        if not shape or x.shape[-len(shape) :] != shape:
-            raise RuntimeError(
-                f"normalized_shape is {list(shape)}, but must be one or more last dimensions of "
-                f"input, whose shape is {list(x.shape)}"
-            )
+        check_shapes(self.norm, x.shape, shape, self.weight, self.bias)
         return list(range(x.dim() - len(shape), x.dim()))
 
     def options(self, x: Tensor, round_to: torch.dtype | None = None) -> Options:
@@ -55,7 +53,7 @@ def measure(layer: Layer, x: Tensor) -> list[Tensor]:
 def forward(layer: Layer, x: Tensor, dtype: torch.dtype) -> list[Tensor]:
     """Returns [y, mean, rstd], or [y, rstd] for RMSNorm. Autograd does not see the call."""
     options, wide = layer.options(x, rounding(dtype)), wide_dtype(x.dtype, dtype)
-    if not can_serve(x, layer.weight, layer.bias):
+    if choose(x, layer.weight, layer.bias) is not KERNELS:
         with torch.no_grad():
             parameters = layer.weight, layer.bias, None, None
             y = over_trailing_axes(layer.norm, options, dtype, x, *parameters)
@@ -76,13 +74,13 @@ def backward_by_formula(
     """`kept` is y if `output_rstd` is given. Otherwise it is x, and autograd can follow."""
     axes, wide = layer.axes(kept), wide_dtype(dy.dtype, dtype)
     shape, dy, kept = kept.shape[axes[0] :], dy.to(wide), kept.to(wide)
-    weight = dy.new_ones(shape) if layer.weight is None else layer.weight.to(wide).reshape(shape)
+    weight = dy.new_ones(shape) if layer.weight is None else layer.weight.to(wide)
     if output_rstd is None:
         *means, rstd = measure(layer, kept)
         normal = (kept - means[0] if means else kept) * rstd
     else:
         rstd = output_rstd.reshape(*kept.shape[: axes[0]], *[1] * len(axes))
-        scaled = kept if layer.bias is None else kept - layer.bias.reshape(shape)
+        scaled = kept if layer.bias is None else kept - layer.bias
         normal = torch.where(weight == 0, 0, scaled / weight)
 
     dnormal = dy * weight
@@ -90,7 +88,7 @@ def backward_by_formula(
     if layer.norm == Norm.LAYER:
         dx = dx - dnormal.mean(axes, keepdim=True)
     terms = (layer.weight, dy * normal), (layer.bias, dy)
-    sums = [term.sum_to_size(shape).view_as(p).to(p.dtype) for p, term in terms if p is not None]
+    sums = [term.sum_to_size(shape).to(p.dtype) for p, term in terms if p is not None]
     return [(dx * rstd).to(dtype).contiguous(), *sums]
 
 
