@@ -13,6 +13,7 @@ import re
 import statistics
 import time
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 import torch
@@ -20,12 +21,13 @@ from torch import Tensor, nn
 
 import normkit.torch
 
+from .contestants import repeat
 from .networks import NETWORKS, Network
 from .timing import keep_freed_memory, race
 
 WAYS = ("PyTorch", "enable()", "convert()")
 #: Compiling takes most of a run, so by default only these are compiled.
-COMPILED = "ResNet|PatchGAN|GPT|Llama"
+COMPILED = "ResNet|PatchGAN|GPT"
 
 
 class Stopwatch:
@@ -147,12 +149,9 @@ def print_model(name: str, network: Network, compiled: bool, seconds: float, cud
 @torch.inference_mode()
 def print_smallest_call(device: str) -> None:
     x = torch.randn(1, 768, device=device)
-
-    def calls(module: nn.Module) -> Callable[[int], object]:
-        return lambda count: [module(x) for _ in range(count)]
-
     kinds = {"PyTorch": nn.LayerNorm, "normkit": normkit.torch.LayerNorm}
-    seconds = race({name: calls(kind(768, device=device)) for name, kind in kinds.items()}, 101)
+    calls = {name: partial(kind(768, device=device), x) for name, kind in kinds.items()}
+    seconds = race({name: repeat(call) for name, call in calls.items()}, rounds=101)
     cells = (f"{name} {1e6 * each:.2f} µs" for name, each in seconds.items())
     print("\nA call of the LayerNorm module on (1, 768):", ", ".join(cells))
 
@@ -175,7 +174,7 @@ def main() -> None:
     parser.add_argument(
         "--seconds",
         type=float,
-        default=5,
+        default=4,
         help="for each row's totals, on average; 0 takes two rounds",
     )
     options = parser.parse_args()

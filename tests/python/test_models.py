@@ -4,6 +4,7 @@ import contextlib
 import copy
 from collections import Counter
 from functools import partial
+from statistics import median
 
 import pytest
 import torch
@@ -76,6 +77,9 @@ def check(model, device, calls, **inputs):
         return {name: (found[name] - exact[name]).double().norm() for name in exact}
 
     theirs = errors(copy.deepcopy(model))
+    sizes = {name: tensor.double().norm() for name, tensor in exact.items()}
+    # A small tensor's error may by chance be far below the model's usual one.
+    usual = median(theirs[name] / sizes[name] for name in exact if theirs[name] > 0)
     for way in ("enable", "convert"):
         twin, before = copy.deepcopy(model), Counter(call_counts())
         with enable(cuda=device == "cuda") if way == "enable" else contextlib.nullcontext():
@@ -87,7 +91,7 @@ def check(model, device, calls, **inputs):
         assert Counter(call_counts()) - before == ({} if missed else expected), way
         # Most of either error comes from the other layers, and is by chance larger on one side.
         for name, error in ours.items():
-            assert error <= 4 * theirs[name] + 2**-21 * exact[name].double().norm(), (way, name)
+            assert error <= 4 * max(theirs[name], usual * sizes[name]), (way, name)
 
 
 def as_if_trained(model):
