@@ -12,7 +12,7 @@ PyObject *run_on_arrays(PyObject *module, PyObject *args);
 bool require_shim(bool cuda);
 
 PyObject *torch_bind(PyObject *module, PyObject *args);
-PyObject *torch_can_read(PyObject *module, PyObject *const *args, Py_ssize_t count);
+PyObject *torch_signature(PyObject *module, PyObject *tensors);
 PyObject *torch_run(PyObject *module, PyObject *const *args, Py_ssize_t count, PyObject *names);
 PyObject *torch_override(PyObject *module, PyObject *args);
 PyObject *torch_call_counts(PyObject *module, PyObject *args);

@@ -75,24 +75,34 @@ static bool has_cuda(void) {
     return answer;
 }
 
-PyObject *torch_can_read(PyObject *module, PyObject *const *args, Py_ssize_t count) {
+static bool read_plain_tensor(PyObject *object, struct dlpack_tensor *t) {
+    const PyObject *type = (PyObject *)Py_TYPE(object);
+    if ((type != tensor_class && type != parameter_class) || !read_tensor(object, t) ||
+        (t->device_type == DLPACK_CUDA && !has_cuda()))
+        return false;
+    // DLPack does not tell of a lazy negation.
+    PyObject *negated = PyObject_CallFunctionObjArgs(is_neg, object, NULL);
+    Py_XDECREF(negated);
+    return negated == Py_False;
+}
+
+PyObject *torch_signature(PyObject *module, PyObject *tensors) {
+    int64_t words[MOST_OPERANDS * (1 + 2 * NORMKIT_MAX_RANK)], *next = words;
+    const Py_ssize_t count = PyTuple_Size(tensors);
+    if (count < 0 || count > MOST_OPERANDS)
+        return PyErr_Format(PyExc_TypeError, "expected a tuple of at most %d", MOST_OPERANDS);
     for (Py_ssize_t i = 0; i < count; i++) {
-        if (args[i] == Py_None)
-            continue;
-        const PyObject *type = (PyObject *)Py_TYPE(args[i]);
-        struct dlpack_tensor t;
-        if ((type != tensor_class && type != parameter_class) || !read_tensor(args[i], &t) ||
-            (t.device_type == DLPACK_CUDA && !has_cuda()))
-            return Py_NewRef(Py_False);
-        // DLPack does not tell of a lazy negation.
-        PyObject *negated = PyObject_CallFunctionObjArgs(is_neg, args[i], NULL);
-        if (negated != Py_False) {
-            Py_XDECREF(negated);
-            return negated ? Py_NewRef(Py_False) : NULL;
+        PyObject *object = PyTuple_GetItem(tensors, i);
+        struct dlpack_tensor t = {0};
+        if (object != Py_None && !read_plain_tensor(object, &t))
+            return PyErr_Occurred() ? NULL : Py_NewRef(Py_None);
+        *next++ = t.device_type << 16 | dtype_in(&t) << 8 | t.rank;
+        for (int axis = 0; axis < t.rank; axis++) {
+            *next++ = t.shape[axis];
+            *next++ = t.strides[axis];
         }
-        Py_DECREF(negated);
     }
-    return Py_NewRef(Py_True);
+    return PyBytes_FromStringAndSize((char *)words, (char *)next - (char *)words);
 }
 
 // ---- Calls ----

@@ -6,30 +6,32 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, empty_like
 
-from .._options import INFERENCE, Norm, Options
+from .._options import INFERENCE, Norm, Options, activation_options
 from . import _formulas
-from ._library import along, in_layout_of, layout_for, materialize, new_like
-from ._operators import Recipe, define_entry, define_pass
-from ._routes import PYTORCH, Route, can_serve_backward, choose_by_size
+from ._family import Family, Recipe, Tensors, define_entry, define_pass, new_output, recorder
+from ._library import along, in_layout_of, layout_for, materialize
+from ._routes import can_serve_backward
 
-Tensors = tuple[Tensor | None, ...]
-VECTORS = "Tensor? weight, Tensor? bias, Tensor(a!)? running_mean, Tensor(b!)? running_var"
+TENSORS = (
+    "Tensor x, Tensor? weight, Tensor? bias, Tensor(a!)? running_mean, Tensor(b!)? running_var"
+)
+SETTINGS = (
+    "int norm, float eps, int groups, bool training, float momentum, str? activation, "
+    "float negative_slope"
+)
+GROUP, INSTANCE, BATCH = int(Norm.GROUP), int(Norm.INSTANCE), int(Norm.BATCH)
 
 
-@define_pass("channel_forward", f"Tensor x, {VECTORS}", results=3)
-def forward_pass(
-    run: Callable[..., None], recipe: Recipe, x: Tensor, *vectors: Tensor | None
-) -> Tensors:
-    y = torch.empty_like(x, dtype=recipe.dtype, memory_format=layout_for(x))
-    mean = rstd = None
-    if recipe.saves_statistics:
-        count = recipe.options.groups if recipe.norm == Norm.GROUP else x.shape[1]
-        count *= 1 if recipe.norm == Norm.BATCH else x.shape[0]
-        mean = x.new_empty(count, dtype=torch.float64)
-        rstd = torch.empty_like(mean)
+@define_pass("channel_forward", TENSORS, results=3)
+def forward_pass(run: Callable[..., None], recipe: Recipe, x: Tensor, *vectors: Any) -> Tensors:
     weight, bias, running_mean, running_var = vectors
+    x, y = new_output(recipe, x)
+    mean = rstd = None
+    if recipe.statistics_dtype is not None:
+        mean = x.new_empty(recipe.statistics_shape, dtype=recipe.statistics_dtype)
+        rstd = empty_like(mean)
     run(
         recipe.norm, recipe.options, x=x, weight=weight, bias=bias, running_mean=running_mean,
         running_var=running_var, y=y, mean=mean, rstd=rstd,
@@ -47,10 +49,14 @@ def backward_pass(
     run: Callable[..., None], recipe: Recipe, dy: Tensor, x: Tensor, *others: Any
 ) -> Tensors:
     weight, bias, mean, rstd, running_mean, running_var, mask = others
-    dx = torch.empty_like(x, memory_format=layout_for(x)) if mask[0] else None
-    dweight, dbias = new_like(weight, mask[1]), new_like(bias, mask[2])
+    if x.is_cuda:
+        x = along(recipe.layout, x)
+        dy = in_layout_of(x, dy)
+    dx = empty_like(x, memory_format=recipe.layout) if mask[0] else None
+    dweight = empty_like(weight) if mask[1] else None
+    dbias = empty_like(bias) if mask[2] else None
     run(
-        recipe.norm, recipe.options, backward=True, x=x, dy=in_layout_of(x, dy), weight=weight,
+        recipe.norm, recipe.options, backward=True, x=x, dy=dy, weight=weight,
         bias=bias, mean=mean, rstd=rstd, running_mean=running_mean, running_var=running_var, dx=dx,
         dweight=dweight, dbias=dbias,
     )  # fmt: skip
@@ -60,63 +66,69 @@ def backward_pass(
 class ChannelNorm(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, recipe: Recipe, x: Tensor, *vectors: Tensor | None) -> Any:
+        if any(ctx.needs_input_grad[4:]):
+            raise RuntimeError("running_mean and running_var must not require gradients")
         y, mean, rstd = forward_pass(recipe, x, *vectors)
-        running = (None, None) if recipe.saves_statistics else vectors[2:]
+        running = vectors[2:] if mean is None else (None, None)
         ctx.recipe = recipe
         ctx.save_for_backward(x, *vectors[:2], mean, rstd, *running)
-        return y
+        return (y,)
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> Tensors:
         recipe, saved, dy = ctx.recipe, ctx.saved_tensors, materialize(dy)
-        if can_serve_backward(recipe.route, dy):
+        if can_serve_backward(recipe.compiled, dy):
             return None, *backward_pass(recipe, dy, *saved, ctx.needs_input_grad[1:4]), None, None
         formula = partial(_formulas.over_channels, recipe.norm, recipe.options, recipe.dtype)
         return None, *_formulas.differentiate(formula, [*saved[:3], *saved[5:]], dy)
 
 
-def check_arguments(norm: Norm, options: Options, shape: torch.Size, *running: Any) -> None:
-    """What the library would accept, or PyTorch refuses with a ValueError."""
-    if len(shape) < 2:
-        raise RuntimeError(f"input needs 2 or more dimensions, but has {len(shape)}")
-    training = not options.flags & INFERENCE
-    values = math.prod(shape[2:]) * (1 if norm == Norm.INSTANCE else shape[0])
-    if training and values == 1 and (norm != Norm.GROUP or shape[1] == options.groups):
-        raise ValueError(f"input of shape {list(shape)} has one value for each statistic")
-    if norm == Norm.BATCH and (options.eps < 0 or (training and options.eps == 0)):
-        raise ValueError(f"eps is {options.eps}, but must be positive, or 0 in inference")
-    if torch.is_grad_enabled() and torch._C._any_requires_grad(*running):
-        raise RuntimeError("running_mean and running_var must not require gradients")
+def options_of(settings: Any) -> Options:
+    _, eps, groups, training, momentum, *activation = settings
+    flags = 0 if training else INFERENCE
+    return Options(eps, 0, flags, groups, momentum, 0, *activation_options(*activation))
 
 
-def normalize(
-    route: Route, norm: Norm, options: Options, input: Tensor, *vectors: Tensor | None
-) -> Tensor:
-    """`vectors` are weight, bias, running_mean and running_var."""
-    if route is PYTORCH and _formulas.pytorch_takes(norm, input, *vectors):
-        return _formulas.activate(options, _formulas.by_pytorch(norm, options, input, *vectors))
-    check_arguments(norm, options, input.shape, *vectors[2:])
-    dtype = _formulas.autocast_dtype(norm, input)
-    if route is PYTORCH:
-        return _formulas.over_channels(norm, options, dtype, input, *vectors)
+def check(x: Tensor, norm: int, eps: float, groups: int, training: bool) -> None:
+    """Raises what PyTorch does. The library checks the rest."""
+    if x.dim() < 2:
+        raise RuntimeError(f"input needs 2 or more dimensions, but has {x.dim()}")
+    values = math.prod(x.shape[2:]) * (1 if norm == INSTANCE else x.shape[0])
+    if training and values == 1 and (norm != GROUP or x.shape[1] == groups):
+        raise ValueError(f"input of shape {list(x.shape)} has one value for each statistic")
+    if norm == BATCH and (eps < 0 or (training and eps == 0)):
+        raise ValueError(f"eps is {eps}, but must be positive, or 0 in inference")
+    if norm == GROUP and (groups < 1 or x.shape[1] % groups):
+        raise RuntimeError(f"num_groups is {groups}, but must divide the {x.shape[1]} channels")
 
-    records = torch.is_grad_enabled() and torch._C._any_requires_grad(input, *vectors)
-    recipe = Recipe(route, norm, options, dtype, records and not options.flags & INFERENCE)
-    input = along(layout_for(input), input)
-    y: Tensor = (
-        ChannelNorm.apply(recipe, input, *vectors)  # type: ignore[no-untyped-call]
-        if records
-        else forward_pass(recipe, input, *vectors)[0]
+
+def plan(compiled: bool, records: bool, tensors: Any, settings: Any) -> Recipe:
+    x, (norm, _, groups, training, *_) = tensors[0], settings
+    check(x, *settings[:4])
+    dtype, layout = _formulas.autocast_dtype(norm, x), layout_for(x)
+    return Recipe(
+        compiled,
+        norm,
+        options_of(settings),
+        dtype,
+        layout,
+        is_like_x=not compiled and dtype == x.dtype and x.is_contiguous(memory_format=layout),
+        statistics_shape=[1 if norm == BATCH else x.shape[0], groups or x.shape[1]],
+        statistics_dtype=torch.float64 if records and training else None,
     )
-    return y
 
 
-@define_entry(
-    f"channel_norm(int norm, Tensor input, {VECTORS}, float eps, int axes, int flags, int groups, "
-    "float momentum, int round_to, int activation, float negative_slope) -> Tensor"
-)
-def normalize_compiled(norm: int, input: Tensor, *others: Any) -> Tensor:
-    options = Options(*others[4:])
-    # With running statistics it is elementwise, and the compiler makes it cost nothing.
-    route = choose_by_size(input, gains=not options.flags & INFERENCE)
-    return normalize(route, Norm(norm), options, input, *others[:4])
+def by_pytorch(tensors: Any, settings: Any) -> Tensors:
+    x, norm, options = tensors[0], settings[0], options_of(settings)
+    if _formulas.pytorch_takes(norm, *tensors):
+        return (_formulas.activate(options, _formulas.by_pytorch(norm, options, *tensors)),)
+    return (_formulas.over_channels(norm, options, _formulas.autocast_dtype(norm, x), *tensors),)
+
+
+def gains(norm: int, eps: float, groups: int, training: bool, *others: Any) -> bool:
+    """With running statistics the norm is elementwise, and the compiler makes it cost nothing."""
+    return training
+
+
+FAMILY = Family(plan, forward_pass, recorder(ChannelNorm), by_pytorch)
+ENTRY = define_entry("channel_norm", FAMILY, TENSORS, SETTINGS, gains)

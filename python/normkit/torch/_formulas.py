@@ -23,12 +23,12 @@ def wide_dtype(*dtypes: torch.dtype) -> torch.dtype:
     return torch.float64 if torch.float64 in dtypes else torch.float32
 
 
-def autocast_dtype(norm: Norm, x: Tensor) -> torch.dtype:
+def autocast_dtype(norm: int, x: Tensor) -> torch.dtype:
     widens = not (x.is_cpu or x.is_meta) and norm in WIDENED
     return wide_dtype(x.dtype) if widens and torch.is_autocast_enabled(x.device.type) else x.dtype
 
 
-def pytorch_takes(norm: Norm, x: Tensor, *parameters: Tensor | None) -> bool:
+def pytorch_takes(norm: int, x: Tensor, *parameters: Tensor | None) -> bool:
     """False for the mixes of types that only we accept on every device."""
     dtypes = {parameter.dtype for parameter in parameters if parameter is not None}
     takes_wide = norm in (Norm.BATCH, Norm.INSTANCE) and dtypes == {wide_dtype(x.dtype)}
@@ -57,7 +57,7 @@ def spread(options: Options, x: Tensor, *parameters: Tensor | None) -> list[Tens
 
 
 def over_trailing_axes(
-    norm: Norm, options: Options, dtype: torch.dtype, x: Tensor, *parameters: Tensor | None
+    norm: int, options: Options, dtype: torch.dtype, x: Tensor, *parameters: Tensor | None
 ) -> Tensor:
     """`parameters` are weight, bias, scale and shift."""
     if is_over_channels(options, x):
@@ -93,7 +93,7 @@ def undo_parameters(options: Options, y: Tensor, *parameters: Tensor | None) -> 
 # ---- GroupNorm, InstanceNorm and BatchNorm ----
 
 
-def by_pytorch(norm: Norm, options: Options, x: Tensor, *vectors: Tensor | None) -> Tensor:
+def by_pytorch(norm: int, options: Options, x: Tensor, *vectors: Tensor | None) -> Tensor:
     weight, bias, mean, var = vectors
     if norm == Norm.GROUP:
         return F.group_norm(x, options.groups, weight, bias, options.eps)
@@ -110,7 +110,7 @@ def activate(options: Options, y: Tensor) -> Tensor:
 
 
 def over_channels(
-    norm: Norm, options: Options, dtype: torch.dtype, x: Tensor, *vectors: Tensor | None
+    norm: int, options: Options, dtype: torch.dtype, x: Tensor, *vectors: Tensor | None
 ) -> Tensor:
     """`vectors` are weight, bias, running_mean and running_var."""
     x = x.to(wide_dtype(x.dtype))

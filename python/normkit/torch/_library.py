@@ -2,7 +2,14 @@
 
 import torch
 from torch import Tensor
+from torch._C import (
+    _are_functorch_transforms_active,
+    _is_torch_function_mode_enabled,
+    _is_tracing,
+    _len_torch_dispatch_stack,
+)
 from torch.autograd import forward_ad
+from torch.compiler import is_compiling
 from torch.utils._device import DeviceContext
 
 from .. import _core
@@ -18,24 +25,29 @@ run = _core.torch_run
 
 def find_observer() -> str | None:
     """Names what must see PyTorch's operations, and so would miss a call of the library."""
-    if torch._C._are_functorch_transforms_active():
+    if _are_functorch_transforms_active():
         return "torch.func"
     if forward_ad._current_level >= 0:
         return "forward-mode differentiation"
-    if torch._C._is_tracing():
+    if _is_tracing():
         return "tracing"
-    if torch._C._len_torch_dispatch_stack():
+    if _len_torch_dispatch_stack():
         return "mode"
-    if torch._C._is_torch_function_mode_enabled():
+    if _is_torch_function_mode_enabled():
         modes = torch.overrides._get_current_function_mode_stack()
         # That one only sets the default device.
         return None if all(type(mode) is DeviceContext for mode in modes) else "mode"
     return None
 
 
+def signature_of(tensors: tuple[Tensor | None, ...]) -> bytes | None:
+    """Returns the tensors' devices, types, shapes and strides, if we can serve them."""
+    return None if is_compiling() or find_observer() else _core.torch_signature(tensors)
+
+
 def can_serve(*tensors: Tensor | None) -> bool:
     """False if PyTorch must see the operations, or if the library cannot read a tensor."""
-    return not (torch.compiler.is_compiling() or find_observer()) and _core.torch_can_read(*tensors)
+    return signature_of(tensors) is not None
 
 
 def materialize(gradient: Tensor) -> Tensor:
@@ -54,20 +66,14 @@ def in_layout_of(x: Tensor, dy: Tensor) -> Tensor:
     )
 
 
+def along(layout: torch.memory_format, x: Tensor) -> Tensor:
+    """Likewise for an input on a GPU that lies across the result's layout."""
+    inner = -1 if layout == torch.contiguous_format else 1
+    return x if x.stride(inner) == 1 else x.contiguous(memory_format=layout)
+
+
 def layout_for(x: Tensor) -> torch.memory_format:
     """Results are channels-last if x is, and otherwise contiguous."""
     if x.dim() not in (4, 5) or x.stride(1) != 1 or x.is_contiguous():
         return torch.contiguous_format
     return torch.channels_last if x.dim() == 4 else torch.channels_last_3d
-
-
-def along(layout: torch.memory_format, x: Tensor) -> Tensor:
-    """Copies an input that lies across the result's layout, which is faster than gathering it."""
-    inner = -1 if layout is torch.contiguous_format else 1
-    return x if x.stride(inner) == 1 else x.contiguous(memory_format=layout)
-
-
-def new_like(like: Tensor | None, wanted: bool) -> Tensor | None:
-    if not wanted or like is None:
-        return None
-    return torch.empty_like(like, memory_format=torch.contiguous_format)

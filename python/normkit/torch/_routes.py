@@ -1,7 +1,6 @@
 """Decides whether a call goes to our kernels or to PyTorch's, and counts both."""
 
 import collections
-import enum
 
 import torch
 from torch import Tensor
@@ -15,16 +14,6 @@ MOST_AXES = 8
 FEWEST_COMPILED_ELEMENTS = 1 << 17
 
 _fallbacks: collections.Counter[str] = collections.Counter()
-
-
-class Route(enum.Enum):
-    KERNELS = enum.auto()
-    PYTORCH = enum.auto()
-    OPERATORS = enum.auto()  # our kernels, as operators in a compiled graph
-    UNDECIDED = enum.auto()  # one of the last two, by `choose_by_size`
-
-
-KERNELS, PYTORCH, OPERATORS, UNDECIDED = Route
 
 
 def count_fallback(reason: str) -> None:
@@ -63,9 +52,8 @@ def has_cuda() -> bool:
     return True
 
 
-def choose(*tensors: Tensor | None) -> Route:
-    if can_serve(*tensors):
-        return KERNELS
+def may_compile(tensors: tuple[Tensor | None, ...]) -> bool:
+    """For tensors that we cannot serve at once. Unless they are being compiled, it counts why."""
     reason: str | None
     if not torch.compiler.is_compiling():
         reason = explain_refusal(*tensors)
@@ -75,31 +63,28 @@ def choose(*tensors: Tensor | None) -> Route:
         reason = "torch.func"
     else:
         reason = find_obstacle(*tensors)
-    if reason is None:
-        return UNDECIDED
-    count_fallback(reason)
-    return PYTORCH
+    if reason is not None:
+        count_fallback(reason)
+    return reason is None
 
 
-def choose_by_size(x: Tensor, gains: bool = True) -> Route:
+def outruns_compiler(x: Tensor, gains: bool) -> bool:
     """A dynamic size counts as the one being compiled for, and adds no guard."""
-    size = x.numel()
+    size: int | torch.SymInt = x.numel()
     hint = size.node.hint if isinstance(size, torch.SymInt) else size
     if gains and x.is_cpu and hint is not None and hint >= FEWEST_COMPILED_ELEMENTS:
-        return OPERATORS
-    count_fallback("left to the compiler")
-    return PYTORCH
+        return True
+    count_fallback("compiler")
+    return False
 
 
-def can_serve_backward(route: Route, *gradients: Tensor | None) -> bool:
+def can_serve_backward(compiled: bool, *gradients: Tensor | None) -> bool:
     if torch.is_grad_enabled():
         count_fallback("double backward")
         return False
-    if route is OPERATORS or can_serve(*gradients):
+    if compiled or can_serve(*gradients):
         return True
-    count_fallback(
-        "compiled autograd" if torch.compiler.is_compiling() else explain_refusal(*gradients)
-    )
+    count_fallback("compiler" if torch.compiler.is_compiling() else explain_refusal(*gradients))
     return False
 
 

@@ -10,9 +10,9 @@ from torch.nn.modules.batchnorm import _BatchNorm
 
 from .._options import Norm, Options
 from ._formulas import differentiate, wide_dtype
-from ._library import in_layout_of, materialize, run
+from ._library import can_serve, in_layout_of, materialize, run
 from ._modules import BatchNorm
-from ._routes import KERNELS, can_serve_backward, choose
+from ._routes import can_serve_backward, count_fallback, may_compile
 
 
 def gather_moments(x: Tensor, group: Any) -> Tensor:
@@ -78,7 +78,7 @@ class SynchronizedNorm(torch.autograd.Function):
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         x, weight, bias, moments = ctx.saved_tensors
         dy = materialize(dy)
-        if not can_serve_backward(KERNELS, dy):
+        if not can_serve_backward(False, dy):
             formula = partial(by_formula, ctx.options, ctx.group)
             return *differentiate(formula, [x, weight, bias, None, None], dy), None
         sums = moments.new_empty((2, x.shape[1]))
@@ -147,7 +147,9 @@ class SyncBatchNorm(BatchNorm, replaces=nn.SyncBatchNorm):
         if input.shape[1] != self.num_features:  # before a collective of the wrong size
             raise RuntimeError(f"input has {input.shape[1]} channels, not {self.num_features}")
         options, vectors = Options(self.eps, momentum=momentum), (self.weight, self.bias, mean, var)
-        if choose(input, *vectors) is not KERNELS:
+        if not can_serve(input, *vectors):
+            if may_compile((input, *vectors)):
+                count_fallback("compiler")
             return by_formula(options, self.process_group, input, *vectors)
         running = {"running_mean": mean, "running_var": var}
         y: Tensor = SynchronizedNorm.apply(  # type: ignore[no-untyped-call]

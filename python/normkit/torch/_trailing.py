@@ -3,50 +3,54 @@
 import math
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, empty_like
 
 from .._options import ZERO_CENTERED, Norm, Options
 from . import _formulas
+from ._family import Family, Recipe, Tensors, define_entry, define_pass, new_output, recorder
 from ._formulas import autocast_dtype, wide_dtype
-from ._library import CODES, along, in_layout_of, layout_for, materialize, new_like
-from ._operators import Recipe, define_entry, define_pass
-from ._routes import PYTORCH, Route, can_serve_backward, choose_by_size
+from ._library import CODES, along, in_layout_of, layout_for, materialize
+from ._routes import can_serve_backward
 
-Tensors = tuple[Tensor | None, ...]
 PARAMETERS = "Tensor? weight, Tensor? bias, Tensor? scale, Tensor? shift"
+TENSORS = f"Tensor x, Tensor? residual, {PARAMETERS}"
+LAYER, RMS = int(Norm.LAYER), int(Norm.RMS)
 
 
-def layout_of_results(recipe: Recipe, x: Tensor) -> torch.memory_format:
-    """As PyTorch's, whose LayerNorm alone ignores a channels-last layout."""
-    is_usual = recipe.norm == Norm.LAYER and not _formulas.is_over_channels(recipe.options, x)
-    return torch.contiguous_format if is_usual else layout_for(x)
+class Settings(NamedTuple):
+    norm: int
+    shape: Sequence[int]
+    eps: float | None
+    over_channels: bool  # as in LayerNorm2d
+    return_sum: bool
+    sum_dtype: torch.dtype | None
+    zero_centered: bool
+    round_to: torch.dtype | None
+    memory_efficient: bool
+    dtype: torch.dtype | None
 
 
-def statistics_shape(options: Options, x: Tensor) -> list[int]:
-    return [1 if options.axes >> axis & 1 else size for axis, size in enumerate(x.shape)]
+SETTINGS = (
+    "int norm, SymInt[] shape, float? eps, bool over_channels, bool return_sum, "
+    "ScalarType? sum_dtype, bool zero_centered, ScalarType? round_to, bool memory_efficient, "
+    "ScalarType? dtype"
+)
 
 
-@define_pass("trailing_forward", f"Tensor x, Tensor? residual, {PARAMETERS}", results=4)
-def forward_pass(
-    run: Callable[..., None],
-    recipe: Recipe,
-    x: Tensor,
-    residual: Tensor | None,
-    *parameters: Tensor | None,
-) -> Tensors:
-    layout = layout_of_results(recipe, x)
-    y = torch.empty_like(x, dtype=recipe.dtype, memory_format=layout)
-    total = None if recipe.sum_dtype is None else torch.empty_like(y, dtype=recipe.sum_dtype)
-    mean = rstd = None
-    if recipe.saves_statistics:
-        wide = wide_dtype(*[t.dtype for t in (x, residual, y, total) if t is not None])
-        rstd = x.new_empty(statistics_shape(recipe.options, x), dtype=wide)
-        mean = new_like(rstd, recipe.norm == Norm.LAYER and not recipe.memory_efficient)
-    weight, bias, scale, shift = parameters
+@define_pass("trailing_forward", TENSORS, results=4)
+def forward_pass(run: Callable[..., None], recipe: Recipe, x: Tensor, *others: Any) -> Tensors:
+    residual, weight, bias, scale, shift = others
+    x, y = new_output(recipe, x)
+    total = mean = rstd = None
+    if recipe.sum_dtype is not None:
+        total = empty_like(y, dtype=recipe.sum_dtype)
+    if recipe.statistics_dtype is not None:
+        rstd = x.new_empty(recipe.statistics_shape, dtype=recipe.statistics_dtype)
+        mean = empty_like(rstd) if recipe.norm == LAYER and not recipe.memory_efficient else None
     run(
         recipe.norm, recipe.options, x=x, residual=residual, weight=weight, bias=bias, scale=scale,
         shift=shift, y=y, sum=total, mean=mean, rstd=rstd,
@@ -70,15 +74,19 @@ def backward_pass(
     rstd: Tensor,
     *others: Any,
 ) -> Tensors:
-    weight, bias, scale, shift, *dtypes, mask = others
-    layout = layout_of_results(recipe, kept)
-    dx, dresidual = [
-        dtype and torch.empty_like(kept, dtype=dtype, memory_format=layout) for dtype in dtypes
-    ]
-    dweight, dbias, dscale, dshift = map(new_like, others, mask)
+    weight, bias, scale, shift, dx_dtype, dresidual_dtype, mask = others
+    if kept.is_cuda:
+        kept = along(recipe.layout, kept)
+        dy = in_layout_of(kept, dy)
+    dx = dx_dtype and empty_like(kept, dtype=dx_dtype, memory_format=recipe.layout)
+    dresidual = dresidual_dtype and empty_like(dx, dtype=dresidual_dtype)
+    dweight = empty_like(weight) if mask[0] else None
+    dbias = empty_like(bias) if mask[1] else None
+    dscale = empty_like(scale) if mask[2] else None
+    dshift = empty_like(shift) if mask[3] else None
     x, y = (None, kept) if recipe.memory_efficient else (kept, None)
     run(
-        recipe.norm, recipe.options, backward=True, x=x, y=y, dy=in_layout_of(kept, dy),
+        recipe.norm, recipe.options, backward=True, x=x, y=y, dy=dy,
         dx_addend=None if dx is None else dsum, mean=mean, rstd=rstd, weight=weight, bias=bias,
         scale=scale, shift=shift, dx=dx, dresidual=dresidual, dweight=dweight, dbias=dbias,
         dscale=dscale, dshift=dshift,
@@ -124,9 +132,13 @@ class TrailingNorm(torch.autograd.Function):
     def backward(ctx: Any, *seeds: Tensor | None) -> Tensors:
         recipe, (_, needs_dx, needs_dresidual, *mask) = ctx.recipe, ctx.needs_input_grad
         kept, mean, rstd, *parameters = ctx.saved_tensors
-        dy, dsum, drstd = seeds = tuple([s if s is None else materialize(s) for s in seeds])
-        if dy is None or drstd is not None or not can_serve_backward(recipe.route, dy, dsum):
-            dx, *gradients = backward_by_formula(recipe, seeds, kept, rstd, parameters)
+        dy, dsum, drstd = seeds
+        dy, dsum = (
+            dy if dy is None else materialize(dy),
+            dsum if dsum is None else materialize(dsum),
+        )
+        if dy is None or drstd is not None or not can_serve_backward(recipe.compiled, dy, dsum):
+            dx, *gradients = backward_by_formula(recipe, (dy, dsum, drstd), kept, rstd, parameters)
             dresidual = None
         else:
             # x and the residual share their gradient, unless their types differ.
@@ -140,88 +152,81 @@ class TrailingNorm(torch.autograd.Function):
         return None, dx if needs_dx else None, dresidual if needs_dresidual else None, *gradients
 
 
-def check_shapes(norm: Norm, actual: torch.Size, shape: Sequence[int], *parameters: Any) -> None:
-    shape = tuple(shape)
+def check_shapes(tensors: Any, how: Settings) -> None:
+    x, _, weight, bias, *_ = tensors
+    actual, shape = x.shape[:2] if how.over_channels else x.shape, tuple(how.shape)
     if not shape or actual[-len(shape) :] != shape:
-        error = ValueError if norm == Norm.RMS and len(actual) < len(shape) else RuntimeError
+        error = ValueError if how.norm == RMS and len(actual) < len(shape) else RuntimeError
+        part = "the channels" if how.over_channels else "one or more last dimensions"
         raise error(
-            f"normalized_shape is {list(shape)}, but must be one or more last dimensions of "
-            f"input, whose shape is {list(actual)}"
+            f"normalized_shape is {list(shape)}, but must be {part} of input, whose shape is "
+            f"{list(x.shape)}"
         )
-    for name, parameter in zip(("weight", "bias"), parameters, strict=True):
+    for name, parameter in (("weight", weight), ("bias", bias)):
         if parameter is not None and parameter.shape != shape:
             raise RuntimeError(
                 f"{name} has shape {list(parameter.shape)}, but normalized_shape is {list(shape)}"
             )
 
 
-def normalize(
-    route: Route,
-    norm: Norm,
-    input: Tensor,
-    shape: Sequence[int],
-    weight: Tensor | None,
-    bias: Tensor | None,
-    eps: float | None,
-    over_channels: bool,
-    residual: Tensor | None,
-    return_sum: bool,
-    sum_dtype: torch.dtype | None,
-    scale: Tensor | None,
-    shift: Tensor | None,
-    zero_centered: bool,
-    round_to: torch.dtype | None,
-    memory_efficient: bool,
-    dtype: torch.dtype | None,
-) -> tuple[Tensor, Tensor | None]:
-    """Returns the output, and the sum if that was stored."""
-    if residual is None and (return_sum or sum_dtype is not None):
-        raise ValueError("residual is required with return_sum or sum_dtype")
-    if route is PYTORCH and not (zero_centered or round_to or dtype or over_channels):
-        unfused = residual is None and scale is None and shift is None
-        if unfused and _formulas.pytorch_takes(norm, input, weight, bias):
-            if norm == Norm.RMS:
-                return F.rms_norm(input, list(shape), weight, eps), None
-            return F.layer_norm(input, shape, weight, bias, eps), None
-
+def resolve(tensors: Any, how: Settings) -> tuple[Options, torch.dtype, torch.dtype | None]:
+    """Checks a call, and returns its options and the types of its output and sum."""
+    x, residual = tensors[:2]
     if not torch.jit.is_tracing():  # which would warn of each comparison
-        check_shapes(norm, input.shape[:2] if over_channels else input.shape, shape, weight, bias)
-    for name, given in (("sum_dtype", sum_dtype), ("round_to", round_to), ("dtype", dtype)):
+        check_shapes(tensors, how)
+    named = ("sum_dtype", how.sum_dtype), ("round_to", how.round_to), ("dtype", how.dtype)
+    for name, given in named:
         if given is not None and given not in CODES:
             raise TypeError(f"{name} is {given}, but must be float16, bfloat16, float32 or float64")
-    eps = torch.finfo(wide_dtype(input.dtype)).eps if eps is None else eps
-    axes = 1 << 1 if over_channels else (1 << input.dim()) - (1 << input.dim() - len(shape))
-    flags = ZERO_CENTERED if zero_centered else 0
-    options = Options(eps, axes, flags, round_to=0 if round_to is None else CODES[round_to])
-    dtype = dtype or autocast_dtype(norm, input)
-    common = None if residual is None else torch.promote_types(input.dtype, residual.dtype)
-    sum_dtype = sum_dtype or common
-    parameters = weight, bias, scale, shift
-
-    total: Tensor | None = None
-    if route is PYTORCH:
-        if residual is not None and sum_dtype is not None:
-            wide = wide_dtype(input.dtype, residual.dtype, sum_dtype)
-            input = total = (input.to(wide) + residual).to(sum_dtype)
-        return _formulas.over_trailing_axes(norm, options, dtype, input, *parameters), total
-
-    records = torch.is_grad_enabled() and torch._C._any_requires_grad(input, residual, *parameters)
-    stores = return_sum or sum_dtype != common or (records and not memory_efficient)
-    recipe = Recipe(
-        route, norm, options, dtype, records, sum_dtype if stores else None, memory_efficient
+    if residual is None and (how.return_sum or how.sum_dtype is not None):
+        raise ValueError("residual is required with return_sum or sum_dtype")
+    if not x.is_floating_point():
+        raise RuntimeError(f"input must hold floating-point numbers, not {x.dtype}")
+    options = Options(
+        eps=torch.finfo(wide_dtype(x.dtype)).eps if how.eps is None else how.eps,
+        axes=1 << 1 if how.over_channels else (1 << x.dim()) - (1 << x.dim() - len(how.shape)),
+        flags=ZERO_CENTERED if how.zero_centered else 0,
+        round_to=0 if how.round_to is None else CODES[how.round_to],
     )
-    input = along(layout_of_results(recipe, input), input)
-    call = TrailingNorm.apply if records else forward_pass
-    y, total, *_ = call(recipe, input, residual, *parameters)
-    return y, total
+    common = None if residual is None else torch.promote_types(x.dtype, residual.dtype)
+    return options, how.dtype or autocast_dtype(how.norm, x), how.sum_dtype or common
 
 
-@define_entry(
-    "trailing_norm(int norm, Tensor input, SymInt[] shape, Tensor? weight, Tensor? bias, "
-    "float? eps, bool over_channels, Tensor? residual, bool return_sum, ScalarType? sum_dtype, "
-    "Tensor? scale, Tensor? shift, bool zero_centered, ScalarType? round_to, "
-    "bool memory_efficient, ScalarType? dtype) -> Tensor[]"
-)
-def normalize_compiled(norm: int, input: Tensor, *others: Any) -> list[Tensor]:
-    y, total = normalize(choose_by_size(input), Norm(norm), input, *others)
-    return [y] if total is None else [y, total]
+def plan(compiled: bool, records: bool, tensors: Any, settings: Any) -> Recipe:
+    how, (x, residual) = Settings(*settings), tensors[:2]
+    options, dtype, sum_dtype = resolve(tensors, how)
+    wide = wide_dtype(x.dtype, dtype, *([] if residual is None else [residual.dtype, sum_dtype]))
+    is_needed = how.return_sum or how.sum_dtype or (records and not how.memory_efficient)
+    # Of PyTorch's norms, LayerNorm alone ignores a channels-last layout.
+    ignores_layout = how.norm == LAYER and not how.over_channels
+    layout = torch.contiguous_format if ignores_layout else layout_for(x)
+    return Recipe(
+        compiled,
+        how.norm,
+        options,
+        dtype,
+        layout,
+        is_like_x=not compiled and dtype == x.dtype and x.is_contiguous(memory_format=layout),
+        statistics_shape=[1 if options.axes >> axis & 1 else n for axis, n in enumerate(x.shape)],
+        statistics_dtype=wide if records else None,
+        sum_dtype=sum_dtype if is_needed else None,
+        memory_efficient=how.memory_efficient,
+    )
+
+
+def by_pytorch(tensors: Any, settings: Any) -> Tensors:
+    how, (x, residual, weight, bias, scale, shift) = Settings(*settings), tensors
+    has_fusions = not (residual is None and scale is None and shift is None) or any(how[3:])
+    if not has_fusions and _formulas.pytorch_takes(how.norm, x, weight, bias):
+        if how.norm == RMS:
+            return (F.rms_norm(x, list(how.shape), weight, how.eps),)
+        return (F.layer_norm(x, how.shape, weight, bias, how.eps),)  # type: ignore[arg-type]
+    options, dtype, sum_dtype = resolve(tensors, how)
+    total = None
+    if sum_dtype is not None:
+        x = total = (x.to(wide_dtype(x.dtype, residual.dtype, sum_dtype)) + residual).to(sum_dtype)
+    return _formulas.over_trailing_axes(how.norm, options, dtype, x, *tensors[2:]), total
+
+
+FAMILY = Family(plan, forward_pass, recorder(TrailingNorm), by_pytorch)
+ENTRY = define_entry("trailing_norm", FAMILY, TENSORS, SETTINGS, gains=lambda *settings: True)

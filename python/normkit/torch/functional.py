@@ -11,9 +11,11 @@ import torch
 from torch import Tensor
 from torch.fx import Proxy
 
-from .._options import INFERENCE, Activation, Norm, Options, activation_options
+from .._options import Activation
 from . import _channels, _trailing
-from ._routes import UNDECIDED, choose
+from ._channels import BATCH, GROUP, INSTANCE
+from ._family import Tensors, serve
+from ._trailing import LAYER, RMS
 
 __all__ = ["batch_norm", "group_norm", "instance_norm", "layer_norm", "layer_norm_2d", "rms_norm"]
 
@@ -35,7 +37,7 @@ def _add_to_graph(function: Callable[..., Any], input: Proxy, *others: Any, **na
 
 
 def _over_trailing_axes(
-    norm: Norm,
+    norm: int,
     input: Tensor,
     shape: Sequence[int],
     weight: Tensor | None,
@@ -54,16 +56,13 @@ def _over_trailing_axes(
     memory_efficient: bool = False,
     dtype: torch.dtype | None = None,
 ) -> Any:
-    arguments = (
-        input, shape, weight, bias, eps, over_channels, residual, return_sum, sum_dtype, scale,
-        shift, zero_centered, round_to, memory_efficient, dtype,
+    settings = (
+        norm, tuple(shape), eps, over_channels, return_sum, sum_dtype, zero_centered, round_to,
+        memory_efficient, dtype,
     )  # fmt: skip
-    route = choose(input, weight, bias, residual, scale, shift)
-    if route is UNDECIDED:
-        results = _trailing.normalize_compiled(int(norm), *arguments)
-    else:
-        results = _trailing.normalize(route, norm, *arguments)
-    return tuple(results) if return_sum else results[0]
+    tensors = input, residual, weight, bias, scale, shift
+    results = serve(_trailing.FAMILY, _trailing.ENTRY, tensors, settings)
+    return (results[0], results[1]) if return_sum else results[0]
 
 
 @overload
@@ -111,7 +110,7 @@ def layer_norm(
     """
     if isinstance(input, Proxy):
         return _add_to_graph(layer_norm, input, normalized_shape, weight, bias, eps, **fusions)
-    return _over_trailing_axes(Norm.LAYER, input, normalized_shape, weight, bias, eps, **fusions)
+    return _over_trailing_axes(LAYER, input, normalized_shape, weight, bias, eps, **fusions)
 
 
 def layer_norm_2d(
@@ -123,7 +122,7 @@ def layer_norm_2d(
     if input.dim() != 4:
         raise RuntimeError(f"input needs 4 dimensions, but has {input.dim()}")
     shape = input.shape[1:2] if weight is None else weight.shape
-    return _over_trailing_axes(Norm.LAYER, input, shape, weight, bias, eps, True)
+    return _over_trailing_axes(LAYER, input, shape, weight, bias, eps, True)
 
 
 @overload
@@ -156,15 +155,11 @@ def rms_norm(
     """`torch.nn.functional.rms_norm`, with the keywords of `layer_norm`."""
     if isinstance(input, Proxy):
         return _add_to_graph(rms_norm, input, normalized_shape, weight, eps, **fusions)
-    return _over_trailing_axes(Norm.RMS, input, normalized_shape, weight, None, eps, **fusions)
+    return _over_trailing_axes(RMS, input, normalized_shape, weight, None, eps, **fusions)
 
 
-def _over_channels(norm: Norm, options: Options, *tensors: Any) -> Any:
-    """`tensors` are input, weight, bias, running_mean and running_var."""
-    route = choose(*tensors)
-    if route is UNDECIDED:
-        return _channels.normalize_compiled(int(norm), *tensors, *options)
-    return _channels.normalize(route, norm, options, *tensors)
+def _over_channels(tensors: Tensors, *settings: Any) -> Any:
+    return serve(_channels.FAMILY, _channels.ENTRY, tensors, settings)[0]
 
 
 def group_norm(
@@ -181,10 +176,8 @@ def group_norm(
     if isinstance(input, Proxy):
         named = {"activation": activation, "negative_slope": negative_slope}
         return _add_to_graph(group_norm, input, num_groups, weight, bias, eps, **named)
-    options = Options(
-        eps, 0, 0, num_groups, 0.0, 0, *activation_options(activation, negative_slope)
-    )
-    return _over_channels(Norm.GROUP, options, input, weight, bias, None, None)
+    tensors = input, weight, bias, None, None
+    return _over_channels(tensors, GROUP, eps, num_groups, True, 0.0, activation, negative_slope)
 
 
 def instance_norm(
@@ -215,11 +208,10 @@ def instance_norm(
             eps,
             **named,
         )
-    flags = 0 if use_input_stats else INFERENCE
-    options = Options(
-        eps, 0, flags, 0, momentum, 0, *activation_options(activation, negative_slope)
+    tensors = input, weight, bias, running_mean, running_var
+    return _over_channels(
+        tensors, INSTANCE, eps, 0, use_input_stats, momentum, activation, negative_slope
     )
-    return _over_channels(Norm.INSTANCE, options, input, weight, bias, running_mean, running_var)
 
 
 def batch_norm(
@@ -250,8 +242,5 @@ def batch_norm(
             eps,
             **named,
         )
-    flags = 0 if training else INFERENCE
-    options = Options(
-        eps, 0, flags, 0, momentum, 0, *activation_options(activation, negative_slope)
-    )
-    return _over_channels(Norm.BATCH, options, input, weight, bias, running_mean, running_var)
+    tensors = input, weight, bias, running_mean, running_var
+    return _over_channels(tensors, BATCH, eps, 0, training, momentum, activation, negative_slope)
