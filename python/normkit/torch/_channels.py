@@ -1,4 +1,4 @@
-"""GroupNorm, InstanceNorm and BatchNorm, from checked arguments to the kernels and through autograd."""
+"""GroupNorm, InstanceNorm and BatchNorm: their checks, their passes and their gradients."""
 
 import math
 from collections.abc import Callable
@@ -10,8 +10,9 @@ from torch import Tensor, empty_like
 
 from .._options import INFERENCE, Norm, Options, activation_options
 from . import _formulas
-from ._family import Family, Recipe, Tensors, define_entry, define_pass, new_output, recorder
+from ._family import Family
 from ._library import along, in_layout_of, layout_for, materialize
+from ._passes import Recipe, Tensors, define_pass, new_output
 from ._routes import can_serve_backward
 
 TENSORS = (
@@ -24,9 +25,8 @@ SETTINGS = (
 GROUP, INSTANCE, BATCH = int(Norm.GROUP), int(Norm.INSTANCE), int(Norm.BATCH)
 
 
-@define_pass("channel_forward", TENSORS, results=3)
-def forward_pass(run: Callable[..., None], recipe: Recipe, x: Tensor, *vectors: Any) -> Tensors:
-    weight, bias, running_mean, running_var = vectors
+def forward(run: Callable[..., None], recipe: Recipe, tensors: Any) -> Tensors:
+    x, weight, bias, running_mean, running_var = tensors
     x, y = new_output(recipe, x)
     mean = rstd = None
     if recipe.statistics_dtype is not None:
@@ -39,16 +39,8 @@ def forward_pass(run: Callable[..., None], recipe: Recipe, x: Tensor, *vectors: 
     return y, mean, rstd
 
 
-@define_pass(
-    "channel_backward",
-    "Tensor dy, Tensor x, Tensor? weight, Tensor? bias, Tensor? mean, Tensor? rstd, "
-    "Tensor? running_mean, Tensor? running_var, bool[3] output_mask",
-    results=3,
-)
-def backward_pass(
-    run: Callable[..., None], recipe: Recipe, dy: Tensor, x: Tensor, *others: Any
-) -> Tensors:
-    weight, bias, mean, rstd, running_mean, running_var, mask = others
+def backward(run: Callable[..., None], recipe: Recipe, arguments: Any) -> Tensors:
+    dy, x, weight, bias, mean, rstd, running_mean, running_var, mask = arguments
     if x.is_cuda:
         x = along(recipe.layout, x)
         dy = in_layout_of(x, dy)
@@ -63,22 +55,32 @@ def backward_pass(
     return dx, dweight, dbias
 
 
+forward_pass = define_pass("channel_forward", forward, TENSORS, results=3)
+backward_pass = define_pass(
+    "channel_backward",
+    backward,
+    "Tensor dy, Tensor x, Tensor? weight, Tensor? bias, Tensor? mean, Tensor? rstd, "
+    "Tensor? running_mean, Tensor? running_var, bool[3] output_mask",
+    results=3,
+)
+
+
 class ChannelNorm(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, recipe: Recipe, x: Tensor, *vectors: Tensor | None) -> Any:
+    def forward(ctx: Any, recipe: Recipe, *tensors: Tensor | None) -> Tensors:
         if any(ctx.needs_input_grad[4:]):
             raise RuntimeError("running_mean and running_var must not require gradients")
-        y, mean, rstd = forward_pass(recipe, x, *vectors)
-        running = vectors[2:] if mean is None else (None, None)
+        y, mean, rstd = forward_pass(recipe, tensors)
+        running = tensors[3:] if mean is None else (None, None)
         ctx.recipe = recipe
-        ctx.save_for_backward(x, *vectors[:2], mean, rstd, *running)
+        ctx.save_for_backward(*tensors[:3], mean, rstd, *running)
         return (y,)
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> Tensors:
         recipe, saved, dy = ctx.recipe, ctx.saved_tensors, materialize(dy)
         if can_serve_backward(recipe.compiled, dy):
-            return None, *backward_pass(recipe, dy, *saved, ctx.needs_input_grad[1:4]), None, None
+            return None, *backward_pass(recipe, (dy, *saved, ctx.needs_input_grad[1:4])), None, None
         formula = partial(_formulas.over_channels, recipe.norm, recipe.options, recipe.dtype)
         return None, *_formulas.differentiate(formula, [*saved[:3], *saved[5:]], dy)
 
@@ -130,5 +132,6 @@ def gains(norm: int, eps: float, groups: int, training: bool, *others: Any) -> b
     return training
 
 
-FAMILY = Family(plan, forward_pass, recorder(ChannelNorm), by_pytorch)
-ENTRY = define_entry("channel_norm", FAMILY, TENSORS, SETTINGS, gains)
+CHANNELS = Family(
+    "channel_norm", TENSORS, SETTINGS, plan, forward_pass, ChannelNorm, by_pytorch, gains
+)

@@ -79,7 +79,7 @@ def convert(model: Model) -> Model:
 
 
 def revert(model: Model) -> Model:
-    """Undoes `convert`, and returns `model`. Modules that were made as normkit's become PyTorch's."""
+    """Undoes `convert`, and returns `model`. Modules made as ours become PyTorch's too."""
     for module in model.modules():
         if (original := original_of(type(module))) is not type(module):
             module.__class__ = original

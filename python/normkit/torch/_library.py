@@ -54,7 +54,7 @@ def materialize(gradient: Tensor) -> Tensor:
     """Autograd may pass a gradient that is negated lazily, or all zeros without memory."""
     if gradient._is_zerotensor():
         return torch.zeros(gradient.shape, dtype=gradient.dtype, device=gradient.device)
-    return gradient.resolve_neg()
+    return gradient.resolve_neg() if gradient.is_neg() else gradient
 
 
 def in_layout_of(x: Tensor, dy: Tensor) -> Tensor:

@@ -32,6 +32,17 @@ def original_of(cls: type[nn.Module]) -> type[nn.Module]:
     return vars(cls).get("_original", cls) if issubclass(cls, Replacement) else cls
 
 
+def weight_and_bias(module: nn.Module) -> tuple[Any, Any]:
+    """Through `Module.__getattr__`, finding them takes as long as a row's arithmetic.
+
+    Pruning and parametrizations take a parameter out of the dictionary.
+    """
+    found = module._parameters
+    if "weight" in found and "bias" in found:
+        return found["weight"], found["bias"]
+    return module.weight, module.bias
+
+
 def trace_as_leaf(module: nn.Module, input: Proxy) -> Any:
     """`torch.fx` keeps only PyTorch's own modules whole. Traced through, ours would freeze their
     training mode, and count a batch once, while tracing.
@@ -50,7 +61,8 @@ class LayerNorm(Replacement, nn.LayerNorm, replaces=nn.LayerNorm):
     """`torch.nn.LayerNorm` on normkit's kernels."""
 
     def forward(self, input: Tensor) -> Tensor:
-        return functional.layer_norm(input, self.normalized_shape, self.weight, self.bias, self.eps)
+        weight, bias = weight_and_bias(self)
+        return functional.layer_norm(input, self.normalized_shape, weight, bias, self.eps)
 
 
 class LayerNorm2d(nn.LayerNorm):
@@ -68,7 +80,7 @@ class LayerNorm2d(nn.LayerNorm):
         super().__init__(num_channels, eps, affine, bias, device, dtype)
 
     def forward(self, input: Tensor) -> Tensor:
-        return functional.layer_norm_2d(input, self.weight, self.bias, self.eps)
+        return functional.layer_norm_2d(input, *weight_and_bias(self), self.eps)
 
 
 class RMSNorm(Replacement, nn.RMSNorm, replaces=nn.RMSNorm):
@@ -82,7 +94,7 @@ class GroupNorm(Replacement, nn.GroupNorm, replaces=nn.GroupNorm):
     """`torch.nn.GroupNorm` on normkit's kernels."""
 
     def forward(self, input: Tensor) -> Tensor:
-        return functional.group_norm(input, self.num_groups, self.weight, self.bias, self.eps)
+        return functional.group_norm(input, self.num_groups, *weight_and_bias(self), self.eps)
 
 
 class BatchNorm(Replacement, _BatchNorm):
@@ -91,7 +103,7 @@ class BatchNorm(Replacement, _BatchNorm):
     ) -> Tensor:
         training = self.training or (mean is None and var is None)
         return functional.batch_norm(
-            input, mean, var, self.weight, self.bias, training, momentum, self.eps
+            input, mean, var, *weight_and_bias(self), training, momentum, self.eps
         )
 
     def forward(self, input: Tensor) -> Tensor:
@@ -124,7 +136,7 @@ class BatchNorm3d(BatchNorm, nn.BatchNorm3d, replaces=nn.BatchNorm3d):
 
 class InstanceNorm(Replacement, _InstanceNorm):
     def _apply_instance_norm(self, input: Tensor) -> Tensor:
-        vectors = self.running_mean, self.running_var, self.weight, self.bias
+        vectors = self.running_mean, self.running_var, *weight_and_bias(self)
         use_input_stats = self.training or not self.track_running_stats
         return functional.instance_norm(
             input, *vectors, use_input_stats, self.momentum or 0.0, self.eps

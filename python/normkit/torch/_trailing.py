@@ -1,4 +1,4 @@
-"""LayerNorm and RMSNorm, from checked arguments to the kernels and through autograd."""
+"""LayerNorm and RMSNorm: their checks, their passes and their gradients."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -11,9 +11,10 @@ from torch import Tensor, empty_like
 
 from .._options import ZERO_CENTERED, Norm, Options
 from . import _formulas
-from ._family import Family, Recipe, Tensors, define_entry, define_pass, new_output, recorder
+from ._family import Family
 from ._formulas import autocast_dtype, wide_dtype
 from ._library import CODES, along, in_layout_of, layout_for, materialize
+from ._passes import Recipe, Tensors, define_pass, new_output
 from ._routes import can_serve_backward
 
 PARAMETERS = "Tensor? weight, Tensor? bias, Tensor? scale, Tensor? shift"
@@ -25,25 +26,24 @@ class Settings(NamedTuple):
     norm: int
     shape: Sequence[int]
     eps: float | None
-    over_channels: bool  # as in LayerNorm2d
-    return_sum: bool
-    sum_dtype: torch.dtype | None
-    zero_centered: bool
-    round_to: torch.dtype | None
-    memory_efficient: bool
-    dtype: torch.dtype | None
+    over_channels: bool = False  # as in LayerNorm2d
+    return_sum: bool = False
+    sum_dtype: torch.dtype | None = None
+    zero_centered: bool = False
+    round_to: torch.dtype | None = None
+    memory_efficient: bool = False
+    dtype: torch.dtype | None = None
 
 
 SETTINGS = (
-    "int norm, SymInt[] shape, float? eps, bool over_channels, bool return_sum, "
-    "ScalarType? sum_dtype, bool zero_centered, ScalarType? round_to, bool memory_efficient, "
-    "ScalarType? dtype"
+    "int norm, SymInt[] shape, float? eps, bool over_channels=False, bool return_sum=False, "
+    "ScalarType? sum_dtype=None, bool zero_centered=False, ScalarType? round_to=None, "
+    "bool memory_efficient=False, ScalarType? dtype=None"
 )
 
 
-@define_pass("trailing_forward", TENSORS, results=4)
-def forward_pass(run: Callable[..., None], recipe: Recipe, x: Tensor, *others: Any) -> Tensors:
-    residual, weight, bias, scale, shift = others
+def forward(run: Callable[..., None], recipe: Recipe, tensors: Any) -> Tensors:
+    x, residual, weight, bias, scale, shift = tensors
     x, y = new_output(recipe, x)
     total = mean = rstd = None
     if recipe.sum_dtype is not None:
@@ -58,28 +58,13 @@ def forward_pass(run: Callable[..., None], recipe: Recipe, x: Tensor, *others: A
     return y, total, mean, rstd
 
 
-@define_pass(
-    "trailing_backward",
-    f"Tensor dy, Tensor? dsum, Tensor kept, Tensor? mean, Tensor rstd, {PARAMETERS}, "
-    "ScalarType? dx_dtype, ScalarType? dresidual_dtype, bool[4] parameter_mask",
-    results=6,
-)
-def backward_pass(
-    run: Callable[..., None],
-    recipe: Recipe,
-    dy: Tensor,
-    dsum: Tensor | None,
-    kept: Tensor,
-    mean: Tensor | None,
-    rstd: Tensor,
-    *others: Any,
-) -> Tensors:
-    weight, bias, scale, shift, dx_dtype, dresidual_dtype, mask = others
+def backward(run: Callable[..., None], recipe: Recipe, arguments: Any) -> Tensors:
+    dy, dsum, kept, mean, rstd, weight, bias, scale, shift, dx_dtype, second_dtype, mask = arguments
     if kept.is_cuda:
         kept = along(recipe.layout, kept)
         dy = in_layout_of(kept, dy)
     dx = dx_dtype and empty_like(kept, dtype=dx_dtype, memory_format=recipe.layout)
-    dresidual = dresidual_dtype and empty_like(dx, dtype=dresidual_dtype)
+    dresidual = second_dtype and empty_like(dx, dtype=second_dtype)
     dweight = empty_like(weight) if mask[0] else None
     dbias = empty_like(bias) if mask[1] else None
     dscale = empty_like(scale) if mask[2] else None
@@ -92,6 +77,16 @@ def backward_pass(
         dscale=dscale, dshift=dshift,
     )  # fmt: skip
     return dx, dresidual, dweight, dbias, dscale, dshift
+
+
+forward_pass = define_pass("trailing_forward", forward, TENSORS, results=4)
+backward_pass = define_pass(
+    "trailing_backward",
+    backward,
+    f"Tensor dy, Tensor? dsum, Tensor kept, Tensor? mean, Tensor rstd, {PARAMETERS}, "
+    "ScalarType? dx_dtype, ScalarType? dresidual_dtype, bool[4] parameter_mask",
+    results=6,
+)
 
 
 def backward_by_formula(
@@ -116,11 +111,10 @@ class TrailingNorm(torch.autograd.Function):
     """Returns y, the sum and rstd. Without x, a second derivative must go through rstd."""
 
     @staticmethod
-    def forward(
-        ctx: Any, recipe: Recipe, x: Tensor, residual: Tensor | None, *parameters: Tensor | None
-    ) -> Tensors:
+    def forward(ctx: Any, recipe: Recipe, *tensors: Any) -> Tensors:
+        x, residual, *parameters = tensors
         ctx.recipe, ctx.dtypes = recipe, (x.dtype, None if residual is None else residual.dtype)
-        y, total, mean, rstd = forward_pass(recipe, x, residual, *parameters)
+        y, total, mean, rstd = forward_pass(recipe, tensors)
         kept = y if recipe.memory_efficient else x if total is None else total
         ctx.save_for_backward(kept, mean, rstd, *parameters)
         ctx.set_materialize_grads(False)
@@ -129,14 +123,11 @@ class TrailingNorm(torch.autograd.Function):
         return y, total, rstd if recipe.memory_efficient else None
 
     @staticmethod
-    def backward(ctx: Any, *seeds: Tensor | None) -> Tensors:
+    def backward(ctx: Any, dy: Tensor | None, dsum: Tensor | None, drstd: Tensor | None) -> Tensors:
         recipe, (_, needs_dx, needs_dresidual, *mask) = ctx.recipe, ctx.needs_input_grad
-        kept, mean, rstd, *parameters = ctx.saved_tensors
-        dy, dsum, drstd = seeds
-        dy, dsum = (
-            dy if dy is None else materialize(dy),
-            dsum if dsum is None else materialize(dsum),
-        )
+        kept, mean, rstd, *parameters = saved = ctx.saved_tensors
+        dy = None if dy is None else materialize(dy)
+        dsum = None if dsum is None else materialize(dsum)
         if dy is None or drstd is not None or not can_serve_backward(recipe.compiled, dy, dsum):
             dx, *gradients = backward_by_formula(recipe, (dy, dsum, drstd), kept, rstd, parameters)
             dresidual = None
@@ -146,7 +137,7 @@ class TrailingNorm(torch.autograd.Function):
             first = x_dtype if needs_dx else residual_dtype if needs_dresidual else None
             second = residual_dtype if needs_dresidual and residual_dtype != first else None
             dx, dresidual, *gradients = backward_pass(
-                recipe, dy, dsum, kept, mean, rstd, *parameters, first, second, mask
+                recipe, (dy, dsum, *saved, first, second, mask)
             )
         dresidual = dx if dresidual is None else dresidual
         return None, dx if needs_dx else None, dresidual if needs_dresidual else None, *gradients
@@ -228,5 +219,10 @@ def by_pytorch(tensors: Any, settings: Any) -> Tensors:
     return _formulas.over_trailing_axes(how.norm, options, dtype, x, *tensors[2:]), total
 
 
-FAMILY = Family(plan, forward_pass, recorder(TrailingNorm), by_pytorch)
-ENTRY = define_entry("trailing_norm", FAMILY, TENSORS, SETTINGS, gains=lambda *settings: True)
+def gains(*settings: Any) -> bool:
+    return True
+
+
+TRAILING = Family(
+    "trailing_norm", TENSORS, SETTINGS, plan, forward_pass, TrailingNorm, by_pytorch, gains
+)

@@ -12,10 +12,8 @@ from torch import Tensor
 from torch.fx import Proxy
 
 from .._options import Activation
-from . import _channels, _trailing
-from ._channels import BATCH, GROUP, INSTANCE
-from ._family import Tensors, serve
-from ._trailing import LAYER, RMS
+from ._channels import BATCH, CHANNELS, GROUP, INSTANCE
+from ._trailing import LAYER, RMS, TRAILING
 
 __all__ = ["batch_norm", "group_norm", "instance_norm", "layer_norm", "layer_norm_2d", "rms_norm"]
 
@@ -36,15 +34,13 @@ def _add_to_graph(function: Callable[..., Any], input: Proxy, *others: Any, **na
     return input.tracer.create_proxy("call_function", function, (input, *others), named)
 
 
-def _over_trailing_axes(
+def _with_fusions(
     norm: int,
     input: Tensor,
     shape: Sequence[int],
     weight: Tensor | None,
     bias: Tensor | None,
     eps: float | None,
-    over_channels: bool = False,
-    /,
     *,
     residual: Tensor | None = None,
     return_sum: bool = False,
@@ -57,11 +53,11 @@ def _over_trailing_axes(
     dtype: torch.dtype | None = None,
 ) -> Any:
     settings = (
-        norm, tuple(shape), eps, over_channels, return_sum, sum_dtype, zero_centered, round_to,
+        norm, tuple(shape), eps, False, return_sum, sum_dtype, zero_centered, round_to,
         memory_efficient, dtype,
     )  # fmt: skip
     tensors = input, residual, weight, bias, scale, shift
-    results = serve(_trailing.FAMILY, _trailing.ENTRY, tensors, settings)
+    results = TRAILING.serve(tensors, settings)
     return (results[0], results[1]) if return_sum else results[0]
 
 
@@ -110,7 +106,10 @@ def layer_norm(
     """
     if isinstance(input, Proxy):
         return _add_to_graph(layer_norm, input, normalized_shape, weight, bias, eps, **fusions)
-    return _over_trailing_axes(LAYER, input, normalized_shape, weight, bias, eps, **fusions)
+    if fusions:
+        return _with_fusions(LAYER, input, normalized_shape, weight, bias, eps, **fusions)
+    tensors = input, None, weight, bias, None, None
+    return TRAILING.serve(tensors, (LAYER, tuple(normalized_shape), eps))[0]
 
 
 def layer_norm_2d(
@@ -122,7 +121,7 @@ def layer_norm_2d(
     if input.dim() != 4:
         raise RuntimeError(f"input needs 4 dimensions, but has {input.dim()}")
     shape = input.shape[1:2] if weight is None else weight.shape
-    return _over_trailing_axes(LAYER, input, shape, weight, bias, eps, True)
+    return TRAILING.serve((input, None, weight, bias, None, None), (LAYER, shape, eps, True))[0]
 
 
 @overload
@@ -155,11 +154,10 @@ def rms_norm(
     """`torch.nn.functional.rms_norm`, with the keywords of `layer_norm`."""
     if isinstance(input, Proxy):
         return _add_to_graph(rms_norm, input, normalized_shape, weight, eps, **fusions)
-    return _over_trailing_axes(RMS, input, normalized_shape, weight, None, eps, **fusions)
-
-
-def _over_channels(tensors: Tensors, *settings: Any) -> Any:
-    return serve(_channels.FAMILY, _channels.ENTRY, tensors, settings)[0]
+    if fusions:
+        return _with_fusions(RMS, input, normalized_shape, weight, None, eps, **fusions)
+    tensors = input, None, weight, None, None, None
+    return TRAILING.serve(tensors, (RMS, tuple(normalized_shape), eps))[0]
 
 
 def group_norm(
@@ -177,7 +175,8 @@ def group_norm(
         named = {"activation": activation, "negative_slope": negative_slope}
         return _add_to_graph(group_norm, input, num_groups, weight, bias, eps, **named)
     tensors = input, weight, bias, None, None
-    return _over_channels(tensors, GROUP, eps, num_groups, True, 0.0, activation, negative_slope)
+    settings = GROUP, eps, num_groups, True, 0.0, activation, negative_slope
+    return CHANNELS.serve(tensors, settings)[0]
 
 
 def instance_norm(
@@ -209,9 +208,8 @@ def instance_norm(
             **named,
         )
     tensors = input, weight, bias, running_mean, running_var
-    return _over_channels(
-        tensors, INSTANCE, eps, 0, use_input_stats, momentum, activation, negative_slope
-    )
+    settings = INSTANCE, eps, 0, use_input_stats, momentum, activation, negative_slope
+    return CHANNELS.serve(tensors, settings)[0]
 
 
 def batch_norm(
@@ -243,4 +241,5 @@ def batch_norm(
             **named,
         )
     tensors = input, weight, bias, running_mean, running_var
-    return _over_channels(tensors, BATCH, eps, 0, training, momentum, activation, negative_slope)
+    settings = BATCH, eps, 0, training, momentum, activation, negative_slope
+    return CHANNELS.serve(tensors, settings)[0]
