@@ -24,6 +24,7 @@ static PyMethodDef methods[] = {
     {"torch_bind", torch_bind, METH_VARARGS, NULL},
     {"torch_signature", torch_signature, METH_O, NULL},
     {"torch_run", (PyCFunction)(void (*)(void))torch_run, METH_FASTCALL | METH_KEYWORDS, NULL},
+    {"torch_layer_norm_rows", torch_layer_norm_rows, METH_VARARGS, NULL},
     {"torch_override", torch_override, METH_VARARGS, NULL},
     {"torch_call_counts", torch_call_counts, METH_NOARGS, NULL},
     {NULL, NULL, 0, NULL},

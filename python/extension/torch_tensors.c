@@ -12,7 +12,7 @@ static const char *const function_names[FUNCTIONS][2] = {
     {"merge_moments", "merge_moments"}};
 
 static const struct dlpack_exchange *exchange;
-static PyObject *tensor_class, *parameter_class, *is_neg;
+static PyObject *tensor_class, *parameter_class, *is_neg, *empty_like;
 
 bool require_shim(bool cuda) {
     const char *missing = load_shim();
@@ -23,8 +23,8 @@ bool require_shim(bool cuda) {
 }
 
 PyObject *torch_bind(PyObject *module, PyObject *args) {
-    PyObject *capsule = NULL, *tensors = NULL, *parameters = NULL;
-    if (!PyArg_ParseTuple(args, "OOO", &capsule, &tensors, &parameters))
+    PyObject *capsule = NULL, *tensors = NULL, *parameters = NULL, *allocator = NULL;
+    if (!PyArg_ParseTuple(args, "OOOO", &capsule, &tensors, &parameters, &allocator))
         return NULL;
     const struct dlpack_exchange *found = PyCapsule_GetPointer(capsule, "dlpack_exchange_api");
     if (!found || !(is_neg = PyObject_GetAttrString(tensors, "is_neg")))
@@ -36,6 +36,7 @@ PyObject *torch_bind(PyObject *module, PyObject *args) {
     exchange = found;
     tensor_class = Py_NewRef(tensors);
     parameter_class = Py_NewRef(parameters);
+    empty_like = Py_NewRef(allocator);
     return Py_NewRef(Py_None);
 }
 
@@ -118,6 +119,11 @@ static void describe(const struct dlpack_tensor *t, normkit_tensor *view) {
     }
 }
 
+static bool share_device(const struct dlpack_tensor *a, const struct dlpack_tensor *b) {
+    return a->device_type == b->device_type &&
+           (a->device_type == DLPACK_CPU || a->device_index == b->device_index);
+}
+
 // `input` becomes the first tensor, whose device is the call's.
 static bool view_operands(PyObject *names, PyObject *const *tensors, struct request *request,
                           struct dlpack_tensor *input) {
@@ -138,8 +144,7 @@ static bool view_operands(PyObject *names, PyObject *const *tensors, struct requ
         }
         if (!input->device_type)
             *input = t;
-        if (t.device_type != input->device_type ||
-            (t.device_type == DLPACK_CUDA && t.device_index != input->device_index)) {
+        if (!share_device(&t, input)) {
             PyErr_Format(PyExc_RuntimeError, "normkit: %U is on another device than input", name);
             return false;
         }
@@ -155,27 +160,84 @@ static bool asks_for_backward(PyObject *names, PyObject *const *values) {
     return false;
 }
 
+static bool run(const struct request *request, const struct dlpack_tensor *input) {
+    const bool cuda = input->device_type == DLPACK_CUDA;
+    if (!require_shim(cuda))
+        return false;
+    struct call call;
+    start_call(&call, function_names[request->function][!request->forward], cuda);
+    call.device_index = input->device_index;
+    PyThreadState *state = pause_python(request);
+    run_call(&call, request->function, request->forward, request->backward);
+    release_call(&call);
+    resume_python(state);
+    if (has_failed(&call))
+        PyErr_SetString(PyExc_RuntimeError, call.error);
+    return !has_failed(&call);
+}
+
 PyObject *torch_run(PyObject *module, PyObject *const *args, Py_ssize_t count, PyObject *names) {
     if (count != 2 || !names)
         return PyErr_Format(PyExc_TypeError, "expected a function, options, and named tensors");
     struct request request;
     struct dlpack_tensor input = {0};
-    const bool backward = asks_for_backward(names, args + 2);
-    if (!start_request(&request, args[0], backward, args[1]) ||
-        !view_operands(names, args + 2, &request, &input) ||
-        !require_shim(input.device_type == DLPACK_CUDA))
-        return NULL;
-
-    struct call call;
-    start_call(&call, function_names[request.function][backward], input.device_type == DLPACK_CUDA);
-    call.device_index = input.device_index;
-    PyThreadState *state = pause_python(&request);
-    run_call(&call, request.function, request.forward, request.backward);
-    release_call(&call);
-    resume_python(state);
-    return has_failed(&call) ? PyErr_Format(PyExc_RuntimeError, "%s", call.error)
-                             : Py_NewRef(Py_None);
+    return start_request(&request, args[0], asks_for_backward(names, args + 2), args[1]) &&
+                   view_operands(names, args + 2, &request, &input) && run(&request, &input)
+               ? Py_NewRef(Py_None)
+               : NULL;
 }
+
+// ---- The commonest call ----
+
+static bool is_contiguous(const struct dlpack_tensor *t) {
+    int64_t covered = 1;
+    for (int axis = t->rank; axis-- > 0; covered *= t->shape[axis])
+        if (t->shape[axis] != 1 && t->strides[axis] != covered)
+            return false;
+    return true;
+}
+
+static bool view_row(PyObject *object, const struct dlpack_tensor *x, normkit_tensor *view) {
+    struct dlpack_tensor t;
+    if (object == Py_None)
+        return true;
+    if (!read_plain_tensor(object, &t) || !share_device(&t, x) || t.rank != 1 ||
+        t.shape[0] != x->shape[x->rank - 1])
+        return false;
+    describe(&t, view);
+    return true;
+}
+
+// (input, (width,), weight, bias, eps) -> y, or None unless the rows are plain, packed and that
+// wide.
+PyObject *torch_layer_norm_rows(PyObject *module, PyObject *args) {
+    struct request request;
+    request.function = LAYER;
+    request.backward = NULL;
+    normkit_forward_args *forward = request.forward = &request.args.forward;
+    *forward = normkit_make_forward_args(0);
+    PyObject *input = NULL, *weight = NULL, *bias = NULL;
+    long long width = 0;
+    struct dlpack_tensor x, y;
+    if (!PyArg_ParseTuple(args, "O(L)OOd", &input, &width, &weight, &bias, &forward->eps) ||
+        !read_plain_tensor(input, &x) || x.rank == 0 || x.shape[x.rank - 1] != width ||
+        !is_contiguous(&x) || !view_row(weight, &x, &forward->weight) ||
+        !view_row(bias, &x, &forward->bias)) {
+        PyErr_Clear();
+        return Py_NewRef(Py_None);
+    }
+    describe(&x, &forward->x);
+    PyObject *output = PyObject_CallFunctionObjArgs(empty_like, input, NULL);
+    if (output && exchange->view(output, &y) == 0) {
+        describe(&y, &forward->y);
+        if (run(&request, &x))
+            return output;
+    }
+    Py_XDECREF(output);
+    return NULL;
+}
+
+// ---- Counts ----
 
 PyObject *torch_call_counts(PyObject *module, PyObject *args) {
     PyObject *counts = PyDict_New();

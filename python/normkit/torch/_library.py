@@ -1,8 +1,11 @@
 """Calls the C library on tensors."""
 
+from typing import Any
+
 import torch
-from torch import Tensor
+from torch import Tensor, is_autocast_enabled, is_grad_enabled
 from torch._C import (
+    _any_requires_grad,
     _are_functorch_transforms_active,
     _is_torch_function_mode_enabled,
     _is_tracing,
@@ -17,7 +20,7 @@ from .._options import DTYPE_CODES
 
 CODES: dict[torch.dtype, int] = {getattr(torch, name): code for name, code in DTYPE_CODES.items()}
 
-_core.torch_bind(Tensor.__dlpack_c_exchange_api__, Tensor, torch.nn.Parameter)
+_core.torch_bind(Tensor.__dlpack_c_exchange_api__, Tensor, torch.nn.Parameter, torch.empty_like)
 
 #: Takes the tensors by their names in normkit.h. The first one's device is the call's.
 run = _core.torch_run
@@ -48,6 +51,18 @@ def signature_of(tensors: tuple[Tensor | None, ...]) -> bytes | None:
 def can_serve(*tensors: Tensor | None) -> bool:
     """False if PyTorch must see the operations, or if the library cannot read a tensor."""
     return signature_of(tensors) is not None
+
+
+def try_layer_norm(x: Any, shape: Any, weight: Any, bias: Any, eps: float) -> Any:
+    """A shortcut for inference on packed rows, where Python would take longer than the kernel.
+
+    Returns None for any other call.
+    """
+    if is_compiling() or find_observer() or is_autocast_enabled():
+        return None
+    if is_grad_enabled() and _any_requires_grad(x, weight, bias):
+        return None
+    return _core.torch_layer_norm_rows(x, shape, weight, bias, eps)
 
 
 def materialize(gradient: Tensor) -> Tensor:

@@ -48,7 +48,7 @@ def define(schema: str, key: str, kernel: Callable[..., Any]) -> Any:
 def define_pass(name: str, function: Callable[..., Tensors], arguments: str, results: int) -> Any:
     """`function(run, recipe, arguments)` allocates its results, and has `run` fill them.
 
-    Returns a function of (recipe, arguments) that calls it, as an operator if the recipe is compiled.
+    Returns it as a function of (recipe, arguments), which is an operator for a compiled recipe.
     """
 
     def unpack(run: Callable[..., None], norm: int, *fields: Any) -> Tensors:

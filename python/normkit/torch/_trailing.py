@@ -125,7 +125,7 @@ class TrailingNorm(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, dy: Tensor | None, dsum: Tensor | None, drstd: Tensor | None) -> Tensors:
         recipe, (_, needs_dx, needs_dresidual, *mask) = ctx.recipe, ctx.needs_input_grad
-        kept, mean, rstd, *parameters = saved = ctx.saved_tensors
+        kept, _, rstd, *parameters = saved = ctx.saved_tensors
         dy = None if dy is None else materialize(dy)
         dsum = None if dsum is None else materialize(dsum)
         if dy is None or drstd is not None or not can_serve_backward(recipe.compiled, dy, dsum):

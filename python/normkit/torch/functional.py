@@ -13,6 +13,7 @@ from torch.fx import Proxy
 
 from .._options import Activation
 from ._channels import BATCH, CHANNELS, GROUP, INSTANCE
+from ._library import try_layer_norm
 from ._trailing import LAYER, RMS, TRAILING
 
 __all__ = ["batch_norm", "group_norm", "instance_norm", "layer_norm", "layer_norm_2d", "rms_norm"]
@@ -34,7 +35,7 @@ def _add_to_graph(function: Callable[..., Any], input: Proxy, *others: Any, **na
     return input.tracer.create_proxy("call_function", function, (input, *others), named)
 
 
-def _with_fusions(
+def _over_trailing_axes(
     norm: int,
     input: Tensor,
     shape: Sequence[int],
@@ -104,12 +105,14 @@ def layer_norm(
                       as accurate as `(output - bias) / weight`.
     dtype             is the output's; by default, input's.
     """
+    if (
+        not fusions
+        and (y := try_layer_norm(input, normalized_shape, weight, bias, eps)) is not None
+    ):
+        return y
     if isinstance(input, Proxy):
         return _add_to_graph(layer_norm, input, normalized_shape, weight, bias, eps, **fusions)
-    if fusions:
-        return _with_fusions(LAYER, input, normalized_shape, weight, bias, eps, **fusions)
-    tensors = input, None, weight, bias, None, None
-    return TRAILING.serve(tensors, (LAYER, tuple(normalized_shape), eps))[0]
+    return _over_trailing_axes(LAYER, input, normalized_shape, weight, bias, eps, **fusions)
 
 
 def layer_norm_2d(
@@ -154,10 +157,7 @@ def rms_norm(
     """`torch.nn.functional.rms_norm`, with the keywords of `layer_norm`."""
     if isinstance(input, Proxy):
         return _add_to_graph(rms_norm, input, normalized_shape, weight, eps, **fusions)
-    if fusions:
-        return _with_fusions(RMS, input, normalized_shape, weight, None, eps, **fusions)
-    tensors = input, None, weight, None, None, None
-    return TRAILING.serve(tensors, (RMS, tuple(normalized_shape), eps))[0]
+    return _over_trailing_axes(RMS, input, normalized_shape, weight, None, eps, **fusions)
 
 
 def group_norm(
