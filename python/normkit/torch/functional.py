@@ -11,9 +11,10 @@ import torch
 from torch import Tensor
 from torch.fx import Proxy
 
-from .._options import INFERENCE, Activation, Norm, Options, activation_options
-from . import _channels, _trailing
-from ._routes import UNDECIDED, choose
+from .._options import Activation
+from ._channels import BATCH, CHANNELS, GROUP, INSTANCE
+from ._library import try_layer_norm
+from ._trailing import LAYER, RMS, TRAILING
 
 __all__ = ["batch_norm", "group_norm", "instance_norm", "layer_norm", "layer_norm_2d", "rms_norm"]
 
@@ -35,14 +36,12 @@ def _add_to_graph(function: Callable[..., Any], input: Proxy, *others: Any, **na
 
 
 def _over_trailing_axes(
-    norm: Norm,
+    norm: int,
     input: Tensor,
     shape: Sequence[int],
     weight: Tensor | None,
     bias: Tensor | None,
     eps: float | None,
-    over_channels: bool = False,
-    /,
     *,
     residual: Tensor | None = None,
     return_sum: bool = False,
@@ -54,16 +53,13 @@ def _over_trailing_axes(
     memory_efficient: bool = False,
     dtype: torch.dtype | None = None,
 ) -> Any:
-    arguments = (
-        input, shape, weight, bias, eps, over_channels, residual, return_sum, sum_dtype, scale,
-        shift, zero_centered, round_to, memory_efficient, dtype,
+    settings = (
+        norm, tuple(shape), eps, False, return_sum, sum_dtype, zero_centered, round_to,
+        memory_efficient, dtype,
     )  # fmt: skip
-    route = choose(input, weight, bias, residual, scale, shift)
-    if route is UNDECIDED:
-        results = _trailing.normalize_compiled(int(norm), *arguments)
-    else:
-        results = _trailing.normalize(route, norm, *arguments)
-    return tuple(results) if return_sum else results[0]
+    tensors = input, residual, weight, bias, scale, shift
+    results = TRAILING.serve(tensors, settings)
+    return (results[0], results[1]) if return_sum else results[0]
 
 
 @overload
@@ -109,9 +105,14 @@ def layer_norm(
                       as accurate as `(output - bias) / weight`.
     dtype             is the output's; by default, input's.
     """
+    if (
+        not fusions
+        and (y := try_layer_norm(input, normalized_shape, weight, bias, eps)) is not None
+    ):
+        return y
     if isinstance(input, Proxy):
         return _add_to_graph(layer_norm, input, normalized_shape, weight, bias, eps, **fusions)
-    return _over_trailing_axes(Norm.LAYER, input, normalized_shape, weight, bias, eps, **fusions)
+    return _over_trailing_axes(LAYER, input, normalized_shape, weight, bias, eps, **fusions)
 
 
 def layer_norm_2d(
@@ -123,7 +124,7 @@ def layer_norm_2d(
     if input.dim() != 4:
         raise RuntimeError(f"input needs 4 dimensions, but has {input.dim()}")
     shape = input.shape[1:2] if weight is None else weight.shape
-    return _over_trailing_axes(Norm.LAYER, input, shape, weight, bias, eps, True)
+    return TRAILING.serve((input, None, weight, bias, None, None), (LAYER, shape, eps, True))[0]
 
 
 @overload
@@ -156,15 +157,7 @@ def rms_norm(
     """`torch.nn.functional.rms_norm`, with the keywords of `layer_norm`."""
     if isinstance(input, Proxy):
         return _add_to_graph(rms_norm, input, normalized_shape, weight, eps, **fusions)
-    return _over_trailing_axes(Norm.RMS, input, normalized_shape, weight, None, eps, **fusions)
-
-
-def _over_channels(norm: Norm, options: Options, *tensors: Any) -> Any:
-    """`tensors` are input, weight, bias, running_mean and running_var."""
-    route = choose(*tensors)
-    if route is UNDECIDED:
-        return _channels.normalize_compiled(int(norm), *tensors, *options)
-    return _channels.normalize(route, norm, options, *tensors)
+    return _over_trailing_axes(RMS, input, normalized_shape, weight, None, eps, **fusions)
 
 
 def group_norm(
@@ -181,10 +174,9 @@ def group_norm(
     if isinstance(input, Proxy):
         named = {"activation": activation, "negative_slope": negative_slope}
         return _add_to_graph(group_norm, input, num_groups, weight, bias, eps, **named)
-    options = Options(
-        eps, 0, 0, num_groups, 0.0, 0, *activation_options(activation, negative_slope)
-    )
-    return _over_channels(Norm.GROUP, options, input, weight, bias, None, None)
+    tensors = input, weight, bias, None, None
+    settings = GROUP, eps, num_groups, True, 0.0, activation, negative_slope
+    return CHANNELS.serve(tensors, settings)[0]
 
 
 def instance_norm(
@@ -215,11 +207,9 @@ def instance_norm(
             eps,
             **named,
         )
-    flags = 0 if use_input_stats else INFERENCE
-    options = Options(
-        eps, 0, flags, 0, momentum, 0, *activation_options(activation, negative_slope)
-    )
-    return _over_channels(Norm.INSTANCE, options, input, weight, bias, running_mean, running_var)
+    tensors = input, weight, bias, running_mean, running_var
+    settings = INSTANCE, eps, 0, use_input_stats, momentum, activation, negative_slope
+    return CHANNELS.serve(tensors, settings)[0]
 
 
 def batch_norm(
@@ -250,8 +240,6 @@ def batch_norm(
             eps,
             **named,
         )
-    flags = 0 if training else INFERENCE
-    options = Options(
-        eps, 0, flags, 0, momentum, 0, *activation_options(activation, negative_slope)
-    )
-    return _over_channels(Norm.BATCH, options, input, weight, bias, running_mean, running_var)
+    tensors = input, weight, bias, running_mean, running_var
+    settings = BATCH, eps, 0, training, momentum, activation, negative_slope
+    return CHANNELS.serve(tensors, settings)[0]
