@@ -6,7 +6,6 @@ from torch import Tensor
 from ..._options import Norm
 from .. import functional
 from .._formulas import wide_dtype
-from .._library import layout_for
 from ._passes import Layer, Shape, as_size, rounding
 
 
@@ -19,19 +18,12 @@ def autocast(tensor: Tensor) -> Tensor:
 
 def normalize(layer: Layer, x: Tensor, memory_efficient: bool, mixed: bool = False) -> Tensor:
     """The output has the weight's type if `mixed`, and otherwise that of x."""
-    x, shape = autocast(x), as_size(layer.shape)
-    if layout_for(x) is not torch.contiguous_format:  # apex's output is always contiguous
-        x = x.contiguous()
+    x = autocast(x)
     weight, bias = (None if p is None else autocast(p) for p in (layer.weight, layer.bias))
     dtype = weight.dtype if mixed and weight is not None else x.dtype
-    fusions: functional._Fusions = {
-        "round_to": rounding(dtype),
-        "memory_efficient": memory_efficient,
-        "dtype": dtype,
-    }
-    if layer.norm == Norm.RMS:
-        return functional.rms_norm(x, shape, weight, layer.eps, **fusions)
-    return functional.layer_norm(x, shape, weight, bias, layer.eps, **fusions)
+    return Layer(layer.norm, layer.shape, layer.eps, weight, bias).normalize(
+        x, dtype, memory_efficient
+    )
 
 
 def fused_layer_norm(

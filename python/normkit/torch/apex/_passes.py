@@ -8,10 +8,9 @@ import torch
 from torch import Tensor
 
 from ..._options import Norm, Options
-from .._formulas import over_trailing_axes, wide_dtype
-from .._library import CODES, can_serve, in_layout_of, run
-from .._routes import KERNELS, choose
-from .._trailing import check_shapes
+from .. import functional
+from .._formulas import wide_dtype
+from .._library import CODES, can_serve, in_layout_of, layout_for, run
 
 Shape = int | Sequence[int]
 
@@ -34,12 +33,26 @@ class Layer(NamedTuple):
 
     def axes(self, x: Tensor) -> list[int]:
         shape = as_size(self.shape)
-        check_shapes(self.norm, x.shape, shape, self.weight, self.bias)
+        if not shape or x.shape[-len(shape) :] != shape:
+            raise RuntimeError(
+                f"input of shape {list(x.shape)} must end in normalized_shape {list(shape)}"
+            )
         return list(range(x.dim() - len(shape), x.dim()))
 
     def options(self, x: Tensor, round_to: torch.dtype | None = None) -> Options:
         axes = sum(1 << axis for axis in self.axes(x))
         return Options(self.eps, axes, round_to=0 if round_to is None else CODES[round_to])
+
+    def normalize(self, x: Tensor, dtype: torch.dtype, memory_efficient: bool = False) -> Tensor:
+        """The usual call, which autograd sees."""
+        shape = as_size(self.shape)
+        fusions: functional._Fusions = {"round_to": rounding(dtype), "dtype": dtype}
+        fusions["memory_efficient"] = memory_efficient
+        if layout_for(x) != torch.contiguous_format:  # apex's output is always contiguous
+            x = x.contiguous()
+        if self.norm == Norm.RMS:
+            return functional.rms_norm(x, shape, self.weight, self.eps, **fusions)
+        return functional.layer_norm(x, shape, self.weight, self.bias, self.eps, **fusions)
 
 
 def measure(layer: Layer, x: Tensor) -> list[Tensor]:
@@ -53,11 +66,10 @@ def measure(layer: Layer, x: Tensor) -> list[Tensor]:
 def forward(layer: Layer, x: Tensor, dtype: torch.dtype) -> list[Tensor]:
     """Returns [y, mean, rstd], or [y, rstd] for RMSNorm. Autograd does not see the call."""
     options, wide = layer.options(x, rounding(dtype)), wide_dtype(x.dtype, dtype)
-    if choose(x, layer.weight, layer.bias) is not KERNELS:
+    if not can_serve(x, layer.weight, layer.bias):
         with torch.no_grad():
-            parameters = layer.weight, layer.bias, None, None
-            y = over_trailing_axes(layer.norm, options, dtype, x, *parameters)
-            return [y.contiguous(), *(each.flatten() for each in measure(layer, x.to(wide)))]
+            statistics = [each.flatten() for each in measure(layer, x.to(wide))]
+            return [layer.normalize(x, dtype).contiguous(), *statistics]
 
     rows = math.prod(x.shape[: -options.axes.bit_count()])
     names = ("mean", "rstd") if layer.norm == Norm.LAYER else ("rstd",)
