@@ -15,6 +15,8 @@ static PyObject *check_cuda(PyObject *module, PyObject *args) {
                : PyErr_Format(PyExc_RuntimeError, "%s", normkit_last_error());
 }
 
+#define FAST(function) (PyCFunction)(void (*)(void))(function)
+
 static PyMethodDef methods[] = {
     {"isa", isa, METH_NOARGS, NULL},
     {"version", version, METH_NOARGS, NULL},
@@ -23,8 +25,8 @@ static PyMethodDef methods[] = {
     {"run", run_on_arrays, METH_VARARGS, NULL},
     {"torch_bind", torch_bind, METH_VARARGS, NULL},
     {"torch_signature", torch_signature, METH_O, NULL},
-    {"torch_run", (PyCFunction)(void (*)(void))torch_run, METH_FASTCALL | METH_KEYWORDS, NULL},
-    {"torch_layer_norm_rows", torch_layer_norm_rows, METH_VARARGS, NULL},
+    {"torch_run", FAST(torch_run), METH_FASTCALL | METH_KEYWORDS, NULL},
+    {"torch_layer_norm_rows", FAST(torch_layer_norm_rows), METH_FASTCALL, NULL},
     {"torch_override", torch_override, METH_VARARGS, NULL},
     {"torch_call_counts", torch_call_counts, METH_NOARGS, NULL},
     {NULL, NULL, 0, NULL},

@@ -208,21 +208,27 @@ static bool view_row(PyObject *object, const struct dlpack_tensor *x, normkit_te
     return true;
 }
 
-// (input, (width,), weight, bias, eps) -> y, or None unless the rows are plain, packed and that
-// wide.
-PyObject *torch_layer_norm_rows(PyObject *module, PyObject *args) {
+static bool is_width_of(PyObject *shape, const struct dlpack_tensor *x) {
+    PyObject *width = PySequence_Size(shape) == 1 ? PySequence_GetItem(shape, 0) : NULL;
+    const bool fits = width && x->rank > 0 && PyLong_AsLongLong(width) == x->shape[x->rank - 1];
+    Py_XDECREF(width);
+    return fits;
+}
+
+// (input, shape, weight, bias, eps) -> y, or None unless the call is plain and on packed rows.
+PyObject *torch_layer_norm_rows(PyObject *module, PyObject *const *args, Py_ssize_t count) {
+    if (count != 5)
+        return PyErr_Format(PyExc_TypeError, "expected 5 arguments");
     struct request request;
     request.function = LAYER;
     request.backward = NULL;
     normkit_forward_args *forward = request.forward = &request.args.forward;
-    *forward = normkit_make_forward_args(0);
-    PyObject *input = NULL, *weight = NULL, *bias = NULL;
-    long long width = 0;
+    *forward = normkit_make_forward_args(PyFloat_AsDouble(args[4]));
+    PyObject *input = args[0];
     struct dlpack_tensor x, y;
-    if (!PyArg_ParseTuple(args, "O(L)OOd", &input, &width, &weight, &bias, &forward->eps) ||
-        !read_plain_tensor(input, &x) || x.rank == 0 || x.shape[x.rank - 1] != width ||
-        !is_contiguous(&x) || !view_row(weight, &x, &forward->weight) ||
-        !view_row(bias, &x, &forward->bias)) {
+    if (PyErr_Occurred() || !read_plain_tensor(input, &x) || !is_width_of(args[1], &x) ||
+        !is_contiguous(&x) || !view_row(args[2], &x, &forward->weight) ||
+        !view_row(args[3], &x, &forward->bias)) {
         PyErr_Clear();
         return Py_NewRef(Py_None);
     }

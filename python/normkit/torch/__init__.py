@@ -22,7 +22,7 @@ from ._modules import (
     RMSNorm,
 )
 from ._override import disable, enable, is_enabled
-from ._routes import call_counts, fallback_counts
+from ._routes import call_counts, fallback_counts, set_compile_policy
 from ._sync_batch_norm import SyncBatchNorm
 
 __all__ = [
@@ -45,4 +45,5 @@ __all__ = [
     "functional",
     "is_enabled",
     "revert",
+    "set_compile_policy",
 ]

@@ -11,7 +11,7 @@ from torch import Tensor, empty_like
 from .._options import INFERENCE, Norm, Options, activation_options
 from . import _formulas
 from ._family import Family
-from ._library import along, in_layout_of, layout_for, materialize
+from ._library import along, in_layout_of, is_traced, layout_for, materialize
 from ._passes import Recipe, Tensors, define_pass, new_output
 from ._routes import can_serve_backward
 
@@ -91,8 +91,9 @@ def options_of(settings: Any) -> Options:
     return Options(eps, 0, flags, groups, momentum, 0, *activation_options(*activation))
 
 
-def check(x: Tensor, norm: int, eps: float, groups: int, training: bool) -> None:
+def check(tensors: Any, norm: int, eps: float, groups: int, training: bool) -> None:
     """Raises what PyTorch does. The library checks the rest."""
+    x, _, _, running_mean, running_var = tensors
     if x.dim() < 2:
         raise RuntimeError(f"input needs 2 or more dimensions, but has {x.dim()}")
     values = math.prod(x.shape[2:]) * (1 if norm == INSTANCE else x.shape[0])
@@ -100,13 +101,17 @@ def check(x: Tensor, norm: int, eps: float, groups: int, training: bool) -> None
         raise ValueError(f"input of shape {list(x.shape)} has one value for each statistic")
     if norm == BATCH and (eps < 0 or (training and eps == 0)):
         raise ValueError(f"eps is {eps}, but must be positive, or 0 in inference")
+    if not training and (running_mean is None or running_var is None):
+        raise RuntimeError("running_mean and running_var are required in inference")
+    if (running_mean is None) != (running_var is None):
+        raise ValueError("running_mean and running_var must be given together")
     if norm == GROUP and (groups < 1 or x.shape[1] % groups):
         raise RuntimeError(f"num_groups is {groups}, but must divide the {x.shape[1]} channels")
 
 
 def plan(compiled: bool, records: bool, tensors: Any, settings: Any) -> Recipe:
     x, (norm, _, groups, training, *_) = tensors[0], settings
-    check(x, *settings[:4])
+    check(tensors, *settings[:4])
     dtype, layout = _formulas.autocast_dtype(norm, x), layout_for(x)
     return Recipe(
         compiled,
@@ -124,12 +129,15 @@ def by_pytorch(tensors: Any, settings: Any) -> Tensors:
     x, norm, options = tensors[0], settings[0], options_of(settings)
     if _formulas.pytorch_takes(norm, *tensors):
         return (_formulas.activate(options, _formulas.by_pytorch(norm, options, *tensors)),)
+    if not is_traced():  # the tracer would warn of each comparison
+        check(tensors, *settings[:4])
     return (_formulas.over_channels(norm, options, _formulas.autocast_dtype(norm, x), *tensors),)
 
 
-def gains(norm: int, eps: float, groups: int, training: bool, *others: Any) -> bool:
-    """With running statistics the norm is elementwise, and the compiler makes it cost nothing."""
-    return training
+def gains(norm: int, *settings: Any) -> bool:
+    """The compiler's GroupNorm is slow. But its backward for a separate activation can be slower."""
+    *_, activation, _ = settings
+    return norm == GROUP and (activation is not None or not torch.is_grad_enabled())
 
 
 CHANNELS = Family(

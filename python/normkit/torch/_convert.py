@@ -2,7 +2,7 @@
 
 import functools
 import types
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 from torch import nn
 from torch.nn.utils import parametrize
@@ -26,7 +26,7 @@ def package_of(definition: object) -> str:
     return (getattr(definition, "__module__", None) or "").partition(".")[0]
 
 
-def find_replacement(module: nn.Module) -> type[nn.Module] | None:
+def find_replacement(module: nn.Module) -> type | None:
     # A parametrized module has a class of its own, which PyTorch expects to find again.
     # timm's fast norms follow apex's rules for autocast.
     if parametrize.is_parametrized(module) or getattr(module, "_fast_norm", False):
@@ -47,7 +47,7 @@ def find_replacement(module: nn.Module) -> type[nn.Module] | None:
 
 
 @functools.cache
-def combine(ours: type[nn.Module], original: type[nn.Module]) -> type[nn.Module]:
+def combine(ours: type, original: type) -> type[nn.Module]:
     """A subclass of both. It has the original's name, by which some models initialize weights."""
     if original_of(ours) is original:
         return ours
@@ -61,7 +61,7 @@ def combine(ours: type[nn.Module], original: type[nn.Module]) -> type[nn.Module]
     )
 
 
-def new_combined(ours: type[nn.Module], original: type[nn.Module]) -> nn.Module:
+def new_combined(ours: type, original: type) -> nn.Module:
     """For pickle, which could not find the class by its name."""
     return object.__new__(combine(ours, original))
 
@@ -74,7 +74,7 @@ def convert(model: Model) -> Model:
     """
     for module in model.modules():
         if ours := find_replacement(module):
-            module.__class__ = combine(ours, type(module))
+            module.__class__ = combine(ours, cast(type, type(module)))
     return model
 
 

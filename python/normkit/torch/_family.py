@@ -28,7 +28,7 @@ class Family:
     forward: Callable[[Recipe, Tensors], Tensors]
     function: type[torch.autograd.Function]
     by_pytorch: Callable[[Tensors, Settings], Tensors]
-    #: Whether our kernels can beat a compiler's, given the settings.
+    #: Whether our kernels beat a compiler's on large tensors, given the settings.
     gains: Callable[..., bool]
 
     def __post_init__(self) -> None:
@@ -36,15 +36,18 @@ class Family:
         self.recipes: dict[object, Recipe] = {}
         # Without the wrapper for torch.func, which never gets this far.
         self.record = super(torch.autograd.Function, self.function).apply  # type: ignore[misc]
-        schema = f"{self.name}({self.tensors_schema}, {self.settings_schema}) -> Tensor[]"
+        schema = (
+            f"{self.name}(bool always, {self.tensors_schema}, {self.settings_schema}) -> Tensor[]"
+        )
         self.operator = define(schema, "CompositeImplicitAutograd", self.expand)
 
     def serve(self, tensors: Tensors, settings: Settings) -> Any:
         """Returns a sequence that starts with the output."""
         signature = signature_of(tensors)
         if signature is None:
-            if _routes.may_compile(tensors):
-                return self.operator(*tensors, *settings)
+            always = _routes.compile_policy == "always"
+            if _routes.takes_operator(tensors, always or self.gains(*settings)):
+                return self.operator(always, *tensors, *settings)
             return self.by_pytorch(tensors, settings)
         records = is_grad_enabled() and _any_requires_grad(*tensors)
         key = signature, settings, records, is_autocast_enabled()
@@ -55,11 +58,11 @@ class Family:
             recipe = self.recipes[key] = self.plan(False, records, tensors, settings)
         return self.record(recipe, *tensors) if records else self.forward(recipe, tensors)
 
-    def expand(self, *arguments: Any) -> list[Tensor]:
+    def expand(self, always: bool, *arguments: Any) -> list[Tensor]:
         """The compiler replaces the operator with what this does, once it knows the sizes."""
         count = self.tensors_schema.count("Tensor")
         tensors, settings = arguments[:count], arguments[count:]
-        if _routes.outruns_compiler(tensors[0], self.gains(*settings)):
+        if always or _routes.outruns_compiler(tensors[0]):
             records = is_grad_enabled() and _any_requires_grad(*tensors)
             recipe = self.plan(True, records, tensors, settings)
             results = self.record(recipe, *tensors) if records else self.forward(recipe, tensors)

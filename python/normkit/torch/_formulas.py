@@ -1,17 +1,19 @@
 """The fused norms in PyTorch's own operations.
 
 They serve where the library cannot: on other devices, under tracing and transforms, and where a
-backward must itself be differentiated.
+backward must itself be differentiated. Where derivatives may nest, the norms are written out from
+means: PyTorch's own give wrong second derivatives through `jvp`, and on some layouts.
 """
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from .._options import ACTIVATIONS, INFERENCE, ZERO_CENTERED, Norm, Options
-from ._library import CODES
+from ._library import CODES, is_traced, is_transformed
 
 #: The norms that autocast runs in float32, except on a CPU. Older releases leave RMSNorm out.
 WIDENED = {Norm.LAYER, Norm.GROUP}
@@ -29,10 +31,20 @@ def autocast_dtype(norm: int, x: Tensor) -> torch.dtype:
 
 
 def pytorch_takes(norm: int, x: Tensor, *parameters: Tensor | None) -> bool:
-    """False for the mixes of types that only we accept on every device."""
+    """False under transforms, and for mixes of types that only we accept on every device."""
     dtypes = {parameter.dtype for parameter in parameters if parameter is not None}
     takes_wide = norm in (Norm.BATCH, Norm.INSTANCE) and dtypes == {wide_dtype(x.dtype)}
-    return takes_wide or dtypes <= {x.dtype} or x.dtype not in CODES
+    return x.dtype not in CODES or ((takes_wide or dtypes <= {x.dtype}) and not is_transformed())
+
+
+def is_for_a_graph() -> bool:
+    """Compilers and exporters do best with whole operators."""
+    return (torch.compiler.is_compiling() or is_traced()) and not is_transformed()
+
+
+def normalize(x: Tensor, axes: list[int], eps: float, centres: bool = True) -> Tensor:
+    x = x - x.mean(axes, keepdim=True) if centres else x
+    return x * (x.pow(2).mean(axes, keepdim=True) + eps).rsqrt()
 
 
 # ---- LayerNorm and RMSNorm ----
@@ -67,10 +79,10 @@ def over_trailing_axes(
         )
     x = x.to(wide_dtype(x.dtype, dtype))
     axes = list(range(-bin(options.axes).count("1"), 0))
-    if norm == Norm.LAYER:
+    if norm == Norm.LAYER and is_for_a_graph():  # not every exporter knows rms_norm
         y = F.layer_norm(x, [int(x.shape[axis]) for axis in axes], eps=options.eps)
-    else:  # written out, because not every exporter knows rms_norm
-        y = x * (x.pow(2).mean(axes, keepdim=True) + options.eps).rsqrt()
+    else:
+        y = normalize(x, axes, options.eps, centres=norm == Norm.LAYER)
     for narrow, code in CODES.items():
         if code == options.round_to and narrow.itemsize < y.dtype.itemsize:
             y = y + (y.to(narrow) - y).detach()
@@ -97,9 +109,26 @@ def by_pytorch(norm: int, options: Options, x: Tensor, *vectors: Tensor | None) 
     weight, bias, mean, var = vectors
     if norm == Norm.GROUP:
         return F.group_norm(x, options.groups, weight, bias, options.eps)
-    normalize = F.batch_norm if norm == Norm.BATCH else F.instance_norm
+    function = F.batch_norm if norm == Norm.BATCH else F.instance_norm
     training = not options.flags & INFERENCE
-    return normalize(x, mean, var, weight, bias, training, options.momentum, options.eps)
+    return function(x, mean, var, weight, bias, training, options.momentum, options.eps)
+
+
+def written_out(norm: int, options: Options, x: Tensor, *vectors: Any) -> Tensor:
+    by_channel = [x.shape[1], *[1] * (x.dim() - 2)]
+    weight, bias, mean, var = [None if v is None else v.reshape(by_channel) for v in vectors]
+    image = list(range(2, x.dim()))
+    if options.flags & INFERENCE and mean is not None and var is not None:
+        y = (x - mean) * (var + options.eps).rsqrt()
+    elif norm == Norm.GROUP:
+        groups = x.unflatten(1, (options.groups, x.shape[1] // options.groups))
+        y = normalize(groups, [*image, x.dim()], options.eps).flatten(1, 2)
+    else:
+        y = normalize(x, [0, *image] if norm == Norm.BATCH else image, options.eps)
+        if mean is not None:  # only to update them
+            by_pytorch(norm, options, x.detach(), None, None, *vectors[2:])
+    y = y if weight is None else y * weight
+    return y if bias is None else y + bias
 
 
 def activate(options: Options, y: Tensor) -> Tensor:
@@ -115,11 +144,12 @@ def over_channels(
     """`vectors` are weight, bias, running_mean and running_var."""
     x = x.to(wide_dtype(x.dtype))
     widened = [None if vector is None else vector.to(x.dtype).flatten() for vector in vectors]
-    y = by_pytorch(norm, options, x, *widened)
+    y = (by_pytorch if is_for_a_graph() else written_out)(norm, options, x, *widened)
     for running, updated in zip(vectors[2:], widened[2:], strict=True):
-        is_copy = running is not None and running.dtype != x.dtype
-        if is_copy and not options.flags & INFERENCE:
-            running.copy_(updated.view_as(running))  # type: ignore[union-attr]
+        if running is None or updated is None or options.flags & INFERENCE:
+            continue
+        if running.dtype != x.dtype:
+            running.copy_(updated.view_as(running))
     return activate(options, y).to(dtype)
 
 

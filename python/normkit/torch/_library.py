@@ -26,12 +26,19 @@ _core.torch_bind(Tensor.__dlpack_c_exchange_api__, Tensor, torch.nn.Parameter, t
 run = _core.torch_run
 
 
+def is_transformed() -> bool:
+    """Under `torch.func`, or with dual tensors."""
+    return _are_functorch_transforms_active() or forward_ad._current_level >= 0
+
+
+def is_traced() -> bool:
+    return not is_compiling() and _is_tracing()
+
+
 def find_observer() -> str | None:
     """Names what must see PyTorch's operations, and so would miss a call of the library."""
-    if _are_functorch_transforms_active():
-        return "torch.func"
-    if forward_ad._current_level >= 0:
-        return "forward-mode differentiation"
+    if is_transformed():
+        return "transform"
     if _is_tracing():
         return "tracing"
     if _len_torch_dispatch_stack():

@@ -23,7 +23,7 @@ class Replacement(nn.Module):
 
     def __prepare_scriptable__(self) -> nn.Module:
         """TorchScript cannot call the extension, so it gets the original, with the same tensors."""
-        twin = copy.copy(self)
+        twin: nn.Module = copy.copy(self)
         twin.__class__ = original_of(type(self))
         return twin
 
@@ -109,7 +109,7 @@ class BatchNorm(Replacement, _BatchNorm):
     def forward(self, input: Tensor) -> Tensor:
         if isinstance(input, Proxy):
             return trace_as_leaf(self, input)
-        self._check_input_dim(input)
+        self._check_input_dim(input)  # type: ignore[no-untyped-call]
         counter = self.num_batches_tracked if self.training and self.track_running_stats else None
         momentum = self.momentum or 0.0
         if self.momentum is None and counter is not None:

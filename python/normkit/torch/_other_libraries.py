@@ -3,48 +3,49 @@
 They are known by name, so that none of those libraries is imported.
 """
 
+from collections.abc import Callable
+from typing import Any
+
 import torch
 from torch import Tensor, nn
+from torch.fx import Proxy
 
 from . import functional
-from ._modules import LayerNorm, Replacement
+from ._modules import LayerNorm, Replacement, trace_as_leaf
 
 
-class Llama(Replacement):
+class HandWritten(Replacement):
+    """An RMSNorm that was written from `mean` and `rsqrt`."""
+
     weight: Tensor
-    variance_epsilon: float
+    #: The keywords for `rms_norm`, given the types of input and weight.
+    _options: Callable[[torch.dtype, torch.dtype], dict[str, Any]]
 
     def forward(self, hidden_states: Tensor) -> Tensor:
-        x, weight = hidden_states, self.weight
-        dtype = torch.promote_types(x.dtype, weight.dtype)
-        return functional.rms_norm(
-            x, weight.shape, weight, self.variance_epsilon, round_to=x.dtype, dtype=dtype
-        )
-
-
-class Gemma(Replacement):
-    weight: Tensor
-    eps: float
-
-    def forward(self, x: Tensor) -> Tensor:
+        if isinstance(hidden_states, Proxy):
+            return trace_as_leaf(self, hidden_states)
         weight = self.weight
-        return functional.rms_norm(
-            x, weight.shape, weight, self.eps, zero_centered=True, dtype=x.dtype
-        )
+        options = self._options(hidden_states.dtype, weight.dtype)
+        y: Tensor = functional.rms_norm(hidden_states, weight.shape, weight, **options)
+        return y
 
 
-class T5(Replacement):
-    weight: Tensor
-    variance_epsilon: float
+class Llama(HandWritten):
+    def _options(self, input: torch.dtype, weight: torch.dtype) -> dict[str, Any]:
+        dtype = torch.promote_types(input, weight)
+        return {"eps": self.variance_epsilon, "round_to": input, "dtype": dtype}
 
-    def forward(self, hidden_states: Tensor) -> Tensor:
-        x, weight = hidden_states, self.weight
-        dtype = weight.dtype
-        if dtype.itemsize > 2:
-            dtype = torch.promote_types(x.dtype, dtype)
-        return functional.rms_norm(
-            x, weight.shape, weight, self.variance_epsilon, round_to=dtype, dtype=dtype
-        )
+
+class Gemma(HandWritten):
+    def _options(self, input: torch.dtype, weight: torch.dtype) -> dict[str, Any]:
+        return {"eps": self.eps, "zero_centered": True, "dtype": input}
+
+
+class T5(HandWritten):
+    def _options(self, input: torch.dtype, weight: torch.dtype) -> dict[str, Any]:
+        if weight.itemsize == 2:
+            return {"eps": self.variance_epsilon, "round_to": weight, "dtype": weight}
+        return {"eps": self.variance_epsilon, "dtype": torch.promote_types(input, weight)}
 
 
 class ChannelsFirst(LayerNorm):

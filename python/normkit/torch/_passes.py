@@ -55,7 +55,7 @@ def define_pass(name: str, function: Callable[..., Tensors], arguments: str, res
         return function(run, Recipe(True, norm, Options(*fields[:8]), *fields[8:15]), fields[15:])
 
     schema = f"{name}({RECIPE_SCHEMA}, {arguments}) -> ({', '.join(['Tensor'] * results)})"
-    operator = define(schema, "CPU", partial(unpack, run))
+    operator = define(schema, "CompositeExplicitAutograd", partial(unpack, run))
     torch.library.register_fake(operator, partial(unpack, do_nothing), lib=_definitions)
 
     def call(recipe: Recipe, arguments: tuple[Any, ...]) -> Any:

@@ -1,17 +1,20 @@
 """Decides whether a call goes to our kernels or to PyTorch's, and counts both."""
 
 import collections
+from typing import Any, Literal, get_args
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 
 from .. import _core
-from ._library import CODES, can_serve, find_observer
+from ._library import CODES, can_serve, find_observer, is_transformed
 
 MOST_AXES = 8
-#: Below this, the compiler's code wins, because it joins the norm to its neighbours.
-FEWEST_COMPILED_ELEMENTS = 1 << 17
+#: Below this, calling an operator from a compiled graph costs more than it saves.
+FEWEST_COMPILED_ELEMENTS = 1 << 18
+
+Policy = Literal["auto", "always"]
+compile_policy: Policy = "auto"
 
 _fallbacks: collections.Counter[str] = collections.Counter()
 
@@ -28,6 +31,8 @@ def find_obstacle(*tensors: Tensor | None) -> str | None:
     for tensor in tensors:
         if tensor is None:
             continue
+        if not isinstance(tensor, Tensor):
+            raise TypeError(f"normkit: expected a tensor or None, not {type(tensor).__name__}")
         if type(tensor) not in (Tensor, torch.nn.Parameter):
             return "tensor subclass"
         if not (tensor.is_cpu or tensor.is_cuda):
@@ -52,27 +57,39 @@ def has_cuda() -> bool:
     return True
 
 
-def may_compile(tensors: tuple[Tensor | None, ...]) -> bool:
-    """For tensors that we cannot serve at once. Unless they are being compiled, it counts why."""
+def set_compile_policy(policy: Policy) -> None:
+    """Says when a graph from `torch.compile` calls our kernels instead of the compiler's own.
+
+    "auto", the default, does so where that is known to be faster. "always" has our accuracy and
+    reproducibility, but keeps the compiler from joining a norm to its neighbours.
+    """
+    global compile_policy
+    if policy not in get_args(Policy):
+        raise ValueError(f"policy is {policy!r}, but must be one of {get_args(Policy)}")
+    compile_policy = policy
+
+
+def takes_operator(tensors: tuple[Any, ...], may_gain: bool) -> bool:
+    """For a call that we cannot serve at once. If it is passed on, this counts why."""
     reason: str | None
     if not torch.compiler.is_compiling():
         reason = explain_refusal(*tensors)
     elif torch.compiler._is_exporting_flag:  # in 2.10, Dynamo takes is_exporting() to be true
         reason = "export"
-    elif torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0:
-        reason = "torch.func"
+    elif is_transformed():
+        reason = "transform"
     else:
-        reason = find_obstacle(*tensors)
+        reason = find_obstacle(*tensors) or (None if may_gain else "compiler")
     if reason is not None:
         count_fallback(reason)
     return reason is None
 
 
-def outruns_compiler(x: Tensor, gains: bool) -> bool:
+def outruns_compiler(x: Tensor) -> bool:
     """A dynamic size counts as the one being compiled for, and adds no guard."""
     size: int | torch.SymInt = x.numel()
     hint = size.node.hint if isinstance(size, torch.SymInt) else size
-    if gains and x.is_cpu and hint is not None and hint >= FEWEST_COMPILED_ELEMENTS:
+    if x.is_cpu and hint is not None and hint >= FEWEST_COMPILED_ELEMENTS:
         return True
     count_fallback("compiler")
     return False

@@ -12,7 +12,7 @@ from .._options import Norm, Options
 from ._formulas import differentiate, wide_dtype
 from ._library import can_serve, in_layout_of, materialize, run
 from ._modules import BatchNorm
-from ._routes import can_serve_backward, count_fallback, may_compile
+from ._routes import can_serve_backward, takes_operator
 
 
 def gather_moments(x: Tensor, group: Any) -> Tensor:
@@ -148,8 +148,7 @@ class SyncBatchNorm(BatchNorm, replaces=nn.SyncBatchNorm):
             raise RuntimeError(f"input has {input.shape[1]} channels, not {self.num_features}")
         options, vectors = Options(self.eps, momentum=momentum), (self.weight, self.bias, mean, var)
         if not can_serve(input, *vectors):
-            if may_compile((input, *vectors)):
-                count_fallback("compiler")
+            takes_operator((input, *vectors), may_gain=False)  # to count why not
             return by_formula(options, self.process_group, input, *vectors)
         running = {"running_mean": mean, "running_var": var}
         y: Tensor = SynchronizedNorm.apply(  # type: ignore[no-untyped-call]

@@ -13,7 +13,7 @@ from .._options import ZERO_CENTERED, Norm, Options
 from . import _formulas
 from ._family import Family
 from ._formulas import autocast_dtype, wide_dtype
-from ._library import CODES, along, in_layout_of, layout_for, materialize
+from ._library import CODES, along, in_layout_of, is_traced, layout_for, materialize
 from ._passes import Recipe, Tensors, define_pass, new_output
 from ._routes import can_serve_backward
 
@@ -94,7 +94,8 @@ def backward_by_formula(
 ) -> Tensors:
     """Returns the gradients of the sum and of the parameters."""
     dy, dsum, drstd = seeds
-    x, dx, gradients = kept, None, [None] * 4
+    x, dx = kept, None
+    gradients: list[Tensor | None] = [None] * 4
     if recipe.memory_efficient:
         with torch.enable_grad():
             x = _formulas.undo_parameters(recipe.options, kept.to(rstd.dtype), *parameters) / rstd
@@ -163,7 +164,7 @@ def check_shapes(tensors: Any, how: Settings) -> None:
 def resolve(tensors: Any, how: Settings) -> tuple[Options, torch.dtype, torch.dtype | None]:
     """Checks a call, and returns its options and the types of its output and sum."""
     x, residual = tensors[:2]
-    if not torch.jit.is_tracing():  # which would warn of each comparison
+    if not is_traced():  # the tracer would warn of each comparison
         check_shapes(tensors, how)
     named = ("sum_dtype", how.sum_dtype), ("round_to", how.round_to), ("dtype", how.dtype)
     for name, given in named:
@@ -173,6 +174,8 @@ def resolve(tensors: Any, how: Settings) -> tuple[Options, torch.dtype, torch.dt
         raise ValueError("residual is required with return_sum or sum_dtype")
     if not x.is_floating_point():
         raise RuntimeError(f"input must hold floating-point numbers, not {x.dtype}")
+    if how.eps is None and how.norm == LAYER:
+        raise TypeError("eps must be a number, not None")
     options = Options(
         eps=torch.finfo(wide_dtype(x.dtype)).eps if how.eps is None else how.eps,
         axes=1 << 1 if how.over_channels else (1 << x.dim()) - (1 << x.dim() - len(how.shape)),
@@ -186,7 +189,9 @@ def resolve(tensors: Any, how: Settings) -> tuple[Options, torch.dtype, torch.dt
 def plan(compiled: bool, records: bool, tensors: Any, settings: Any) -> Recipe:
     how, (x, residual) = Settings(*settings), tensors[:2]
     options, dtype, sum_dtype = resolve(tensors, how)
-    wide = wide_dtype(x.dtype, dtype, *([] if residual is None else [residual.dtype, sum_dtype]))
+    wide = wide_dtype(
+        x.dtype, dtype, sum_dtype or dtype, dtype if residual is None else residual.dtype
+    )
     is_needed = how.return_sum or how.sum_dtype or (records and not how.memory_efficient)
     # Of PyTorch's norms, LayerNorm alone ignores a channels-last layout.
     ignores_layout = how.norm == LAYER and not how.over_channels
@@ -220,7 +225,8 @@ def by_pytorch(tensors: Any, settings: Any) -> Tensors:
 
 
 def gains(*settings: Any) -> bool:
-    return True
+    """The compiler joins these norms to the residual sum, and is then about as fast."""
+    return False
 
 
 TRAILING = Family(

@@ -5,7 +5,7 @@ serve goes to PyTorch's own operations, and `fallback_counts` says why.
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any, Literal, TypedDict, Unpack, overload
+from typing import Any, Literal, TypedDict, Unpack, cast, overload
 
 import torch
 from torch import Tensor
@@ -30,9 +30,11 @@ class _Fusions(TypedDict, total=False):
     dtype: torch.dtype | None
 
 
-def _add_to_graph(function: Callable[..., Any], input: Proxy, *others: Any, **named: Any) -> Any:
+def _add_to_graph(function: Callable[..., Any], input: Proxy, *others: Any, **named: Any) -> Tensor:
     """For `torch.fx`, which gets the whole call as one node."""
-    return input.tracer.create_proxy("call_function", function, (input, *others), named)
+    return cast(
+        Tensor, input.tracer.create_proxy("call_function", function, (input, *others), named)
+    )
 
 
 def _over_trailing_axes(
@@ -117,14 +119,17 @@ def layer_norm(
 
 def layer_norm_2d(
     input: Tensor, weight: Tensor | None = None, bias: Tensor | None = None, eps: float = 1e-6
-) -> Any:
+) -> Tensor:
     """LayerNorm over the channels of (N, C, H, W), at each pixel."""
     if isinstance(input, Proxy):
         return _add_to_graph(layer_norm_2d, input, weight, bias, eps)
     if input.dim() != 4:
         raise RuntimeError(f"input needs 4 dimensions, but has {input.dim()}")
     shape = input.shape[1:2] if weight is None else weight.shape
-    return TRAILING.serve((input, None, weight, bias, None, None), (LAYER, shape, eps, True))[0]
+    y: Tensor = TRAILING.serve((input, None, weight, bias, None, None), (LAYER, shape, eps, True))[
+        0
+    ]
+    return y
 
 
 @overload
@@ -176,7 +181,8 @@ def group_norm(
         return _add_to_graph(group_norm, input, num_groups, weight, bias, eps, **named)
     tensors = input, weight, bias, None, None
     settings = GROUP, eps, num_groups, True, 0.0, activation, negative_slope
-    return CHANNELS.serve(tensors, settings)[0]
+    y: Tensor = CHANNELS.serve(tensors, settings)[0]
+    return y
 
 
 def instance_norm(
@@ -209,7 +215,8 @@ def instance_norm(
         )
     tensors = input, weight, bias, running_mean, running_var
     settings = INSTANCE, eps, 0, use_input_stats, momentum, activation, negative_slope
-    return CHANNELS.serve(tensors, settings)[0]
+    y: Tensor = CHANNELS.serve(tensors, settings)[0]
+    return y
 
 
 def batch_norm(
@@ -242,4 +249,5 @@ def batch_norm(
         )
     tensors = input, weight, bias, running_mean, running_var
     settings = BATCH, eps, 0, training, momentum, activation, negative_slope
-    return CHANNELS.serve(tensors, settings)[0]
+    y: Tensor = CHANNELS.serve(tensors, settings)[0]
+    return y

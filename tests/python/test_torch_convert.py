@@ -1,0 +1,200 @@
+"""convert and revert, on PyTorch's classes and on those of other libraries."""
+
+import copy
+import importlib
+import pickle
+
+import pytest
+import torch
+from formulas import assert_near
+from test_torch_modules import CASES, counting, on_each_device, randomize, step
+from torch import nn
+from torch.nn.utils import parametrize
+from torch.testing import assert_close
+
+import normkit.torch
+from normkit.torch import _other_libraries, convert, revert
+
+#: The folder of each class in transformers.
+RMS_NORMS = {
+    "LlamaRMSNorm": "llama",
+    "MistralRMSNorm": "mistral",
+    "MinistralRMSNorm": "ministral",
+    "MixtralRMSNorm": "mixtral",
+    "Qwen2RMSNorm": "qwen2",
+    "Qwen2MoeRMSNorm": "qwen2_moe",
+    "Qwen3RMSNorm": "qwen3",
+    "Qwen3MoeRMSNorm": "qwen3_moe",
+    "Qwen3NextRMSNorm": "qwen3_next",
+    "Qwen3_5RMSNorm": "qwen3_5",
+    "Qwen3_5MoeRMSNorm": "qwen3_5_moe",
+    "GemmaRMSNorm": "gemma",
+    "Gemma2RMSNorm": "gemma2",
+    "Gemma3RMSNorm": "gemma3",
+    "T5LayerNorm": "t5",
+    "MT5LayerNorm": "mt5",
+    "UMT5LayerNorm": "umt5",
+    "LongT5LayerNorm": "longt5",
+}
+
+
+def from_transformers(folder, name):
+    return getattr(pytest.importorskip(f"transformers.models.{folder}.modeling_{folder}"), name)
+
+
+LAYER_NORMS = {
+    "ConvNextLayerNorm": lambda: from_transformers("convnext", "ConvNextLayerNorm")(6),
+    "ConvNextV2LayerNorm": lambda: from_transformers("convnextv2", "ConvNextV2LayerNorm")(
+        6, data_format="channels_first"
+    ),
+    "LayerNorm": lambda: pytest.importorskip("timm.layers").LayerNorm(6),
+    "LayerNorm2d": lambda: pytest.importorskip("timm.layers").LayerNorm2d(6),
+    "torchvision": lambda: pytest.importorskip("torchvision.models.convnext").LayerNorm2d(6),
+}
+
+
+@pytest.fixture(autouse=True)
+def _seed():
+    torch.manual_seed(0)
+
+
+def test_each_of_pytorchs_classes_goes_there_and_back():
+    modules = [getattr(nn, name)(**arguments) for name, arguments, _ in CASES]
+    model = nn.Sequential(nn.Sequential(*modules), nn.SyncBatchNorm(4), nn.ReLU())
+    before = [type(module) for module in model.modules()]
+    for _ in range(2):
+        assert convert(model) is model
+        expected = [getattr(normkit.torch, cls.__name__, cls) for cls in before]
+        assert [type(module) for module in model.modules()] == expected
+    assert revert(model) is model
+    assert [type(module) for module in model.modules()] == before
+    assert type(revert(normkit.torch.GroupNorm(2, 4))) is nn.GroupNorm
+
+
+def test_optimizers_ties_hooks_and_modes_survive():
+    def make():
+        torch.manual_seed(0)
+        shared, tied = randomize(nn.LayerNorm(4)), nn.RMSNorm(4)
+        tied.weight = shared.weight
+        model = nn.Sequential(shared, nn.BatchNorm1d(4), tied, shared, nn.BatchNorm1d(4).eval())
+        shared.register_forward_pre_hook(lambda module, inputs: inputs[0].sin())
+        tied.register_forward_hook(lambda module, inputs, output: output + 1)
+        return model, torch.optim.SGD(model.parameters(), 0.01, momentum=0.9)
+
+    pairs = make(), make()
+    model = pairs[0][0]
+    tensors, modules = model.state_dict(keep_vars=True), list(model.modules())
+    for change, calls in ((convert, 10), (revert, 0)):
+        change(model)
+        x = torch.randn(5, 4)
+        with counting() as (served, _):
+            for each, optimizer in pairs:
+                each(x).square().mean().backward()
+                optimizer.step()
+        assert served.total() == calls
+        assert_close(model.state_dict(), pairs[1][0].state_dict())
+        assert all(t is tensors[name] for name, t in model.state_dict(keep_vars=True).items())
+        assert list(model.modules()) == modules
+
+
+def test_revert_lets_pytorch_fuse_modules():
+    model = convert(nn.Sequential(nn.Conv2d(2, 4, 1), randomize(nn.BatchNorm2d(4))).eval())
+    fuse_modules = importlib.import_module("torch.ao.quantization").fuse_modules
+    x = torch.randn(2, 2, 3, 3)
+    expected = model(x)
+    assert_close(fuse_modules(revert(model), ["0", "1"])(x), expected)
+
+
+class Small(nn.BatchNorm1d):
+    def __init__(self):
+        super().__init__(4, eps=0.5)
+
+
+class Doubled(nn.LayerNorm):
+    def forward(self, x):
+        return 2 * super().forward(x)
+
+
+class Shifted(nn.InstanceNorm1d):
+    def _apply_instance_norm(self, x):
+        return super()._apply_instance_norm(x) + 1
+
+
+class LlamaRMSNorm(nn.Identity):
+    """A namesake."""
+
+
+def test_an_unknown_forward_is_left_alone(monkeypatch):
+    wrapped, parametrized = nn.LayerNorm(4), nn.LayerNorm(4)
+    wrapped.forward = lambda x: x
+    parametrize.register_parametrization(parametrized, "weight", nn.Tanh())
+    monkeypatch.setattr(nn.GroupNorm, "forward", lambda self, x: x)
+    unknown = [Doubled(4), Shifted(4), LlamaRMSNorm(), nn.LazyBatchNorm1d(), nn.GroupNorm(2, 4)]
+    for module in (*unknown, wrapped, parametrized):
+        before = type(module)
+        assert type(convert(module)) is type(revert(module)) is before
+
+
+@pytest.mark.parametrize("make", [Small, lambda: from_transformers("llama", "LlamaRMSNorm")(4)])
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda m: pickle.loads(pickle.dumps(m))])
+def test_another_class_keeps_its_name_and_can_be_copied(make, duplicate):
+    original, x = randomize(make()), torch.randn(5, 4)
+    module = duplicate(convert(duplicate(original)))
+    assert isinstance(module, type(original))
+    assert repr(module) == repr(original)
+    with counting() as (served, _):
+        assert_close(module(x), original(x))
+    assert served.total() == 1
+    assert type(revert(module)) is type(original)
+
+
+def test_every_known_name_is_tested():
+    known = {name for _, name in _other_libraries.REPLACEMENTS}
+    assert known == {*RMS_NORMS, *LAYER_NORMS} - {"torchvision"}
+
+
+@on_each_device
+@pytest.mark.parametrize("name", RMS_NORMS)
+def test_transformers_rms_norms_keep_their_rounding(name, device):
+    peer = randomize(from_transformers(RMS_NORMS[name], name)(64, 0.01)).to(device)
+    module, x = convert(copy.deepcopy(peer)), torch.randn(8, 16, 64, device=device)
+    with counting() as (served, _):
+        results = step(module, x)
+    assert served == {"rms_norm": 1, "rms_norm_backward": 1}
+    for actual, expected in zip(results, step(peer, x), strict=True):
+        assert_near(actual, expected.detach().double(), 2e-6)
+    for weight_dtype in (torch.float32, torch.bfloat16):
+        for dtype in (torch.float32, torch.bfloat16, torch.float16):
+            actual, expected = (each.to(weight_dtype)(x.to(dtype)) for each in (module, peer))
+            assert actual.dtype == expected.dtype
+            # One rounding more or less changes a quarter of the values by far more than this.
+            assert (~torch.isclose(actual, expected, 1e-6, 0)).float().mean() < 0.005
+
+
+@on_each_device
+@pytest.mark.parametrize("name", LAYER_NORMS)
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
+def test_the_layer_norms_of_vision_models(name, layout, device):
+    peer = randomize(LAYER_NORMS[name]()).to(device)
+    x = torch.randn(2, 6, 3, 6, device=device).to(memory_format=layout)
+    with counting() as (served, _):
+        results = step(convert(copy.deepcopy(peer)), x)
+    assert served == {"layer_norm": 1, "layer_norm_backward": 1}
+    assert_close(results, expected := step(peer, x))
+    assert results[0].stride() == expected[0].stride()
+
+
+@pytest.mark.parametrize(
+    "record",
+    [
+        lambda model, x: torch.fx.symbolic_trace(model),
+        lambda model, x: torch.export.export(model, (x,)).module(),
+        lambda model, x: torch.compile(model, fullgraph=True, backend="eager"),
+    ],
+)
+def test_converted_classes_can_be_traced(record):
+    names = "LlamaRMSNorm", "GemmaRMSNorm", "T5LayerNorm"
+    norms = [from_transformers(RMS_NORMS[name], name)(6) for name in names]
+    peer = randomize(nn.Sequential(*norms, LAYER_NORMS["ConvNextV2LayerNorm"]())).bfloat16()
+    x = torch.randn(2, 6, 3, 6).bfloat16()
+    assert_close(record(convert(copy.deepcopy(peer)), x)(x), peer(x))
