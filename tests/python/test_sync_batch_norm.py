@@ -14,7 +14,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.testing import assert_close
 
-from normkit.torch import SyncBatchNorm
+from normkit.torch import SyncBatchNorm, convert
 
 RANKS = 3
 #: Each rank's samples, at each step.
@@ -78,6 +78,24 @@ def train(rank, name, device):
     return steps, gather.call_count, reduce.call_count
 
 
+class Subclass(torch.Tensor):
+    pass
+
+
+def penalize(norm, x, dy):
+    """A gradient penalty. Returns the gradients of x and of the weight, and the buffers."""
+    (dx,) = torch.autograd.grad(norm(x.requires_grad_()).sin(), x, dy, create_graph=True)
+    results = *torch.autograd.grad(dx.square().sum(), [x, norm.weight]), *norm.buffers()
+    return [result.as_subclass(torch.Tensor) for result in results]
+
+
+def penalize_own_part(rank):
+    """Through our kernels, and then through the formula that serves what they cannot read."""
+    norm = convert(nn.SyncBatchNorm.convert_sync_batchnorm(make_model("float32")[1])).double()
+    x, dy = (tensor.double().split(BATCHES[0])[rank] for tensor in make_batch("float32", 0))
+    return [penalize(copy.deepcopy(norm), each, dy) for each in (x.clone(), x.as_subclass(Subclass))]
+
+
 def outlive_a_rank(rank):
     norm = SyncBatchNorm(4)
     model = DistributedDataParallel(norm, broadcast_buffers=False)
@@ -102,6 +120,7 @@ def work(rank, folder):
     dist.init_process_group("gloo", f"file://{folder}/store", timeout, RANKS, rank)
     trained = {(name, device): train(rank, name, device) for name in SETTINGS for device in DEVICES}
     torch.save(trained, folder / f"trained{rank}")
+    torch.save(penalize_own_part(rank), folder / f"penalized{rank}")
     torch.save(outlive_a_rank(rank), folder / f"outlived{rank}")
     os._exit(0)  # a broken group cannot be closed
 
@@ -138,6 +157,15 @@ def test_three_ranks_act_as_one_process(folder, name, device):
             assert_near(actual, exact, tolerance)
         for result in results[1:]:
             assert_close(result[2:], results[0][2:], rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("way", [0, 1], ids=["kernels", "formula"])
+def test_a_gradient_penalty_spans_the_ranks(folder, way):
+    ranks = [torch.load(folder / f"penalized{rank}")[way] for rank in range(RANKS)]
+    dx, dweight, *buffers = zip(*ranks, strict=True)
+    batch = (tensor.double() for tensor in make_batch("float32", 0))
+    expected = penalize(make_model("float32")[1].double(), *batch)
+    assert_close([torch.cat(dx), sum(dweight), *(each[0] for each in buffers)], expected)
 
 
 @pytest.mark.parametrize("rank", [0, 2])

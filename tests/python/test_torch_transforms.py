@@ -40,6 +40,11 @@ def gradient_penalty(module, x):
     return torch.autograd.grad(dx.square().sum(), [x, *module.parameters()])
 
 
+def batched_gradients(module, x):
+    seeds = torch.stack([x.cos(), x.sin()])
+    return torch.autograd.grad(module(x.requires_grad_()), x, seeds, is_grads_batched=True)
+
+
 def dual_tensors(module, x):
     with forward_ad.dual_level():
         return tuple(forward_ad.unpack_dual(module(forward_ad.make_dual(x, x.cos()))))
@@ -72,7 +77,7 @@ SERVED = {
     "checkpoint": checkpointed(False),
     "reentrant checkpoint": checkpointed(True),
     "inference_mode": lambda module, x: torch.inference_mode()(module)(x),
-    "batched gradients": lambda m, x: torch.autograd.functional.jacobian(m, x[:2], vectorize=True),
+    "batched gradients": batched_gradients,
 }
 PASSED_ON = {
     "vmap": lambda module, x: torch.func.vmap(module)(torch.stack([x, x.cos()])),
@@ -198,9 +203,9 @@ def _always():
 def check_compiled(model, backend, device="cpu"):
     """Compiles once for two batch sizes, and returns the last one's calls, compiled and eager."""
     torch.compiler.reset()
-    peer, compiled = copy.deepcopy(model), torch.compile(model, fullgraph=True, backend=backend)
+    peer, compiled = copy.deepcopy(model.double()), torch.compile(model, fullgraph=True, backend=backend)
     for samples, stance in ((3, "default"), (7, "fail_on_recompile")):
-        x = image(samples, device).to(memory_format=torch.channels_last).requires_grad_()
+        x = image(samples, device).to(torch.float64, memory_format=torch.channels_last).requires_grad_()
         torch._dynamo.mark_dynamic(x, 0)
         results, counts = [], []
         for each in (compiled, peer):
@@ -208,7 +213,7 @@ def check_compiled(model, backend, device="cpu"):
                 y = each(x)
                 results.append([y, torch.autograd.grad(y, [x, *each.parameters()], x.cos())])
             counts.append(served)
-        assert_close(*results, atol=1e-4, rtol=1e-4)
+        assert_close(*results)
         assert_close(model.state_dict(), peer.state_dict())
     return counts
 

@@ -135,7 +135,7 @@ def by_pytorch(tensors: Any, settings: Any) -> Tensors:
 
 
 def gains(norm: int, *settings: Any) -> bool:
-    """The compiler's GroupNorm is slow. But its backward for a separate activation can be slower."""
+    """The compiler's GroupNorm is slow, but its backward of a lone activation can be slower."""
     *_, activation, _ = settings
     return norm == GROUP and (activation is not None or not torch.is_grad_enabled())
 

@@ -63,7 +63,7 @@ def set_compile_policy(policy: Policy) -> None:
     "auto", the default, does so where that is known to be faster. "always" has our accuracy and
     reproducibility, but keeps the compiler from joining a norm to its neighbours.
     """
-    global compile_policy
+    global compile_policy  # noqa: PLW0603
     if policy not in get_args(Policy):
         raise ValueError(f"policy is {policy!r}, but must be one of {get_args(Policy)}")
     compile_policy = policy
