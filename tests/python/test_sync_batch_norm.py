@@ -93,7 +93,9 @@ def penalize_own_part(rank):
     """Through our kernels, and then through the formula that serves what they cannot read."""
     norm = convert(nn.SyncBatchNorm.convert_sync_batchnorm(make_model("float32")[1])).double()
     x, dy = (tensor.double().split(BATCHES[0])[rank] for tensor in make_batch("float32", 0))
-    return [penalize(copy.deepcopy(norm), each, dy) for each in (x.clone(), x.as_subclass(Subclass))]
+    return [
+        penalize(copy.deepcopy(norm), each, dy) for each in (x.clone(), x.as_subclass(Subclass))
+    ]
 
 
 def outlive_a_rank(rank):

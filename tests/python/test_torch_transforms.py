@@ -80,7 +80,7 @@ SERVED = {
     "batched gradients": batched_gradients,
 }
 PASSED_ON = {
-    "vmap": lambda module, x: torch.func.vmap(module)(torch.stack([x, x.cos()])),
+    "vmap": lambda module, x: torch.func.vmap(lambda x: module(x).sin())(torch.stack([x, x.cos()])),
     "grad": lambda module, x: torch.func.grad(lambda x: module(x).sin().sum())(x),
     "jvp": lambda module, x: torch.func.jvp(module, (x,), (x.cos(),)),
     "vmap of grad": per_sample_gradients,
@@ -203,9 +203,16 @@ def _always():
 def check_compiled(model, backend, device="cpu"):
     """Compiles once for two batch sizes, and returns the last one's calls, compiled and eager."""
     torch.compiler.reset()
-    peer, compiled = copy.deepcopy(model.double()), torch.compile(model, fullgraph=True, backend=backend)
+    peer, compiled = (
+        copy.deepcopy(model.double()),
+        torch.compile(model, fullgraph=True, backend=backend),
+    )
     for samples, stance in ((3, "default"), (7, "fail_on_recompile")):
-        x = image(samples, device).to(torch.float64, memory_format=torch.channels_last).requires_grad_()
+        x = (
+            image(samples, device)
+            .to(torch.float64, memory_format=torch.channels_last)
+            .requires_grad_()
+        )
         torch._dynamo.mark_dynamic(x, 0)
         results, counts = [], []
         for each in (compiled, peer):
@@ -374,6 +381,20 @@ def test_fx_keeps_the_kernels_the_mode_and_the_hooks(hooked):
         assert served.total() == len(ONE_OF_EACH)
         assert_close(results, torch.fx.symbolic_trace(peer).train(training)(x))
         assert_close(traced.state_dict(), peer.state_dict())
+
+
+class OfAConstant(nn.Module):
+    def __init__(self, norms):
+        super().__init__()
+        self.norms, self.constant = nn.ModuleList(norms), nn.Buffer(image())
+
+    def forward(self, x):
+        return sum(x * norm(self.constant) for norm in self.norms)
+
+
+def test_fx_does_not_freeze_the_norm_of_a_constant():
+    model, x = OfAConstant(make_models()[0][::2]), image()
+    assert_close(step(torch.fx.symbolic_trace(model), x), step(model, x))
 
 
 def test_fx_records_functions_with_their_fusions():

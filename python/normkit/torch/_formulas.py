@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .._options import ACTIVATIONS, INFERENCE, ZERO_CENTERED, Norm, Options
-from ._library import CODES, is_traced, is_transformed
+from ._library import CODES, can_serve, is_traced, is_transformed
 
 #: The norms that autocast runs in float32, except on a CPU. Older releases leave RMSNorm out.
 WIDENED = {Norm.LAYER, Norm.GROUP}
@@ -42,9 +42,37 @@ def is_for_a_graph() -> bool:
     return (torch.compiler.is_compiling() or is_traced()) and not is_transformed()
 
 
-def normalize(x: Tensor, axes: list[int], eps: float, centres: bool = True) -> Tensor:
+def measure(x: Tensor, axes: list[int], eps: float, centres: bool) -> tuple[Tensor, Tensor]:
+    """Returns the normalized value and rstd."""
     x = x - x.mean(axes, keepdim=True) if centres else x
-    return x * (x.pow(2).mean(axes, keepdim=True) + eps).rsqrt()
+    rstd = (x.pow(2).mean(axes, keepdim=True) + eps).rsqrt()
+    return x * rstd, rstd
+
+
+class Measure(torch.autograd.Function):
+    """`measure`, whose derivatives of any order take fewer passes when written in its results."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, axes: list[int], eps: float, centres: bool) -> Any:
+        ctx.axes, ctx.centres = axes, centres
+        ctx.save_for_backward(*(results := measure(x, axes, eps, centres)))
+        return results
+
+    @staticmethod
+    def backward(ctx: Any, dnormal: Tensor, drstd: Tensor) -> tuple[Tensor, None, None, None]:
+        normal, rstd = ctx.saved_tensors
+        share = rstd / max(normal.numel() // max(rstd.numel(), 1), 1)
+        slope = ((dnormal * normal).sum(ctx.axes, keepdim=True) + drstd * rstd) * share
+        dx = dnormal * rstd + normal * -slope
+        if ctx.centres:
+            dx = dx + dnormal.sum(ctx.axes, keepdim=True) * -share
+        return dx, None, None, None
+
+
+def normalize(x: Tensor, axes: list[int], eps: float, centres: bool = True) -> Tensor:
+    function: Any = Measure.apply if can_serve(x) else measure
+    normal: Tensor = function(x, axes, eps, centres)[0]
+    return normal
 
 
 # ---- LayerNorm and RMSNorm ----

@@ -4,11 +4,13 @@ import copy
 from typing import Any
 
 from torch import Tensor, nn
-from torch.fx import Proxy
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.modules.instancenorm import _InstanceNorm
 
 from . import functional
+from ._fx import add_module, tracer_of
+
+PLAIN_GETATTR = nn.Module.__getattr__
 
 
 class Replacement(nn.Module):
@@ -35,26 +37,12 @@ def original_of(cls: type[nn.Module]) -> type[nn.Module]:
 def weight_and_bias(module: nn.Module) -> tuple[Any, Any]:
     """Through `Module.__getattr__`, finding them takes as long as a row's arithmetic.
 
-    Pruning and parametrizations take a parameter out of the dictionary.
+    But `torch.fx` replaces that method, and pruning takes a parameter out of the dictionary.
     """
     found = module._parameters
-    if "weight" in found and "bias" in found:
+    if "weight" in found and "bias" in found and type(module).__getattr__ is PLAIN_GETATTR:
         return found["weight"], found["bias"]
     return module.weight, module.bias
-
-
-def trace_as_leaf(module: nn.Module, input: Proxy) -> Any:
-    """`torch.fx` keeps only PyTorch's own modules whole. Traced through, ours would freeze their
-    training mode, and count a batch once, while tracing.
-    """
-    tracer: Any = input.tracer
-    path = tracer.path_of_module(module)
-    if not path:
-        raise RuntimeError(f"torch.fx can trace {type(module).__name__} only inside another module")
-    if module._forward_hooks or module._forward_pre_hooks:  # these are being traced already
-        owner = tracer.create_proxy("get_attr", path, (), {})
-        return owner.forward(input)
-    return tracer.create_proxy("call_module", path, (input,), {})
 
 
 class LayerNorm(Replacement, nn.LayerNorm, replaces=nn.LayerNorm):
@@ -107,8 +95,8 @@ class BatchNorm(Replacement, _BatchNorm):
         )
 
     def forward(self, input: Tensor) -> Tensor:
-        if isinstance(input, Proxy):
-            return trace_as_leaf(self, input)
+        if tracer := tracer_of(input, weight_and_bias(self)[0]):
+            return add_module(tracer, self, input)
         self._check_input_dim(input)  # type: ignore[no-untyped-call]
         counter = self.num_batches_tracked if self.training and self.track_running_stats else None
         momentum = self.momentum or 0.0
@@ -143,7 +131,9 @@ class InstanceNorm(Replacement, _InstanceNorm):
         )
 
     def forward(self, input: Tensor) -> Tensor:
-        return trace_as_leaf(self, input) if isinstance(input, Proxy) else super().forward(input)
+        if tracer := tracer_of(input, weight_and_bias(self)[0]):
+            return add_module(tracer, self, input)
+        return super().forward(input)
 
 
 class InstanceNorm1d(InstanceNorm, nn.InstanceNorm1d, replaces=nn.InstanceNorm1d):

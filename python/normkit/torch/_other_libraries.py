@@ -8,10 +8,10 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.fx import Proxy
 
 from . import functional
-from ._modules import LayerNorm, Replacement, trace_as_leaf
+from ._fx import add_module, tracer_of
+from ._modules import LayerNorm, Replacement
 
 
 class HandWritten(Replacement):
@@ -22,9 +22,9 @@ class HandWritten(Replacement):
     _options: Callable[[torch.dtype, torch.dtype], dict[str, Any]]
 
     def forward(self, hidden_states: Tensor) -> Tensor:
-        if isinstance(hidden_states, Proxy):
-            return trace_as_leaf(self, hidden_states)
         weight = self.weight
+        if tracer := tracer_of(hidden_states, weight):
+            return add_module(tracer, self, hidden_states)
         options = self._options(hidden_states.dtype, weight.dtype)
         y: Tensor = functional.rms_norm(hidden_states, weight.shape, weight, **options)
         return y

@@ -4,15 +4,15 @@ They run normkit's kernels on CPU and CUDA tensors, with or without `enable`. Wh
 serve goes to PyTorch's own operations, and `fallback_counts` says why.
 """
 
-from collections.abc import Callable, Sequence
-from typing import Any, Literal, TypedDict, Unpack, cast, overload
+from collections.abc import Sequence
+from typing import Any, Literal, TypedDict, Unpack, overload
 
 import torch
 from torch import Tensor
-from torch.fx import Proxy
 
 from .._options import Activation
 from ._channels import BATCH, CHANNELS, GROUP, INSTANCE
+from ._fx import add_function, tracer_of
 from ._library import try_layer_norm
 from ._trailing import LAYER, RMS, TRAILING
 
@@ -28,13 +28,6 @@ class _Fusions(TypedDict, total=False):
     round_to: torch.dtype | None
     memory_efficient: bool
     dtype: torch.dtype | None
-
-
-def _add_to_graph(function: Callable[..., Any], input: Proxy, *others: Any, **named: Any) -> Tensor:
-    """For `torch.fx`, which gets the whole call as one node."""
-    return cast(
-        Tensor, input.tracer.create_proxy("call_function", function, (input, *others), named)
-    )
 
 
 def _over_trailing_axes(
@@ -112,8 +105,10 @@ def layer_norm(
         and (y := try_layer_norm(input, normalized_shape, weight, bias, eps)) is not None
     ):
         return y
-    if isinstance(input, Proxy):
-        return _add_to_graph(layer_norm, input, normalized_shape, weight, bias, eps, **fusions)
+    if tracer := tracer_of(input, weight):
+        return add_function(
+            tracer, layer_norm, input, normalized_shape, weight, bias, eps, **fusions
+        )
     return _over_trailing_axes(LAYER, input, normalized_shape, weight, bias, eps, **fusions)
 
 
@@ -121,8 +116,8 @@ def layer_norm_2d(
     input: Tensor, weight: Tensor | None = None, bias: Tensor | None = None, eps: float = 1e-6
 ) -> Tensor:
     """LayerNorm over the channels of (N, C, H, W), at each pixel."""
-    if isinstance(input, Proxy):
-        return _add_to_graph(layer_norm_2d, input, weight, bias, eps)
+    if tracer := tracer_of(input, weight):
+        return add_function(tracer, layer_norm_2d, input, weight, bias, eps)
     if input.dim() != 4:
         raise RuntimeError(f"input needs 4 dimensions, but has {input.dim()}")
     shape = input.shape[1:2] if weight is None else weight.shape
@@ -160,8 +155,8 @@ def rms_norm(
     **fusions: Any,
 ) -> Any:
     """`torch.nn.functional.rms_norm`, with the keywords of `layer_norm`."""
-    if isinstance(input, Proxy):
-        return _add_to_graph(rms_norm, input, normalized_shape, weight, eps, **fusions)
+    if tracer := tracer_of(input, weight):
+        return add_function(tracer, rms_norm, input, normalized_shape, weight, eps, **fusions)
     return _over_trailing_axes(RMS, input, normalized_shape, weight, None, eps, **fusions)
 
 
@@ -176,9 +171,10 @@ def group_norm(
     negative_slope: float = 0.01,
 ) -> Tensor:
     """`torch.nn.functional.group_norm`, and then "relu", "leaky_relu" or "silu" if asked."""
-    if isinstance(input, Proxy):
+    if tracer := tracer_of(input, weight):
+        given = input, num_groups, weight, bias, eps
         named = {"activation": activation, "negative_slope": negative_slope}
-        return _add_to_graph(group_norm, input, num_groups, weight, bias, eps, **named)
+        return add_function(tracer, group_norm, *given, **named)
     tensors = input, weight, bias, None, None
     settings = GROUP, eps, num_groups, True, 0.0, activation, negative_slope
     y: Tensor = CHANNELS.serve(tensors, settings)[0]
@@ -199,20 +195,10 @@ def instance_norm(
     negative_slope: float = 0.01,
 ) -> Tensor:
     """`torch.nn.functional.instance_norm`, with the activations of `group_norm`."""
-    if isinstance(input, Proxy):
+    if tracer := tracer_of(input, weight):
+        given = input, running_mean, running_var, weight, bias, use_input_stats, momentum, eps
         named = {"activation": activation, "negative_slope": negative_slope}
-        return _add_to_graph(
-            instance_norm,
-            input,
-            running_mean,
-            running_var,
-            weight,
-            bias,
-            use_input_stats,
-            momentum,
-            eps,
-            **named,
-        )
+        return add_function(tracer, instance_norm, *given, **named)
     tensors = input, weight, bias, running_mean, running_var
     settings = INSTANCE, eps, 0, use_input_stats, momentum, activation, negative_slope
     y: Tensor = CHANNELS.serve(tensors, settings)[0]
@@ -233,20 +219,10 @@ def batch_norm(
     negative_slope: float = 0.01,
 ) -> Tensor:
     """`torch.nn.functional.batch_norm`, with the activations of `group_norm`."""
-    if isinstance(input, Proxy):
+    if tracer := tracer_of(input, weight):
+        given = input, running_mean, running_var, weight, bias, training, momentum, eps
         named = {"activation": activation, "negative_slope": negative_slope}
-        return _add_to_graph(
-            batch_norm,
-            input,
-            running_mean,
-            running_var,
-            weight,
-            bias,
-            training,
-            momentum,
-            eps,
-            **named,
-        )
+        return add_function(tracer, batch_norm, *given, **named)
     tensors = input, weight, bias, running_mean, running_var
     settings = BATCH, eps, 0, training, momentum, activation, negative_slope
     y: Tensor = CHANNELS.serve(tensors, settings)[0]
