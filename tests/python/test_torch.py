@@ -164,7 +164,8 @@ def test_instance_norm_tracks_a_variance_far_below_eps():
 @pytest.mark.parametrize("training", [True, False])
 def test_instance_norm_with_half_parameters_and_float_buffers(training):
     x, weight, bias = inputs("instance", dtype=torch.float16)
-    expected = F.instance_norm(x, torch.zeros(6), torch.ones(6), weight, bias, training)
+    wide = weight.float(), bias.float()
+    expected = F.instance_norm(x.float(), torch.zeros(6), torch.ones(6), *wide, training).half()
     with enable():
         actual = F.instance_norm(x, torch.zeros(6), torch.ones(6), weight, bias, training)
     assert_close(actual, expected, atol=5e-3, rtol=5e-3)
@@ -214,7 +215,8 @@ def test_bfloat16_sums():
     ("layer", "shape"),
     [
         (nn.InstanceNorm2d(4, affine=True, track_running_stats=True), (0, 4, 5, 5)),
-        (nn.GroupNorm(2, 4), (2, 4, 0, 5)),
+        # Later releases refuse an image without pixels before any kernel sees it.
+        (nn.GroupNorm(2, 4), (2, 4, 0, 5) if torch.__version__ < "2.14" else (0, 4, 5, 5)),
         (nn.BatchNorm2d(4), (0, 4, 5, 5)),
         (nn.LayerNorm(5), (0, 5)),
         (nn.RMSNorm(5), (3, 0, 5)),

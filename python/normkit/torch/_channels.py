@@ -23,6 +23,7 @@ SETTINGS = (
     "float negative_slope"
 )
 GROUP, INSTANCE, BATCH = int(Norm.GROUP), int(Norm.INSTANCE), int(Norm.BATCH)
+WIDEST_SLOW_GROUP = 10  # in channels
 
 
 def forward(run: Callable[..., None], recipe: Recipe, tensors: Any) -> Tensors:
@@ -134,10 +135,11 @@ def by_pytorch(tensors: Any, settings: Any) -> Tensors:
     return (_formulas.over_channels(norm, options, _formulas.autocast_dtype(norm, x), *tensors),)
 
 
-def gains(norm: int, *settings: Any) -> bool:
-    """The compiler's GroupNorm is slow, but its backward of a lone activation can be slower."""
-    *_, activation, _ = settings
-    return norm == GROUP and (activation is not None or not torch.is_grad_enabled())
+def gains(x: Tensor, norm: int, eps: float, groups: int, *others: Any) -> bool:
+    """The compiler is slow on narrow groups, but slower on a lone activation's backward."""
+    _, _, activation, _ = others
+    is_narrow = norm == GROUP and x.dim() > 1 and x.shape[1] <= WIDEST_SLOW_GROUP * groups
+    return is_narrow and (activation is not None or not torch.is_grad_enabled())
 
 
 CHANNELS = Family(

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, is_autocast_enabled, is_grad_enabled
 from torch._C import _any_requires_grad
+from torch.compiler import is_compiling
 
 from . import _routes
 from ._library import signature_of
@@ -28,7 +29,7 @@ class Family:
     forward: Callable[[Recipe, Tensors], Tensors]
     function: type[torch.autograd.Function]
     by_pytorch: Callable[[Tensors, Settings], Tensors]
-    #: Whether our kernels beat a compiler's on large tensors, given the settings.
+    #: Whether our kernels beat a compiler's on large tensors, given the input and settings.
     gains: Callable[..., bool]
 
     def __post_init__(self) -> None:
@@ -46,7 +47,8 @@ class Family:
         signature = signature_of(tensors)
         if signature is None:
             always = _routes.compile_policy == "always"
-            if _routes.takes_operator(tensors, always or self.gains(*settings)):
+            may_gain = always or (is_compiling() and self.gains(tensors[0], *settings))
+            if _routes.takes_operator(tensors, may_gain):
                 return self.operator(always, *tensors, *settings)
             return self.by_pytorch(tensors, settings)
         records = is_grad_enabled() and _any_requires_grad(*tensors)

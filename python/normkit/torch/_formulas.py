@@ -6,7 +6,7 @@ means: PyTorch's own give wrong second derivatives through `jvp`, and on some la
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.nn.functional as F
@@ -78,6 +78,11 @@ def normalize(x: Tensor, axes: list[int], eps: float, centres: bool = True) -> T
 # ---- LayerNorm and RMSNorm ----
 
 
+def count_axes(options: Options, x: Tensor) -> int:
+    """Dynamo cannot trace `bit_count`."""
+    return sum([options.axes >> axis & 1 for axis in range(x.dim())])
+
+
 def is_over_channels(options: Options, x: Tensor) -> bool:
     """As in LayerNorm2d."""
     return not options.axes >> x.dim() - 1
@@ -85,7 +90,7 @@ def is_over_channels(options: Options, x: Tensor) -> bool:
 
 def spread(options: Options, x: Tensor, *parameters: Tensor | None) -> list[Tensor | None]:
     """Returns the factor, addend, factor and addend that the parameters stand for, to suit x."""
-    axes = bin(options.axes).count("1")
+    axes = count_axes(options, x)
     by_sample = [x.shape[0], *[1] * (x.dim() - axes - 1), *x.shape[-axes:]]
     weight, bias, scale, shift = [None if p is None else p.to(x.dtype) for p in parameters]
     return [
@@ -106,7 +111,7 @@ def over_trailing_axes(
             -1, 1
         )
     x = x.to(wide_dtype(x.dtype, dtype))
-    axes = list(range(-bin(options.axes).count("1"), 0))
+    axes = list(range(-count_axes(options, x), 0))
     if norm == Norm.LAYER and is_for_a_graph():  # not every exporter knows rms_norm
         y = F.layer_norm(x, [int(x.shape[axis]) for axis in axes], eps=options.eps)
     else:
@@ -156,7 +161,7 @@ def written_out(norm: int, options: Options, x: Tensor, *vectors: Any) -> Tensor
         if mean is not None:  # only to update them
             by_pytorch(norm, options, x.detach(), None, None, *vectors[2:])
     y = y if weight is None else y * weight
-    return y if bias is None else y + bias
+    return cast(Tensor, y if bias is None else y + bias)
 
 
 def activate(options: Options, y: Tensor) -> Tensor:

@@ -1,7 +1,7 @@
 """Gives `torch.fx` our calls whole, as it takes PyTorch's own."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 from torch import Tensor, nn
 from torch.fx import Proxy
@@ -14,8 +14,7 @@ def tracer_of(input: object, weight: object) -> Any:
 
 
 def add_function(tracer: Any, function: Callable[..., Any], *given: Any, **named: Any) -> Tensor:
-    result: Tensor = tracer.create_proxy("call_function", function, given, named)
-    return result
+    return cast(Tensor, tracer.create_proxy("call_function", function, given, named))
 
 
 def add_module(tracer: Any, module: nn.Module, input: Tensor) -> Tensor:
@@ -23,9 +22,6 @@ def add_module(tracer: Any, module: nn.Module, input: Tensor) -> Tensor:
     path = tracer.path_of_module(module)
     if not path:
         raise RuntimeError(f"torch.fx can trace {type(module).__name__} only inside another module")
-    result: Tensor
     if module._forward_hooks or module._forward_pre_hooks:  # these are being traced already
-        result = tracer.create_proxy("get_attr", path, (), {}).forward(input)
-    else:
-        result = tracer.create_proxy("call_module", path, (input,), {})
-    return result
+        return cast(Tensor, tracer.create_proxy("get_attr", path, (), {}).forward(input))
+    return cast(Tensor, tracer.create_proxy("call_module", path, (input,), {}))

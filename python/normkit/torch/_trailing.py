@@ -224,7 +224,7 @@ def by_pytorch(tensors: Any, settings: Any) -> Tensors:
     return _formulas.over_trailing_axes(how.norm, options, dtype, x, *tensors[2:]), total
 
 
-def gains(*settings: Any) -> bool:
+def gains(x: Tensor, *settings: Any) -> bool:
     """The compiler joins these norms to the residual sum, and is then about as fast."""
     return False
 
