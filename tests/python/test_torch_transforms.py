@@ -403,7 +403,9 @@ def test_fx_records_functions_with_their_fusions():
 
 
 @pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning")
-@pytest.mark.parametrize("record", [torch.jit.script, lambda m: torch.jit.trace(m, image())])
-def test_torchscript(record):
-    (model, peer), x = make_models(), image()
-    assert_close(record(model.eval())(x), peer.eval()(x))
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this PyTorch has no TorchScript")
+@pytest.mark.parametrize("traces", [False, True])
+def test_torchscript(traces):
+    (model, peer), x = (each.eval() for each in make_models()), image()
+    recorded = torch.jit.trace(model, image()) if traces else torch.jit.script(model)
+    assert_close(recorded(x), peer(x))
