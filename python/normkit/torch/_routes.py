@@ -1,7 +1,7 @@
 """Decides whether a call goes to our kernels or to PyTorch's, and counts both."""
 
 import collections
-from typing import Any, Literal, get_args
+from typing import Any, Literal, TypeVar, get_args
 
 import torch
 from torch import Tensor
@@ -13,18 +13,28 @@ MOST_AXES = 8
 #: Below this, calling an operator from a compiled graph costs more than it saves.
 FEWEST_COMPILED_ELEMENTS = 1 << 18
 
+Function = TypeVar("Function")
 Policy = Literal["auto", "always"]
 compile_policy: Policy = "auto"
 
 _fallbacks: collections.Counter[str] = collections.Counter()
 
 
+def untraced(function: Function) -> Function:
+    """Dynamo runs it instead of tracing it. PyTorch's own decorator would import all of Dynamo."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
+
+
+@untraced
 def count_fallback(reason: str) -> None:
     _fallbacks[reason] += 1
 
 
-# Dynamo then runs it instead of tracing it. The public decorator would import all of Dynamo.
-count_fallback._dynamo_marked_constant = True  # type: ignore[attr-defined]
+@untraced
+def is_exporting() -> bool:
+    """Traced by PyTorch 2.10, this would be true in any compilation."""
+    return torch.compiler.is_exporting()
 
 
 def find_obstacle(*tensors: Tensor | None) -> str | None:
@@ -74,7 +84,7 @@ def takes_operator(tensors: tuple[Any, ...], may_gain: bool) -> bool:
     reason: str | None
     if not torch.compiler.is_compiling():
         reason = explain_refusal(*tensors)
-    elif torch.compiler._is_exporting_flag:  # in 2.10, Dynamo takes is_exporting() to be true
+    elif is_exporting():
         reason = "export"
     elif is_transformed():
         reason = "transform"
