@@ -120,6 +120,11 @@ class Shifted(nn.InstanceNorm1d):
         return super()._apply_instance_norm(x) + 1
 
 
+class Helpful(nn.BatchNorm1d):
+    def _normalize(self, x):
+        return self(x)
+
+
 class LlamaRMSNorm(nn.Identity):
     """A namesake."""
 
@@ -130,7 +135,7 @@ def test_an_unknown_forward_is_left_alone(monkeypatch):
     parametrize.register_parametrization(parametrized, "weight", nn.Tanh())
     monkeypatch.setattr(nn.GroupNorm, "forward", lambda self, x: x)
     unknown = [Doubled(4), Shifted(4), LlamaRMSNorm(), nn.LazyBatchNorm1d(), nn.GroupNorm(2, 4)]
-    for module in (*unknown, wrapped, parametrized):
+    for module in (*unknown, Helpful(4), wrapped, parametrized):
         before = type(module)
         assert type(convert(module)) is type(revert(module)) is before
 

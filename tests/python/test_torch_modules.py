@@ -115,6 +115,7 @@ def test_functions_have_pytorchs_arguments_and_defaults(name):
 LAYOUTS = {
     "channels_last": lambda t: t.contiguous(memory_format=torch.channels_last),
     "transposed": lambda t: t.mT.contiguous().mT,
+    "channels_innermost": lambda t: t.transpose(1, 3).contiguous().transpose(1, 3),
     "sliced": lambda t: t.repeat_interleave(2, -1)[..., ::2],
     "misaligned": lambda t: F.pad(t.flatten(), (1, 0))[1:].view(t.shape),
     "expanded": lambda t: t[:1].expand(t.shape),
@@ -294,6 +295,37 @@ def test_a_pruned_or_parametrized_weight_is_used():
         prune.l1_unstructured(module, "weight", 2)
         parametrize.register_parametrization(module, "bias", nn.Tanh())
     assert_close(*(step(module, x) for module in pair))
+
+
+class OnePlus(nn.LayerNorm):
+    @property
+    def weight(self):
+        return 1 + super().__getattr__("weight")
+
+
+def test_what_hides_a_parameter_is_used():
+    x, shadowed = torch.randn(3, 5), nn.LayerNorm(5)
+    vars(shadowed)["bias"] = torch.randn(5)
+    for module in (OnePlus(5), shadowed):
+        expected = module(x)
+        with counting() as (served, _):
+            assert_close(ours.convert(module)(x), expected)
+        assert served == {"layer_norm": 1}
+
+
+@on_each_device
+@pytest.mark.parametrize("enabled", [False, True])
+def test_instance_norm_may_train_between_inference_and_its_backward(enabled, device):
+    def gradients(module):
+        y = module.eval()(x)
+        module.train()(9 * x)
+        return torch.autograd.grad(y.sum(), [x, *module.parameters()])
+
+    module, peer = make_pair("InstanceNorm1d", {"num_features": 6, **TRACKED}, device)
+    x = torch.randn(3, 6, 5, device=device, requires_grad=True)
+    expected = gradients(copy.deepcopy(peer))
+    with ours.enable(cuda=device == "cuda") if enabled else contextlib.nullcontext():
+        assert_close(gradients(peer if enabled else module), expected)
 
 
 class Normalized(torch.utils.data.Dataset):

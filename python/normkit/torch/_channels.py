@@ -73,6 +73,8 @@ class ChannelNorm(torch.autograd.Function):
             raise RuntimeError("running_mean and running_var must not require gradients")
         y, mean, rstd = forward_pass(recipe, tensors)
         running = tensors[3:] if mean is None else (None, None)
+        if mean is None and recipe.norm == INSTANCE:  # as in PyTorch, training may change them
+            running = tuple(vector.clone() for vector in running if vector is not None)
         ctx.recipe = recipe
         ctx.save_for_backward(*tensors[:3], mean, rstd, *running)
         return (y,)

@@ -18,8 +18,8 @@ PYTORCH: dict[type, type[nn.Module]] = {
     for ours in (*vars(_modules).values(), SyncBatchNorm)
     if isinstance(ours, type) and original_of(ours) is not ours
 }
-#: What the known classes compute with.
-METHODS = "forward", "_norm", "_apply_instance_norm"
+#: What the known classes compute with, and what ours would hide.
+METHODS = "forward", "_norm", "_apply_instance_norm", "_normalize", "_options"
 
 
 def package_of(definition: object) -> str:

@@ -63,7 +63,9 @@ def instance_norm(
     cudnn_enabled: bool,
 ) -> Tensor:
     if not use_input_stats:
-        vectors = [weight, bias, running_mean, running_var]
+        # Copies, since training may change the statistics before this call's backward.
+        copies = [None if v is None else v.clone() for v in (running_mean, running_var)]
+        vectors = [weight, bias, *copies]
         if len({vector.dtype for vector in vectors if vector is not None}) > 1:
             vectors = [
                 None if vector is None else vector.to(wide_dtype(input.dtype)) for vector in vectors
@@ -82,7 +84,7 @@ def instance_norm(
     batch = batch_statistics(input) if running and input.numel() > 0 else {}
     y, _, _ = normalize(input, weight, bias, eps)
     for name in running.keys() & batch.keys():
-        # Through .data, so that a graph that saved the buffer for inference stays valid,
+        # Through .data, so that a graph that saved the buffer stays valid,
         # and through an alias, since nested torch.func transforms let no other view change.
         buffer = torch.ops.aten.alias(running[name].data)
         buffer.copy_(torch.lerp(buffer.double(), batch[name], momentum))

@@ -98,4 +98,8 @@ def layout_for(x: Tensor) -> torch.memory_format:
     """Results are channels-last if x is, and otherwise contiguous."""
     if x.dim() not in (4, 5) or x.stride(1) != 1 or x.is_contiguous():
         return torch.contiguous_format
+    strides = [x.stride(axis) for axis in (0, *range(2, x.dim())) if x.shape[axis] != 1]
+    for place in range(1, len(strides)):
+        if strides[place - 1] < strides[place]:  # as after transpose(1, 3)
+            return torch.contiguous_format
     return torch.channels_last if x.dim() == 4 else torch.channels_last_3d

@@ -4,6 +4,7 @@ import copy
 from typing import Any
 
 from torch import Tensor, nn
+from torch.compiler import is_compiling
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.modules.instancenorm import _InstanceNorm
 
@@ -17,9 +18,11 @@ class Replacement(nn.Module):
     #: The class that this one stands in for. It is read from a class's own attributes only, since
     #: a user's subclass may do anything.
     _original: type[nn.Module]
+    _has_properties = False
 
     def __init_subclass__(cls, replaces: type[nn.Module] | None = None, **others: Any) -> None:
         super().__init_subclass__(**others)
+        cls._has_properties = hasattr(cls, "weight") or hasattr(cls, "bias")
         if replaces is not None:
             cls._original = replaces
 
@@ -34,14 +37,16 @@ def original_of(cls: type[nn.Module]) -> type[nn.Module]:
     return vars(cls).get("_original", cls) if issubclass(cls, Replacement) else cls
 
 
-def weight_and_bias(module: nn.Module) -> tuple[Any, Any]:
+def weight_and_bias(module: Replacement) -> tuple[Any, Any]:
     """Through `Module.__getattr__`, finding them takes as long as a row's arithmetic.
 
-    But `torch.fx` replaces that method, and pruning takes a parameter out of the dictionary.
+    But `torch.fx` replaces that method, pruning takes a parameter out of the dictionary, and a
+    property or a plain attribute hides one.
     """
-    found = module._parameters
-    if "weight" in found and "bias" in found and type(module).__getattr__ is PLAIN_GETATTR:
-        return found["weight"], found["bias"]
+    if not (is_compiling() or module._has_properties) and type(module).__getattr__ is PLAIN_GETATTR:
+        found, own = module._parameters, module.__dict__
+        if "weight" in found and "bias" in found and "weight" not in own and "bias" not in own:
+            return found["weight"], found["bias"]
     return module.weight, module.bias
 
 
@@ -53,7 +58,7 @@ class LayerNorm(Replacement, nn.LayerNorm, replaces=nn.LayerNorm):
         return functional.layer_norm(input, self.normalized_shape, weight, bias, self.eps)
 
 
-class LayerNorm2d(nn.LayerNorm):
+class LayerNorm2d(Replacement, nn.LayerNorm):
     """LayerNorm over the channels of (N, C, H, W), at each pixel. It keeps input's layout."""
 
     def __init__(
