@@ -3,10 +3,18 @@
 #define NORMKIT_EXTENSION_MODULE_H
 
 #include <Python.h>
+#include <stdbool.h>
 
 PyObject *make_pool(PyObject *module, PyObject *args);
 PyObject *run_on_arrays(PyObject *module, PyObject *args);
 
+// Loads PyTorch's C interface, or sets a Python error.
+bool require_shim(bool cuda);
+
+PyObject *torch_bind(PyObject *module, PyObject *args);
+PyObject *torch_signature(PyObject *module, PyObject *tensors);
+PyObject *torch_run(PyObject *module, PyObject *const *args, Py_ssize_t count, PyObject *names);
+PyObject *torch_layer_norm_rows(PyObject *module, PyObject *const *args, Py_ssize_t count);
 PyObject *torch_override(PyObject *module, PyObject *args);
 PyObject *torch_call_counts(PyObject *module, PyObject *args);
 

@@ -33,9 +33,7 @@ _lock = threading.Lock()
 _libraries: dict[str, torch.library.Library] = {}
 
 
-def check_pytorch() -> None:
-    if torch.__version__ < "2.10.0.dev0":
-        raise RuntimeError(f"normkit needs PyTorch 2.10 or later, not {torch.__version__}")
+def check_schemas() -> None:
     for name, expected in ARGUMENTS.items():
         schema = getattr(torch.ops.aten, name).default._schema
         types = [argument.type for argument in schema.arguments]
@@ -60,7 +58,7 @@ def batch_norm_without_cudnn(*arguments: Any) -> Tensor:
 
 
 def take_over(device: str) -> None:
-    check_pytorch()
+    check_schemas()
     spend_override_warning()
     for name in ARGUMENTS:
         _core.torch_override(name, device == "CUDA", True)
@@ -107,13 +105,3 @@ def disable() -> None:
 def is_enabled() -> bool:
     """Returns whether `enable` is in force."""
     return bool(_libraries)
-
-
-def call_counts() -> dict[str, int]:
-    """Returns how many calls have reached our kernels, as in {"layer_norm": 13, ...}.
-
-    There is a key for each norm and for its backward. InstanceNorm counts as group_norm, or as
-    batch_norm on CUDA and when it uses running statistics.
-    """
-    counts = _core.torch_call_counts().items()
-    return {name.removeprefix("native_").removeprefix("_fused_"): count for name, count in counts}

@@ -1,21 +1,22 @@
 """The five norms with the arguments of `torch.nn.functional`, and then their fusions by keyword.
 
-They run normkit's kernels on CPU and CUDA tensors, with or without `enable`. On other devices, on
-tensor subclasses, and under `torch.compile` or `torch.func`, they run PyTorch's own operations.
+They run normkit's kernels on CPU and CUDA tensors, with or without `enable`. What those cannot
+serve goes to PyTorch's own operations, and `fallback_counts` says why.
 """
 
-import math
 from collections.abc import Sequence
 from typing import Any, Literal, TypedDict, Unpack, overload
 
 import torch
 from torch import Tensor
 
-from .._options import INFERENCE, ZERO_CENTERED, Activation, Norm, Options, activation_options
-from . import _autograd, _formulas
-from ._library import CODES, can_serve
+from .._options import Activation
+from ._channels import BATCH, CHANNELS, GROUP, INSTANCE
+from ._fx import add_function, tracer_of
+from ._library import try_layer_norm
+from ._trailing import LAYER, RMS, TRAILING
 
-__all__ = ["batch_norm", "group_norm", "instance_norm", "layer_norm", "rms_norm"]
+__all__ = ["batch_norm", "group_norm", "instance_norm", "layer_norm", "layer_norm_2d", "rms_norm"]
 
 
 class _Fusions(TypedDict, total=False):
@@ -29,23 +30,13 @@ class _Fusions(TypedDict, total=False):
     dtype: torch.dtype | None
 
 
-def _records(*tensors: Tensor | None) -> bool:
-    return torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors)
-
-
-def _autocast_dtype(input: Tensor) -> torch.dtype:
-    """CUDA's autocast runs LayerNorm, RMSNorm and GroupNorm in float32."""
-    widens = input.is_cuda and torch.is_autocast_enabled("cuda")
-    return _formulas.wide_dtype(input.dtype) if widens else input.dtype
-
-
 def _over_trailing_axes(
-    norm: Norm,
+    norm: int,
     input: Tensor,
     shape: Sequence[int],
     weight: Tensor | None,
     bias: Tensor | None,
-    eps: float,
+    eps: float | None,
     *,
     residual: Tensor | None = None,
     return_sum: bool = False,
@@ -57,43 +48,13 @@ def _over_trailing_axes(
     memory_efficient: bool = False,
     dtype: torch.dtype | None = None,
 ) -> Any:
-    if not shape or input.shape[-len(shape) :] != tuple(shape):
-        raise RuntimeError(
-            f"normalized_shape is {list(shape)}, but must be one or more last dimensions of "
-            f"input, whose shape is {list(input.shape)}"
-        )
-    for name, given in (("sum_dtype", sum_dtype), ("round_to", round_to), ("dtype", dtype)):
-        if given is not None and given not in CODES:
-            raise TypeError(f"{name} is {given}, but must be float16, bfloat16, float32 or float64")
-    if residual is None and (return_sum or sum_dtype is not None):
-        raise ValueError("residual is required with return_sum or sum_dtype")
-    axes = (1 << input.dim()) - (1 << input.dim() - len(shape))
-    flags = ZERO_CENTERED if zero_centered else 0
-    options = Options(eps, axes, flags, round_to=0 if round_to is None else CODES[round_to])
-    dtype = dtype or _autocast_dtype(input)
-    common = None if residual is None else torch.promote_types(input.dtype, residual.dtype)
-    sum_dtype = sum_dtype or common
-    parameters = weight, bias, scale, shift
-
-    if not can_serve(input, residual, *parameters):
-        total: Tensor | None = None
-        if residual is not None and sum_dtype is not None:
-            wide = _formulas.wide_dtype(input.dtype, residual.dtype, sum_dtype)
-            input = total = (input.to(wide) + residual).to(sum_dtype)
-        y = _formulas.over_trailing_axes(norm, options, dtype, input, *parameters)
-    else:
-        records = _records(input, residual, *parameters)
-        stores = return_sum or sum_dtype != common or (records and not memory_efficient)
-        how = _autograd.Trailing(
-            norm, options, dtype, sum_dtype if stores else None, memory_efficient
-        )
-        if records:
-            y, total = _autograd.TrailingNorm.apply(how, input, residual, *parameters)  # type: ignore[no-untyped-call]
-        else:
-            y, total = _autograd.trailing_forward(
-                how, input, residual=residual, weight=weight, bias=bias, scale=scale, shift=shift
-            )
-    return (y, total) if return_sum else y
+    settings = (
+        norm, tuple(shape), eps, False, return_sum, sum_dtype, zero_centered, round_to,
+        memory_efficient, dtype,
+    )  # fmt: skip
+    tensors = input, residual, weight, bias, scale, shift
+    results = TRAILING.serve(tensors, settings)
+    return (results[0], results[1]) if return_sum else results[0]
 
 
 @overload
@@ -139,7 +100,31 @@ def layer_norm(
                       as accurate as `(output - bias) / weight`.
     dtype             is the output's; by default, input's.
     """
-    return _over_trailing_axes(Norm.LAYER, input, normalized_shape, weight, bias, eps, **fusions)
+    if (
+        not fusions
+        and (y := try_layer_norm(input, normalized_shape, weight, bias, eps)) is not None
+    ):
+        return y
+    if tracer := tracer_of(input, weight):
+        return add_function(
+            tracer, layer_norm, input, normalized_shape, weight, bias, eps, **fusions
+        )
+    return _over_trailing_axes(LAYER, input, normalized_shape, weight, bias, eps, **fusions)
+
+
+def layer_norm_2d(
+    input: Tensor, weight: Tensor | None = None, bias: Tensor | None = None, eps: float = 1e-6
+) -> Tensor:
+    """LayerNorm over the channels of (N, C, H, W), at each pixel."""
+    if tracer := tracer_of(input, weight):
+        return add_function(tracer, layer_norm_2d, input, weight, bias, eps)
+    if input.dim() != 4:
+        raise RuntimeError(f"input needs 4 dimensions, but has {input.dim()}")
+    shape = input.shape[1:2] if weight is None else weight.shape
+    y: Tensor = TRAILING.serve((input, None, weight, bias, None, None), (LAYER, shape, eps, True))[
+        0
+    ]
+    return y
 
 
 @overload
@@ -170,35 +155,9 @@ def rms_norm(
     **fusions: Any,
 ) -> Any:
     """`torch.nn.functional.rms_norm`, with the keywords of `layer_norm`."""
-    eps = torch.finfo(_formulas.wide_dtype(input.dtype)).eps if eps is None else eps
-    return _over_trailing_axes(Norm.RMS, input, normalized_shape, weight, None, eps, **fusions)
-
-
-def _over_channels(
-    norm: Norm,
-    input: Tensor,
-    options: Options,
-    activation: Activation,
-    negative_slope: float,
-    **vectors: Tensor | None,
-) -> Tensor:
-    if input.dim() < 2:
-        raise RuntimeError(f"input needs 2 or more dimensions, but has {input.dim()}")
-    if norm != Norm.GROUP and not options.flags & INFERENCE:
-        values = math.prod(input.shape[2:]) * (input.shape[0] if norm == Norm.BATCH else 1)
-        if values == 1:
-            raise ValueError(f"input of shape {list(input.shape)} has one value for each statistic")
-    code, slope = activation_options(activation, negative_slope)
-    options = options._replace(activation=code, negative_slope=slope)
-    dtype = _autocast_dtype(input) if norm == Norm.GROUP else input.dtype
-    how = _autograd.Channels(norm, options, dtype)
-    ordered = [vectors.get(name) for name in ("weight", "bias", "running_mean", "running_var")]
-    if not can_serve(input, *ordered):
-        return _formulas.over_channels(*how, input, *ordered)
-    if _records(input, *ordered[:2]):
-        y: Tensor = _autograd.ChannelNorm.apply(how, input, *ordered)  # type: ignore[no-untyped-call]
-        return y
-    return _autograd.channel_forward(how, input, **vectors)
+    if tracer := tracer_of(input, weight):
+        return add_function(tracer, rms_norm, input, normalized_shape, weight, eps, **fusions)
+    return _over_trailing_axes(RMS, input, normalized_shape, weight, None, eps, **fusions)
 
 
 def group_norm(
@@ -212,10 +171,14 @@ def group_norm(
     negative_slope: float = 0.01,
 ) -> Tensor:
     """`torch.nn.functional.group_norm`, and then "relu", "leaky_relu" or "silu" if asked."""
-    options = Options(eps, groups=num_groups)
-    return _over_channels(
-        Norm.GROUP, input, options, activation, negative_slope, weight=weight, bias=bias
-    )
+    if tracer := tracer_of(input, weight):
+        given = input, num_groups, weight, bias, eps
+        named = {"activation": activation, "negative_slope": negative_slope}
+        return add_function(tracer, group_norm, *given, **named)
+    tensors = input, weight, bias, None, None
+    settings = GROUP, eps, num_groups, True, 0.0, activation, negative_slope
+    y: Tensor = CHANNELS.serve(tensors, settings)[0]
+    return y
 
 
 def instance_norm(
@@ -232,10 +195,14 @@ def instance_norm(
     negative_slope: float = 0.01,
 ) -> Tensor:
     """`torch.nn.functional.instance_norm`, with the activations of `group_norm`."""
-    options = Options(eps, flags=0 if use_input_stats else INFERENCE, momentum=momentum)
-    vectors = {"running_mean": running_mean, "running_var": running_var}
-    vectors |= {"weight": weight, "bias": bias}
-    return _over_channels(Norm.INSTANCE, input, options, activation, negative_slope, **vectors)
+    if tracer := tracer_of(input, weight):
+        given = input, running_mean, running_var, weight, bias, use_input_stats, momentum, eps
+        named = {"activation": activation, "negative_slope": negative_slope}
+        return add_function(tracer, instance_norm, *given, **named)
+    tensors = input, weight, bias, running_mean, running_var
+    settings = INSTANCE, eps, 0, use_input_stats, momentum, activation, negative_slope
+    y: Tensor = CHANNELS.serve(tensors, settings)[0]
+    return y
 
 
 def batch_norm(
@@ -252,7 +219,11 @@ def batch_norm(
     negative_slope: float = 0.01,
 ) -> Tensor:
     """`torch.nn.functional.batch_norm`, with the activations of `group_norm`."""
-    options = Options(eps, flags=0 if training else INFERENCE, momentum=momentum)
-    vectors = {"running_mean": running_mean, "running_var": running_var}
-    vectors |= {"weight": weight, "bias": bias}
-    return _over_channels(Norm.BATCH, input, options, activation, negative_slope, **vectors)
+    if tracer := tracer_of(input, weight):
+        given = input, running_mean, running_var, weight, bias, training, momentum, eps
+        named = {"activation": activation, "negative_slope": negative_slope}
+        return add_function(tracer, batch_norm, *given, **named)
+    tensors = input, weight, bias, running_mean, running_var
+    settings = BATCH, eps, 0, training, momentum, activation, negative_slope
+    y: Tensor = CHANNELS.serve(tensors, settings)[0]
+    return y
