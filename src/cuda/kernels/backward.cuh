@@ -183,7 +183,9 @@ struct gradient_tile {
         });
         if (adds && !IS_HALF) { // only now is there room for it
             t.load(ADDEND, addend);
-            t.each_word(nothing{}, [&](int step, int word) { dx[step].words[word] += addend[step].words[word]; });
+            t.each_word(nothing{}, [&](int step, int word) {
+                dx[step].words[word] += addend[step].words[word];
+            });
         }
         if (Tile::LAYER_FUSIONS && plan.out.data && plan.sum.data)
             t.store_copy(SUM, dx);
@@ -253,7 +255,7 @@ __global__ void __launch_bounds__(Tile::THREADS, Tile::BLOCKS)
             gradients.differentiate(s, totals);
     }
     if (Tile::BY_POSITION && job.stage != REDUCE && sums_positions(&job.plan))
-        put_position_sums(t, totals);
+        put_position_sums(Tile(job), totals); // made anew, to hold fewer registers until now
 }
 
 // Adds up a statistic's projections, all damped if any needs it.

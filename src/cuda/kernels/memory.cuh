@@ -63,8 +63,16 @@ RARE int64_t offset_along(const axes &axes, uint64_t index) {
     int64_t offset = 0;
     auto *axis = axes.at;
     ROLLED_FOR (; axis < axes.at + axes.rank - 1; axis++) {
-        const uint64_t rest = index / axis->extent;
-        offset += static_cast<int64_t>(index - rest * axis->extent) * axis->stride;
+        // A 64-bit division takes more of them than estimates that never overshoot.
+        uint64_t rest = 0;
+        ROLLED_FOR (const auto extent = static_cast<uint64_t>(axis->extent); index >= extent;) {
+            const float estimate =
+                __fdividef(static_cast<float>(index), static_cast<float>(extent)) * 0x1.fffep-1F;
+            const auto times = static_cast<uint64_t>(fmaxf(estimate, 1));
+            rest += times;
+            index -= times * extent;
+        }
+        offset += static_cast<int64_t>(index) * axis->stride;
         index = rest;
     }
     return offset + static_cast<int64_t>(index) * axis->stride;
