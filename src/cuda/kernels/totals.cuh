@@ -115,7 +115,8 @@ DEVICE void fill(const vector &v, int64_t count, double value, int64_t offset = 
         write(false, v, i, value, offset);
 }
 
-__global__ void __launch_bounds__(MOST_THREADS) finish_empty(const __grid_constant__ gpu_job job) {
+__global__ void __launch_bounds__(MOST_THREADS, 1)
+    finish_empty(const __grid_constant__ gpu_job job) {
     const plan &plan = job.plan;
     if (!plan.backward) {
         fill(plan.mean, plan.statistics, 0);
