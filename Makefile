@@ -99,8 +99,8 @@ gpu-package:
 
 gpu-test-python: gpu-package
 	$(GPU_PYTHON) -c "import torch; torch.cuda.init()" # or the tests would be skipped
-	PYTHONPATH=$(BUILD)/gpu-package $(GPU_PYTHON) -m pytest -q tests/python/test_torch*.py \
-	    tests/python/test_apex.py tests/python/test_models.py
+	PYTHONPATH=$(BUILD)/gpu-package $(GPU_PYTHON) -m pytest -q \
+	    tests/python/test_torch*.py $(patsubst %,tests/python/test_%.py,apex fusions models sync_batch_norm)
 
 gpu-sanitize: gpu-build
 	for tool in memcheck racecheck synccheck initcheck; do for tests in each_option several_tiles; do \
