@@ -1,15 +1,19 @@
 # Making data and judging results is most of a test's time, so sanitizers leave that code alone.
-add_library(harness OBJECT buffer.c check.c problem.c reference.c verify.c)
+add_library(harness OBJECT buffer.c problem.c random.c reference.c verify.c)
 target_include_directories(harness PUBLIC . ${PROJECT_SOURCE_DIR}/include)
 target_compile_options(harness PUBLIC -ffp-contract=off -Wno-missing-field-initializers
     PRIVATE -O3 -fno-sanitize=all)
 
 file(GLOB tests CONFIGURE_DEPENDS test_*.c)
-add_executable(normkit_tests call_cpu.c parts.c solve.c ${tests})
+add_executable(normkit_tests call_cpu.c check.c parts.c solve.c ${tests})
 # The harness reaches into the library only to choose among its dispatch tables.
 target_include_directories(normkit_tests PRIVATE ${PROJECT_SOURCE_DIR}/src)
 target_link_libraries(normkit_tests PRIVATE harness normkit::static Threads::Threads m)
 add_test(NAME harness COMMAND normkit_tests)
+
+if(CMAKE_C_FLAGS_DEBUG MATCHES "fuzzer-no-link")
+    add_subdirectory(../fuzz ../fuzz)
+endif()
 
 if(CMAKE_CROSSCOMPILING)
     return()

@@ -17,17 +17,34 @@ static char *next_row(const normkit_tensor *tensor, int64_t *index, char *at) {
     return at;
 }
 
+int64_t element_count(const normkit_tensor *tensor) {
+    int64_t count = 1;
+    for (int axis = 0; axis < tensor->rank; axis++)
+        count *= tensor->shape[axis];
+    return count;
+}
+
+struct span span_of(const normkit_tensor *tensor) {
+    const int64_t size = format_of(tensor->dtype).bytes;
+    struct span span = {0, size};
+    for (int axis = 0; axis < tensor->rank; axis++) {
+        const int64_t reach = (tensor->shape[axis] - 1) * tensor->strides[axis] * size;
+        *(reach < 0 ? &span.begin : &span.end) += reach;
+    }
+    return element_count(tensor) > 0 ? span : (struct span){0, 0};
+}
+
 enum action { ENCODE, DECODE, ERASE };
 
 // Always inlined, so that the type is a constant in the loop.
 static inline __attribute__((always_inline)) void
-visit_typed(normkit_dtype type, enum action action, const struct buffer *buffer, double *values) {
-    const normkit_tensor *tensor = &buffer->tensor;
+visit_typed(normkit_dtype type, enum action action, const normkit_tensor *tensor, double *values) {
     const int64_t size = format_of(type).bytes, last = tensor->rank - 1;
-    const int64_t length = tensor->shape[last], step = tensor->strides[last] * size;
+    const int64_t length = last < 0 ? 1 : tensor->shape[last], count = element_count(tensor);
+    const int64_t step = length > 1 ? tensor->strides[last] * size : 0;
     int64_t index[NORMKIT_MAX_RANK] = {0};
     char *row = (char *)tensor->data;
-    for (int64_t first = 0; first < buffer->count;
+    for (int64_t first = 0; first < count;
          first += length, row = next_row(tensor, index, row))
         for (int64_t i = 0; i < length; i++)
             if (action == ENCODE)
@@ -38,17 +55,29 @@ visit_typed(normkit_dtype type, enum action action, const struct buffer *buffer,
                 memset(row + i * step, POISON, (size_t)size);
 }
 
-static void visit(enum action action, const struct buffer *buffer, double *values) {
-    const normkit_dtype type = buffer->tensor.dtype;
+static void visit(enum action action, const normkit_tensor *tensor, double *values) {
+    const normkit_dtype type = tensor->dtype;
     if (type == NORMKIT_F32)
-        visit_typed(NORMKIT_F32, action, buffer, values);
+        visit_typed(NORMKIT_F32, action, tensor, values);
     else if (type == NORMKIT_F64)
-        visit_typed(NORMKIT_F64, action, buffer, values);
+        visit_typed(NORMKIT_F64, action, tensor, values);
     else if (type == NORMKIT_F16)
-        visit_typed(NORMKIT_F16, action, buffer, values);
+        visit_typed(NORMKIT_F16, action, tensor, values);
     else
-        visit_typed(NORMKIT_BF16, action, buffer, values);
+        visit_typed(NORMKIT_BF16, action, tensor, values);
 }
+
+double *read_view(const normkit_tensor *tensor) {
+    double *values = allocate(element_count(tensor), sizeof(double));
+    visit(DECODE, tensor, values);
+    return values;
+}
+
+void write_view(const normkit_tensor *tensor, const double *values) {
+    visit(ENCODE, tensor, (double *)values);
+}
+
+void poison_view(const normkit_tensor *tensor) { visit(ERASE, tensor, NULL); }
 
 // The axis with the `place`-th shortest stride.
 static int axis_in_place(enum layout layout, int rank, int place) {
@@ -59,22 +88,39 @@ static int axis_in_place(enum layout layout, int rank, int place) {
     return place == 0 ? 1 : rank - place;
 }
 
+static void lay_out(normkit_tensor *tensor, enum layout layout) {
+    int64_t stride = layout == STEPPED ? 2 : 1;
+    for (int place = 0; place < tensor->rank; place++) {
+        const int axis = axis_in_place(layout, tensor->rank, place);
+        tensor->strides[axis] = layout == REVERSED ? -stride : stride;
+        stride *= tensor->shape[axis] + (layout == PADDED || layout == CHANNELS_LAST_PADDED);
+    }
+}
+
+static void shuffle(normkit_tensor *tensor) {
+    int64_t stride = 1;
+    for (uint32_t left = NORMKIT_AXIS(tensor->rank) - 1; left;) {
+        const int axis = (int)(random_bits() % (uint64_t)tensor->rank);
+        if (!(left & NORMKIT_AXIS(axis)))
+            continue;
+        left -= NORMKIT_AXIS(axis);
+        stride += random_bits() % 4 == 0;
+        tensor->strides[axis] = random_bits() % 4 == 0 ? -stride : stride;
+        stride *= tensor->shape[axis];
+    }
+}
+
 struct buffer make_buffer(normkit_dtype type, int rank, const int64_t *shape, enum layout layout,
                           int offset, const double *values) {
-    struct buffer buffer = {.tensor = normkit_make_tensor(type, NULL, rank, shape, NULL),
-                            .count = 1};
-    const int64_t size = format_of(type).bytes;
-    int64_t stride = layout == STEPPED ? 2 : 1, reach = 0;
-    for (int place = 0; place < rank; place++) {
-        const int axis = axis_in_place(layout, rank, place);
-        buffer.tensor.strides[axis] = layout == REVERSED ? -stride : stride;
-        buffer.count *= shape[axis];
-        reach += (shape[axis] - 1) * stride;
-        stride *= shape[axis] + (layout == PADDED || layout == CHANNELS_LAST_PADDED);
-    }
-    reach = buffer.count > 0 ? reach : -1;
+    struct buffer buffer = {.tensor = normkit_make_tensor(type, NULL, rank, shape, NULL)};
+    buffer.count = element_count(&buffer.tensor);
+    if (layout == SHUFFLED)
+        shuffle(&buffer.tensor);
+    else
+        lay_out(&buffer.tensor, layout);
 
-    const int64_t bytes = (reach + 1) * size;
+    const struct span span = span_of(&buffer.tensor);
+    const int64_t bytes = span.end - span.begin;
     buffer.size = (size_t)((bytes + 64) / GUARD + 1) * GUARD;
     buffer.mapping =
         mmap(NULL, buffer.size + 2 * GUARD, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
@@ -87,9 +133,9 @@ struct buffer make_buffer(normkit_dtype type, int rank, const int64_t *shape, en
     buffer.poisoned = (size_t)bytes + 4096 < buffer.size ? (size_t)bytes + 4096 : buffer.size;
     buffer.poison = buffer.mapping + GUARD + (offset == AT_END ? buffer.size - buffer.poisoned : 0);
     memset(buffer.poison, POISON, buffer.poisoned);
-    buffer.tensor.data = layout == REVERSED && reach > 0 ? start + reach * size : start;
+    buffer.tensor.data = start - span.begin;
     if (values)
-        visit(ENCODE, &buffer, (double *)values);
+        write_view(&buffer.tensor, values);
     return buffer;
 }
 
@@ -98,18 +144,14 @@ void make_read_only(const struct buffer *buffer) {
 }
 
 double *read_buffer(const struct buffer *buffer) {
-    if (!buffer->mapping)
-        return NULL;
-    double *values = allocate(buffer->count, sizeof(double));
-    visit(DECODE, buffer, values);
-    return values;
+    return buffer->mapping ? read_view(&buffer->tensor) : NULL;
 }
 
 void free_buffer(struct buffer *buffer) {
     if (!buffer->mapping)
         return;
     CHECK(mprotect(buffer->mapping + GUARD, buffer->size, PROT_READ | PROT_WRITE) == 0);
-    visit(ERASE, buffer, NULL);
+    poison_view(&buffer->tensor);
     CHECK_THAT((unsigned char)*buffer->poison == POISON &&
                    memcmp(buffer->poison, buffer->poison + 1, buffer->poisoned - 1) == 0,
                "a byte outside a tensor's elements was written");

@@ -15,10 +15,23 @@ enum layout {
     CHANNELS_LAST,
     CHANNELS_LAST_PADDED,
     LAYOUTS,
+    SHUFFLED, // the axes in a random order, each with a random gap and direction
 };
 
 // An offset in bytes from the leading guard page, or against the trailing one.
 enum { AT_END = -1 };
+
+// The bytes [begin, end) that bound a view's elements, counted from its `data`.
+struct span {
+    int64_t begin, end;
+};
+struct span span_of(const normkit_tensor *tensor);
+
+// The elements of any view, in row-major order.
+int64_t element_count(const normkit_tensor *tensor);
+double *read_view(const normkit_tensor *tensor);
+void write_view(const normkit_tensor *tensor, const double *values);
+void poison_view(const normkit_tensor *tensor);
 
 struct buffer {
     normkit_tensor tensor;

@@ -4,6 +4,12 @@
 
 #include "problem.h"
 
+// Calls the problem's norm forward if `forward` is given, and otherwise backward.
+typedef normkit_status caller(const normkit_context *context, const struct problem *problem,
+                              const normkit_forward_args *forward,
+                              const normkit_backward_args *backward);
+caller try_call;
+
 // What must never change a result.
 struct setting {
     int offset; // of every buffer
@@ -12,6 +18,7 @@ struct setting {
     int threads; // 0: no context; 2: the bundled pool; otherwise a host that runs tasks in reverse
     bool tiny_cache; // so that outputs are streamed
     bool workspace;  // of exactly the queried size
+    caller *caller;  // in place of try_call
 
     bool reverse;  // the order of an emulated GPU's threads
     bool captured; // in a CUDA graph
@@ -21,8 +28,7 @@ struct setting {
 extern const struct setting settings[];
 extern const int setting_count;
 
-// These call the problem's norm forward if `forward` is given, and otherwise backward, and check
-// that it succeeds.
+// These also check that the call succeeds.
 void call(const struct problem *problem, struct setting setting,
           const normkit_forward_args *forward, const normkit_backward_args *backward);
 void call_in(const normkit_context *context, const struct problem *problem,

@@ -40,7 +40,9 @@ void call(const struct problem *p, struct setting setting, const normkit_forward
         context.workspace = (void *)workspace.tensor.data;
     }
     const bool has_context = setting.threads || setting.workspace;
-    call_in(has_context ? &context : NULL, p, forward, backward);
+    const normkit_status status = (setting.caller ? setting.caller : try_call)(
+        has_context ? &context : NULL, p, forward, backward);
+    CHECK_THAT(status == NORMKIT_OK, "%s: %s", describe(p), normkit_last_error());
     free_buffer(&workspace);
     *machine = detected;
 }

@@ -13,7 +13,7 @@ static struct {
     void (*run)(void);
 } tests[128];
 static int test_count, failures;
-static uint64_t random_state, digest;
+static uint64_t digest;
 bool digest_only;
 
 void register_test(const char *name, void (*test)(void)) {
@@ -32,19 +32,6 @@ void report_failure(const char *file, int line, const char *format, ...) {
     va_end(values);
 }
 
-void *allocate(int64_t count, size_t size) {
-    void *memory = calloc((size_t)count + 1, size);
-    if (!memory)
-        abort();
-    return memory;
-}
-
-static uint64_t mix(uint64_t bits) {
-    bits = (bits ^ bits >> 31) * UINT64_C(0xbf58476d1ce4e5b9);
-    bits = (bits ^ bits >> 29) * UINT64_C(0x94d049bb133111eb);
-    return bits ^ bits >> 32;
-}
-
 void add_to_digest(const double *values, int64_t count) {
     for (int64_t i = 0; i < count; i++) {
         uint64_t bits = 1;
@@ -52,17 +39,6 @@ void add_to_digest(const double *values, int64_t count) {
             memcpy(&bits, &values[i], sizeof bits);
         digest = mix(digest + 1) ^ bits;
     }
-}
-
-uint64_t random_bits(void) { return mix(random_state += UINT64_C(0x9e3779b97f4a7c15)); }
-int64_t random_below(int64_t limit) { return (int64_t)(random_bits() % (uint64_t)limit); }
-
-// Near enough, and without libm, whose last bits differ between machines.
-double random_normal(void) {
-    double sum = -3;
-    for (int i = 0; i < 6; i++)
-        sum += (double)(random_bits() >> 11) * 0x1p-53;
-    return sum * 1.4142135623730951;
 }
 
 static void skip_tests(const char *part_of_name) {
@@ -89,7 +65,7 @@ int main(int argc, char **argv) {
     for (int i = 0; i < test_count; i++) {
         if (!strstr(tests[i].name, filter) || !tests[i].run)
             continue;
-        random_state = mix(seed);
+        seed_random(seed);
         digest = 0;
         failures = 0;
         tests[i].run();

@@ -5,6 +5,9 @@
 #include <stdbool.h>
 #include <stddef.h>
 #include <stdint.h>
+#include <stdlib.h>
+
+#include "random.h"
 
 void register_test(const char *name, void (*test)(void));
 
@@ -23,16 +26,16 @@ __attribute__((format(printf, 3, 4))) void report_failure(const char *file, int 
 #define COUNT(array) ((int)(sizeof(array) / sizeof *(array)))
 
 // Zeroed memory. Ends the run if there is none.
-void *allocate(int64_t count, size_t size);
+static inline void *allocate(int64_t count, size_t size) {
+    void *memory = calloc((size_t)count + 1, size);
+    if (!memory)
+        abort();
+    return memory;
+}
 
 // With --digest, the runner skips the slow reference and prints a hash of all results instead, to
 // be compared between machines.
 extern bool digest_only;
 void add_to_digest(const double *values, int64_t count);
-
-// The same numbers on every machine. The runner seeds the generator before each test.
-uint64_t random_bits(void);
-int64_t random_below(int64_t limit);
-double random_normal(void);
 
 #endif

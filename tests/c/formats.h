@@ -3,6 +3,7 @@
 #define FORMATS_H
 
 #include <math.h>
+#include <stdbool.h>
 #include <string.h>
 
 #include "normkit.h"
@@ -48,6 +49,11 @@ static inline double round_to(normkit_dtype type, double value) {
     return fabs(rounded) >= power_of_two(2 - format_of(type).least_exponent)
                ? copysign(INFINITY, value)
                : rounded;
+}
+
+// NaN payloads aside.
+static inline bool same_bits(double a, double b) {
+    return isnan(a) ? isnan(b) : a == b && !signbit(a) == !signbit(b);
 }
 
 static inline double decode(normkit_dtype type, const void *from) {

@@ -147,8 +147,9 @@ struct inputs make_inputs(const struct problem *p) {
     in.addend = random_array(in.elements, p->type, 0, p->options & WITH_ADDEND ? 1 : 0);
 
     // Parameters are rounded to the arithmetic type, so they are drawn no wider than it.
+    const struct problem backward = as_backward_sees(*p);
     const normkit_dtype type =
-        p->parameter_type == NORMKIT_F64 ? arithmetic_of(p) : p->parameter_type;
+        p->parameter_type == NORMKIT_F64 ? arithmetic_of(&backward) : p->parameter_type;
     const double spread = p->fusions & FROM_OUTPUT ? 0.125 : 1; // there, no weight may be near 0
     in.weight = random_array(in.parameters, type, p->fusions & ZERO_CENTRED ? 0 : 1,
                              p->options & NO_WEIGHT ? 0 : spread);

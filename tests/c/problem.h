@@ -58,7 +58,7 @@ enum step { WHOLE_NORM, OWN_PART, MERGE_PARTS };
 struct problem {
     enum norm_kind norm;
     int rank;
-    int64_t shape[5];
+    int64_t shape[NORMKIT_MAX_RANK];
     uint32_t axes;
     int64_t groups;
     normkit_dtype type, out_type, parameter_type, statistic_type;
@@ -81,6 +81,15 @@ static inline normkit_dtype arithmetic_of(const struct problem *p) {
     const bool wide = p->type == NORMKIT_F64 || p->out_type == NORMKIT_F64 ||
                       p->residual_type == NORMKIT_F64 || p->sum_type == NORMKIT_F64;
     return wide ? NORMKIT_F64 : NORMKIT_F32;
+}
+
+// Backward picks its arithmetic from its own operands, which may leave out forward's widest.
+static inline struct problem as_backward_sees(struct problem p) {
+    if (p.options & NO_DX)
+        p.type = p.residual_type = p.out_type;
+    if (p.fusions & FROM_OUTPUT)
+        p.sum_type = p.out_type;
+    return p;
 }
 
 struct inputs {

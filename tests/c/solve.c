@@ -13,19 +13,21 @@ static const struct {
              {normkit_instance_norm, normkit_instance_norm_backward},
              {normkit_batch_norm, normkit_batch_norm_backward}};
 
+normkit_status try_call(const normkit_context *context, const struct problem *p,
+                        const normkit_forward_args *forward, const normkit_backward_args *backward) {
+    if (p->step == WHOLE_NORM)
+        return forward ? norms[p->norm].forward(context, forward)
+                       : norms[p->norm].backward(context, backward);
+    if (!forward)
+        return normkit_batch_norm_gradient_sums(context, backward);
+    return p->step == OWN_PART ? normkit_batch_norm_moments(context, forward)
+                               : normkit_merge_moments(context, &forward->x, &forward->moments);
+}
+
 void call_in(const normkit_context *context, const struct problem *p,
              const normkit_forward_args *forward, const normkit_backward_args *backward) {
-    normkit_status status;
-    if (p->step == WHOLE_NORM)
-        status = forward ? norms[p->norm].forward(context, forward)
-                         : norms[p->norm].backward(context, backward);
-    else if (!forward)
-        status = normkit_batch_norm_gradient_sums(context, backward);
-    else
-        status = p->step == OWN_PART
-                     ? normkit_batch_norm_moments(context, forward)
-                     : normkit_merge_moments(context, &forward->x, &forward->moments);
-    CHECK_THAT(status == NORMKIT_OK, "%s: %s", describe(p), normkit_last_error());
+    CHECK_THAT(try_call(context, p, forward, backward) == NORMKIT_OK, "%s: %s", describe(p),
+               normkit_last_error());
 }
 
 struct solver {
@@ -52,7 +54,7 @@ static const struct buffer *add_tensor(struct solver *solver, bool wanted, normk
 static const struct buffer *add_parameter(struct solver *solver, bool wanted, normkit_dtype type,
                                           const double *values) {
     const struct problem *p = solver->problem;
-    int64_t shape[5];
+    int64_t shape[NORMKIT_MAX_RANK];
     for (int axis = 0; axis < p->rank; axis++)
         shape[axis] = p->axes & NORMKIT_AXIS(axis) ? p->shape[axis] : 1;
     return wanted ? add_buffer(solver, type, p->rank, shape, p->vector_layout, values) : &absent;
@@ -61,7 +63,7 @@ static const struct buffer *add_parameter(struct solver *solver, bool wanted, no
 static const struct buffer *add_modulation(struct solver *solver, bool wanted,
                                            const double *values) {
     const struct problem *p = solver->problem;
-    int64_t shape[5];
+    int64_t shape[NORMKIT_MAX_RANK];
     for (int axis = 0; axis < p->rank; axis++)
         shape[axis] = axis == 0 || p->axes & NORMKIT_AXIS(axis) ? p->shape[axis] : 1;
     return wanted ? add_buffer(solver, p->parameter_type, p->rank, shape, p->vector_layout, values)

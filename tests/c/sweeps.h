@@ -55,19 +55,11 @@ static inline struct problem with_fusion(struct problem p, int index) {
     return p;
 }
 
-static inline struct problem random_problem(void) {
-    static const int64_t extents[] = {0, 1, 1,  2,  2,  3,  3,   4,   5,
-                                      7, 9, 16, 20, 33, 70, 130, 600, 4500};
-    struct problem p = {.norm = (enum norm_kind)random_below(NORM_KINDS)};
-    p.rank = (int)(p.norm <= RMS ? 1 + random_below(5) : 2 + random_below(4));
-    int64_t elements = INT64_MAX;
-    while (elements > 100000 || (elements == 0 && random_below(4) > 0)) {
-        elements = 1;
-        for (int axis = 0; axis < p.rank; axis++)
-            elements *= p.shape[axis] = extents[random_below(COUNT(extents))];
-    }
-    for (int axis = 0; elements == 0 && axis < p.rank; axis++)
-        p.shape[axis] %= 8;
+// Fills in all but the norm and the shape.
+static inline struct problem with_random_options(struct problem p) {
+    int64_t elements = 1;
+    for (int axis = 0; axis < p.rank; axis++)
+        elements *= p.shape[axis];
     const int channel = p.norm <= RMS ? 0 : (int)(1 + random_below(p.rank - 1));
     p.axes = p.norm <= RMS ? (uint32_t)random_below(1 << p.rank) : NORMKIT_AXIS(channel);
     if (p.norm == GROUP)
@@ -86,6 +78,42 @@ static inline struct problem random_problem(void) {
     p.options &= (unsigned)random_bits();
     if (elements == p.shape[channel] * (p.norm == INSTANCE ? p.shape[0] : 1) && p.options & RUNNING)
         p.options |= BIASED_RUNNING;
+    return p;
+}
+
+static inline struct problem random_problem(void) {
+    static const int64_t extents[] = {0, 1, 1,  2,  2,  3,  3,   4,   5,
+                                      7, 9, 16, 20, 33, 70, 130, 600, 4500};
+    struct problem p = {.norm = (enum norm_kind)random_below(NORM_KINDS)};
+    p.rank = (int)(p.norm <= RMS ? 1 + random_below(5) : 2 + random_below(4));
+    int64_t elements = INT64_MAX;
+    while (elements > 100000 || (elements == 0 && random_below(4) > 0)) {
+        elements = 1;
+        for (int axis = 0; axis < p.rank; axis++)
+            elements *= p.shape[axis] = extents[random_below(COUNT(extents))];
+    }
+    for (int axis = 0; elements == 0 && axis < p.rank; axis++)
+        p.shape[axis] %= 8;
+    return with_random_options(p);
+}
+
+static inline normkit_dtype sometimes_a_type(void) {
+    return random_below(3) == 0 ? types[random_below(COUNT(types))] : 0;
+}
+
+static inline struct problem with_random_fusions(struct problem p, bool in_parts) {
+    if (p.norm > RMS) {
+        p.activation = (normkit_activation)random_below(NORMKIT_SILU + 1);
+        p.fusions = p.norm == BATCH && !(p.options & INFERENCE) && in_parts ? IN_PARTS : 0;
+        return p;
+    }
+    p.fusions = (unsigned)random_below(2 * FROM_OUTPUT);
+    if (p.rank == 1 || p.axes & 1)
+        p.fusions &= ~(unsigned)MODULATION;
+    p.residual_type = sometimes_a_type();
+    p.sum_type = sometimes_a_type();
+    p.round_to = p.fusions & FROM_OUTPUT ? 0 : sometimes_a_type();
+    p.distribution = p.fusions & FROM_OUTPUT ? NORMAL : p.distribution;
     return p;
 }
 

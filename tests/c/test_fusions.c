@@ -161,26 +161,22 @@ TEST(a_batch_in_parts_is_measured_as_precisely_as_y_asks) {
                                 .distribution = OFFSET, .fusions = IN_PARTS});
 }
 
-static normkit_dtype sometimes_a_type(void) {
-    return random_below(3) == 0 ? types[random_below(COUNT(types))] : 0;
+// Without x and dx, backward has no f64 operand.
+TEST(backward_may_have_narrower_arithmetic_than_forward) {
+    verify((struct problem){LAYER, SHAPE(30, 70), .type = NORMKIT_F64, .out_type = NORMKIT_F32,
+                            .options = NO_DX, .fusions = FROM_OUTPUT});
+    verify((struct problem){LAYER, SHAPE(30, 70), .type = NORMKIT_F64, .out_type = NORMKIT_F32,
+                            .options = NO_DX, .fusions = RESIDUAL, .sum_type = NORMKIT_F32});
+}
+
+TEST(backward_from_an_output_that_is_all_bias) {
+    for (int t = 0; t < COUNT(types); t++)
+        verify((struct problem){LAYER, SHAPE(16, 3, 1), .type = types[t],
+                                .fusions = FROM_OUTPUT | SCALE});
 }
 
 TEST(random_fused_problems) {
-    for (int i = 0; i < 200; i++) {
-        struct problem p = random_problem();
-        if (p.norm <= RMS) {
-            p.fusions = (unsigned)random_below(2 * FROM_OUTPUT);
-            if (p.rank == 1 || p.axes & 1)
-                p.fusions &= ~(unsigned)MODULATION;
-            p.residual_type = sometimes_a_type();
-            p.sum_type = sometimes_a_type();
-            p.round_to = p.fusions & FROM_OUTPUT ? 0 : sometimes_a_type();
-            p.distribution = p.fusions & FROM_OUTPUT ? NORMAL : p.distribution;
-        } else {
-            p.activation = (normkit_activation)random_below(NORMKIT_SILU + 1);
-            p.fusions = p.norm == BATCH && !(p.options & INFERENCE) && i % 2 ? IN_PARTS : 0;
-        }
-        verify(p);
-    }
+    for (int i = 0; i < 200; i++)
+        verify(with_random_fusions(random_problem(), i % 2));
     print_worst_errors();
 }

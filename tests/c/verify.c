@@ -52,12 +52,21 @@ static wide error_at(const struct judge *judge, enum result result, int64_t i) {
     return isfinite(value) ? fmaxl(fabsl(value - exact) - allowed, 0) : INFINITY;
 }
 
+static bool uses_y(const struct problem *p, enum result result) {
+    return p->fusions & FROM_OUTPUT &&
+           (result == DX || result == DRESIDUAL || result == DSCALE || result == DWEIGHT);
+}
+
+// What y's error is in proportion to.
+static wide size_of_y(const struct reference *ref, int64_t i) {
+    return fabsl(ref->weight[i]) * fmaxl(1, fabsl(ref->normal[i])) + ref->bias_size[i];
+}
+
 static void judge_error(const struct judge *judge, enum result result, int64_t index, wide error,
                         wide unit, double limit) {
     const struct problem *p = judge->problem;
-    const bool uses_y = p->fusions & FROM_OUTPUT && (result == DX || result == DRESIDUAL ||
-                                                     result == DSCALE || result == DWEIGHT);
-    const wide u = ldexp(1, -format_of(uses_y ? p->out_type : judge->arithmetic).precision);
+    const wide u =
+        ldexp(1, -format_of(uses_y(p, result) ? p->out_type : judge->arithmetic).precision);
     const double units = error == 0 ? 0 : (double)(error / (unit * u));
     worst[result] = fmax(worst[result], units);
     CHECK_THAT(units <= limit, "%s: %s[%" PRId64 "] is off by %.3gu, past %gu",
@@ -74,9 +83,8 @@ static void judge_forward(const struct judge *judge) {
     for (int64_t i = 0; i < in->elements; i++) {
         const int64_t c = in->parameter_of[i];
         const wide weight = fabsl(judge->ref.weight[i]);
-        const wide unit = weight * fmaxl(1, fabsl(judge->ref.normal[i])) + judge->ref.bias_size[i];
         judge_error(judge, Y, i, fmaxl(error_at(judge, Y, i) - weight * judge->ref.play[i], 0),
-                    unit, ordinary ? 4 : 16);
+size_of_y(&judge->ref, i), ordinary ? 4 : 16);
         if (judge->solution->results[SUM_OUT])
             CHECK_THAT(judge->solution->results[SUM_OUT][i] == in->x[i], "%s: wrong sum",
                        describe(p));
@@ -128,14 +136,17 @@ static void judge_dx(const struct judge *judge, enum result result) {
 static void judge_parameter_gradient(const struct judge *judge, enum result result) {
     const struct inputs *in = judge->in;
     const int64_t count = result_count(in, result);
+    const bool recovered = uses_y(judge->problem, result);
     wide errors = 0, actual = 0, expected = 0, *play = allocate(count, sizeof(wide));
     for (int64_t i = 0; i < in->elements; i++) {
         const int64_t c = in->parameter_of[i], m = modulation_of(in, i);
         const wide weight = fabs(in->weight[c]) + !!(judge->problem->fusions & ZERO_CENTRED);
         const wide dy = fabs(in->dy[i]) * (result >= DWEIGHT ? fabs(1 + in->scale[m]) : 1);
         const wide per_normal = result == DWEIGHT ? dy : result == DSCALE ? dy * weight : 0;
-        const wide term =
-            per_normal * fabsl(judge->ref.normal[i]) + (result == DSCALE    ? dy * fabs(in->bias[c])
+        // A recovered value has y's error over the weight, even where it should be 0.
+        const wide normal = recovered ? size_of_y(&judge->ref, i) / fabsl(judge->ref.weight[i])
+                                      : fabsl(judge->ref.normal[i]);
+        const wide term = per_normal * normal + (result == DSCALE    ? dy * fabs(in->bias[c])
                                                         : result == DWEIGHT ? 0
                                                                             : dy);
         expected += isfinite(term) ? term * term : 0;
@@ -148,14 +159,20 @@ static void judge_parameter_gradient(const struct judge *judge, enum result resu
         actual += isfinite(exact) ? exact * exact : 0;
     }
     free(play);
-    judge_error(judge, result, 0, sqrtl(errors), sqrtl(fmaxl(actual, expected)), 32);
+    judge_error(judge, result, 0, sqrtl(errors), sqrtl(fmaxl(actual, expected)), recovered ? 8 : 32);
 }
 
-static void check_accuracy(const struct problem *p, const struct inputs *in,
+void check_accuracy(const struct problem *p, const struct inputs *in,
                            const struct solution *solution) {
     struct judge judge = {p, in, solution, compute_reference(p, in, solution->results[Y]),
                           arithmetic_of(p)};
     judge_forward(&judge);
+    const struct problem backward = as_backward_sees(*p);
+    if (arithmetic_of(&backward) != judge.arithmetic) {
+        free_reference(&judge.ref);
+        judge.ref = compute_reference(&backward, in, solution->results[Y]);
+        judge.arithmetic = arithmetic_of(&backward);
+    }
     bool finite_statistics = true; // without them backward promises nothing
     for (int64_t s = 0; solution->results[RSTD_OUT] && s < in->statistics; s++)
         finite_statistics &= !isinf(solution->results[RSTD_OUT][s]);
@@ -173,7 +190,7 @@ void check_same(const struct problem *p, const struct inputs *in, const struct s
     for (enum result result = 0; result < RESULTS; result++)
         for (int64_t i = 0; a->results[result] && i < result_count(in, result); i++) {
             const double left = a->results[result][i], right = b->results[result][i];
-            if (isnan(left) ? isnan(right) : left == right && !signbit(left) == !signbit(right))
+            if (same_bits(left, right))
                 continue;
             CHECK_THAT(false, "%s: %s[%" PRId64 "] is %a, but %a %s", describe(p),
                        result_names[result], i, right, left, difference);

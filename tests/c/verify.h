@@ -9,6 +9,10 @@ void verify(struct problem problem);
 // The same on given inputs, for a completed problem. Returns the results.
 struct solution verify_inputs(const struct problem *problem, const struct inputs *inputs);
 
+// Checks the accuracy bounds alone.
+void check_accuracy(const struct problem *problem, const struct inputs *inputs,
+                    const struct solution *solution);
+
 // Checks that each array of `a` has the bits of `b`'s, NaN payloads aside.
 void check_same(const struct problem *problem, const struct inputs *inputs,
                 const struct solution *a, const struct solution *b, const char *difference);
