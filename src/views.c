@@ -57,6 +57,9 @@ static normkit_status find_bounds(struct view *view) {
     const int64_t size = dtype_size(tensor->dtype);
     view->begin = (uintptr_t)tensor->data + (uintptr_t)(below * size);
     view->end = empty ? view->begin : (uintptr_t)tensor->data + (uintptr_t)((above + 1) * size);
+    if (view->end < view->begin)
+        return REFUSE("%s runs off the end of the address space, with strides %s", view->name,
+                      normkit_shape_text(tensor->rank, tensor->strides).text);
     return NORMKIT_OK;
 }
 

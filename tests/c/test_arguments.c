@@ -61,6 +61,9 @@ TEST(malformed_views_are_refused) {
     REFUSES(forward, layer_norm, "x has a negative extent", a.x.shape[0] = -2);
     REFUSES(forward, layer_norm, "x is too large", a.x = F32(memory.x, INT64_MAX, INT64_MAX));
     REFUSES(forward, layer_norm, "x is too large", a.x.strides[0] = INT64_MIN);
+    REFUSES(forward, layer_norm, "x is too large", a.x = F32(memory.x, 1LL << 32, 1LL << 32));
+    REFUSES(forward, layer_norm, "x is too large", a.x = F32(memory.x, 0, 1LL << 32, 1LL << 32));
+    REFUSES(forward, layer_norm, "x runs off the end", a.x.strides[0] = -(1LL << 56));
     REFUSES(forward, layer_norm, "x has an extension", a.x.extension = &a);
     REFUSES(backward, layer_norm_backward, "dy is required", a.dy = (normkit_tensor){0});
 }
