@@ -101,11 +101,11 @@ INLINE struct sums add_own_terms(struct sum_job job, struct sums sums, int64_t r
                          vec_add(sums.third, normal)};
 }
 
-// One copy serves all the loops for rescaled lines.
-static __attribute__((noinline)) struct sums add_rescaled_terms(const struct sum_job *job,
-                                                                struct sums sums, int64_t row,
-                                                                int64_t column, int n) {
-    return add_own_terms(*job, sums, row, column, n);
+// One copy serves all the loops for rescaled lines. By value, each call's sums would take stack.
+static __attribute__((noinline)) void add_rescaled_terms(const struct sum_job *job,
+                                                         struct sums *sums, int64_t row,
+                                                         int64_t column, int n) {
+    *sums = add_own_terms(*job, *sums, row, column, n);
 }
 
 INLINE struct sums add_terms(struct sum_job job, struct sums sums, int64_t row, int64_t column,
@@ -113,7 +113,9 @@ INLINE struct sums add_terms(struct sum_job job, struct sums sums, int64_t row, 
     if (!job.v.rescaled)
         return add_own_terms(job, sums, row, column, n);
     const struct sum_job copy = job; // or the other loops would keep theirs in memory
-    return add_rescaled_terms(&copy, sums, row, column, n);
+    struct sums added = sums;
+    add_rescaled_terms(&copy, &added, row, column, n);
+    return added;
 }
 
 // Adds the terms at a number of steps from (row, column) in the job's direction.
