@@ -69,13 +69,14 @@ normkit_status normkit_plan_forward_fusions(struct planner *planner,
                                             const normkit_forward_args *args) {
     struct plan *plan = planner->plan;
     TRY(plan_fusions(planner, common));
-    if (!args->residual.data)
-        return args->sum.data && plan->lines * plan->positions > 0
-                   ? REFUSE("sum is given, but residual is not")
-                   : NORMKIT_OK;
-    TRY(check_layer_fusion(planner, "residual"));
-    TRY(normkit_plan_operand(planner, "residual", &args->residual, READ_ELEMENTWISE,
-                             &plan->addend));
+    if (!args->residual.data && !args->sum.data)
+        return NORMKIT_OK;
+    if (!args->residual.data && plan->lines * plan->positions > 0) // an empty one may have no data
+        return REFUSE("sum is given, but residual is not");
+    TRY(check_layer_fusion(planner, args->residual.data ? "residual" : "sum"));
+    if (args->residual.data)
+        TRY(normkit_plan_operand(planner, "residual", &args->residual, READ_ELEMENTWISE,
+                                 &plan->addend));
     if (args->sum.data)
         TRY(normkit_plan_operand(planner, "sum", &args->sum, WRITE_ELEMENTWISE, &plan->sum));
     plan->sum_type = args->sum.data ? plan->sum.type : common_type(plan->x.type, plan->addend.type);

@@ -9,6 +9,8 @@ add_executable(normkit_tests call_cpu.c check.c parts.c solve.c ${tests})
 # The harness reaches into the library only to choose among its dispatch tables.
 target_include_directories(normkit_tests PRIVATE ${PROJECT_SOURCE_DIR}/src)
 target_link_libraries(normkit_tests PRIVATE harness normkit::static Threads::Threads m)
+target_link_options(normkit_tests PRIVATE
+    LINKER:--wrap=malloc,--wrap=aligned_alloc,--wrap=pthread_create) # for test_shortages.c
 add_test(NAME harness COMMAND normkit_tests)
 
 if(CMAKE_C_FLAGS_DEBUG MATCHES "fuzzer-no-link")
@@ -25,5 +27,11 @@ foreach(language c cpp)
 endforeach()
 set_target_properties(cpp_caller PROPERTIES CXX_STANDARD 17 CXX_EXTENSIONS OFF)
 target_compile_options(cpp_caller PRIVATE -Wconversion -Wsign-conversion)
+
+add_executable(fast_math_host callers/fast_math_host.c)
+target_compile_options(fast_math_host PRIVATE -Ofast -fopenmp)
+target_link_libraries(fast_math_host PRIVATE normkit::shared -Ofast -fopenmp)
+add_test(NAME fast_math_host COMMAND fast_math_host)
+
 add_test(NAME exports COMMAND sh ${CMAKE_CURRENT_SOURCE_DIR}/exports.sh
     ${PROJECT_SOURCE_DIR}/include/normkit.h $<TARGET_FILE:normkit_static> $<TARGET_FILE:normkit_shared>)

@@ -44,8 +44,7 @@ visit_typed(normkit_dtype type, enum action action, const normkit_tensor *tensor
     const int64_t step = length > 1 ? tensor->strides[last] * size : 0;
     int64_t index[NORMKIT_MAX_RANK] = {0};
     char *row = (char *)tensor->data;
-    for (int64_t first = 0; first < count;
-         first += length, row = next_row(tensor, index, row))
+    for (int64_t first = 0; first < count; first += length, row = next_row(tensor, index, row))
         for (int64_t i = 0; i < length; i++)
             if (action == ENCODE)
                 encode(type, row + i * step, values[first + i]);

@@ -14,7 +14,8 @@ static const struct {
              {normkit_batch_norm, normkit_batch_norm_backward}};
 
 normkit_status try_call(const normkit_context *context, const struct problem *p,
-                        const normkit_forward_args *forward, const normkit_backward_args *backward) {
+                        const normkit_forward_args *forward,
+                        const normkit_backward_args *backward) {
     if (p->step == WHOLE_NORM)
         return forward ? norms[p->norm].forward(context, forward)
                        : norms[p->norm].backward(context, backward);

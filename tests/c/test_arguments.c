@@ -122,6 +122,8 @@ TEST(wrong_running_statistics_are_refused) {
 TEST(misplaced_fusions_are_refused) {
     REFUSES(forward, batch_norm, "residual is given, but only layer", a.residual = IMAGE(memory.a));
     REFUSES(forward, rms_norm, "sum is given, but residual is not", a.sum = IMAGE(memory.a));
+    REFUSES(forward, rms_norm, "sum has shape (2, 6, 4)", a.x = a.y = F32(memory.x, 0, 4),
+            a.sum = IMAGE(memory.a));
     REFUSES(forward, rms_norm, "residual has shape (4)", a.residual = F32(memory.a, 4));
     REFUSES(forward, rms_norm, "y overlaps sum", a.residual = IMAGE(memory.a), a.sum = a.y);
     REFUSES(forward, layer_norm,
@@ -244,53 +246,4 @@ TEST(a_short_workspace_is_refused) {
     CHECK(normkit_layer_norm(&context, &a) == NORMKIT_INVALID_ARGUMENT);
     CHECK(strstr(normkit_last_error(), "workspace_size") && data[0] == 1);
     free(data);
-}
-
-// Queries touch no data, so the tensors need not exist.
-static void check_scratch(int norm, int64_t groups, normkit_tensor x, uint32_t axes,
-                          int64_t threads) {
-    static normkit_status (*const calls[])(const normkit_context *,
-                                           const normkit_backward_args *) = {
-        normkit_layer_norm_backward, normkit_group_norm_backward, normkit_instance_norm_backward,
-        normkit_batch_norm_backward};
-    const int64_t width = x.shape[__builtin_ctz(axes)];
-    const int64_t bytes = x.shape[0] * x.shape[1] * x.shape[2] * format_of(x.dtype).bytes;
-    normkit_backward_args a = {
-        .size = sizeof a, .axes = axes, .groups = groups, .x = x, .dy = x, .dx = x, .dx_addend = x};
-    // NOLINTBEGIN(performance-no-int-to-ptr)
-    a.dweight = F32((void *)(UINT64_C(1) << 60), width);
-    if (random_below(2))
-        a.dy = normkit_make_tensor((normkit_dtype)(1 + random_below(4)),
-                                   (void *)(UINT64_C(1) << 61), 3, x.shape, NULL);
-    const int64_t modulations = norm == 0 && random_below(2) ? x.shape[0] * width : 0;
-    if (modulations)
-        a.dscale = F32((void *)(UINT64_C(1) << 62), x.shape[0], width);
-    // NOLINTEND(performance-no-int-to-ptr)
-    size_t needed = 0;
-    normkit_context context = normkit_make_context(normkit_pool_run, NULL, threads);
-    context.workspace_query = &needed;
-    CHECK_THAT(calls[norm](&context, &a) == NORMKIT_OK, "%s", normkit_last_error());
-    const int64_t limit =
-        threads * ((4 << 20) + (groups ? 320 * width / groups : 0)) + bytes / 4 + 16 * modulations;
-    CHECK_THAT((int64_t)needed <= limit,
-               "norm %d of (%ld, %ld, %ld), axes 0x%x, needs %zu bytes for %ld threads", norm,
-               (long)x.shape[0], (long)x.shape[1], (long)x.shape[2], axes, needed, (long)threads);
-}
-
-TEST(scratch_memory_stays_within_the_stated_bound) {
-    for (int i = 0; i < 200000; i++) {
-        int64_t shape[3], strides[3], stride = 1 + random_below(2);
-        const int fastest = (int)random_below(3), norm = (int)random_below(4);
-        for (int place = 0; place < 3; place++) {
-            const int axis = (fastest + 3 - place) % 3;
-            shape[axis] = 1 + random_below(INT64_C(1) << random_below(place == 0 ? 23 : 14));
-            strides[axis] = stride;
-            stride *= shape[axis];
-        }
-        check_scratch(
-            norm, norm == 1 ? random_below(2) ? 1 : shape[1] : 0,
-            normkit_make_tensor((normkit_dtype)(1 + random_below(4)), memory.x, 3, shape, strides),
-            NORMKIT_AXIS(norm == 0 ? 1 + random_below(2) : 1),
-            1 + random_below(1 << random_below(7)));
-    }
 }

@@ -2,12 +2,13 @@
 #include <fenv.h>
 #include <pthread.h>
 #include <stdatomic.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
 #include "cpu/float_mode.h"
-#include "verify.h"
+#include "sweeps.h"
 
 enum { ROWS = 256, COLUMNS = 512, CALLERS = 4 };
 static float x[ROWS * COLUMNS], expected[ROWS * COLUMNS];
@@ -34,16 +35,24 @@ static bool gives_expected(normkit_pool *pool) {
     return same;
 }
 
-static _Atomic int wrong_calls;
+static _Atomic int wrong_calls, next_caller;
 
+// Each caller makes a mistake of its own, and must still hear of that one after the others'.
 static void *call_repeatedly(void *pool) {
-    for (int i = 0; i < 50; i++)
-        wrong_calls += !gives_expected(pool);
-    wrong_calls += normkit_last_error()[0] != 0; // the main thread's error is not this one's
+    const int caller = next_caller++;
+    wrong_calls += normkit_last_error()[0] != 0;
+    normkit_forward_args mistake = normkit_make_forward_args(-1 - caller);
+    char error[32];
+    (void)snprintf(error, sizeof error, "eps is %d,", -1 - caller);
+    for (int i = 0; i < 20; i++) {
+        wrong_calls += normkit_rms_norm(NULL, &mistake) == NORMKIT_OK;
+        wrong_calls += !gives_expected(i % CALLERS == caller ? NULL : pool);
+        wrong_calls += !strstr(normkit_last_error(), error);
+    }
     return NULL;
 }
 
-TEST(callers_may_share_a_pool) {
+TEST(concurrent_callers_share_a_pool_but_not_their_errors) {
     prepare();
     CHECK(normkit_layer_norm(NULL, NULL) != NORMKIT_OK);
     normkit_pool *pool = normkit_pool_create(3);
@@ -56,6 +65,54 @@ TEST(callers_may_share_a_pool) {
     normkit_pool_destroy(pool);
 }
 
+struct share {
+    pthread_t thread;
+    normkit_task task;
+    void *arg;
+    int64_t index;
+};
+
+static void *run_share(void *arg) {
+    const struct share *share = arg;
+    share->task(share->index, share->index + 1, share->arg);
+    return NULL;
+}
+
+// Nothing orders these threads, so TSan sees a race even if they happen to take turns.
+static void run_on_new_threads(void *passes, int64_t count, normkit_task task, void *arg) {
+    struct share shares[CALLERS];
+    ++*(int *)passes;
+    for (int64_t i = 0; i < count; i++) {
+        shares[i] = (struct share){.task = task, .arg = arg, .index = i};
+        CHECK(pthread_create(&shares[i].thread, NULL, run_share, &shares[i]) == 0);
+    }
+    for (int64_t i = 0; i < count; i++)
+        pthread_join(shares[i].thread, NULL);
+}
+
+static normkit_status call_on_new_threads(const normkit_context *unused, const struct problem *p,
+                                          const normkit_forward_args *forward,
+                                          const normkit_backward_args *backward) {
+    int passes = 0;
+    const normkit_context context = normkit_make_context(run_on_new_threads, &passes, CALLERS);
+    const normkit_status status = try_call(&context, p, forward, backward);
+    CHECK_THAT(passes > 0 || !forward, "%s: ran on one thread", describe(p));
+    return status;
+}
+
+// Each walk is made large enough for threads, along its first axis and then along its last.
+TEST(concurrent_workers_on_every_walk) {
+    for (int i = 0; i < 2 * COUNT(walks); i++) {
+        struct problem p = walks[i / 2];
+        p = i % 3 ? p : with_fusion(p, i / 3 % fusion_count(&p));
+        const normkit_tensor view = normkit_make_tensor(NORMKIT_F32, NULL, p.rank, p.shape, NULL);
+        p.shape[i % 2 ? p.rank - 1 : 0] *= 1 + 140000 / element_count(&view);
+        p.options |= p.norm >= INSTANCE ? RUNNING : 0;
+        p.distribution = i % 5 ? NORMAL : MIXED_SCALES;
+        verify_setting(p, (struct setting){.caller = call_on_new_threads});
+    }
+}
+
 // Each of two tasks waits for the other, so they finish only if they run on two threads.
 static void meet(int64_t begin, int64_t end, void *arrived) {
     ++*(_Atomic int *)arrived;
@@ -63,10 +120,7 @@ static void meet(int64_t begin, int64_t end, void *arrived) {
         usleep(100);
 }
 
-TEST(a_forked_child_gets_new_threads) {
-    prepare();
-    normkit_pool *pool = normkit_pool_create(2);
-    CHECK(gives_expected(pool));
+static void check_child(normkit_pool *pool) {
     const pid_t child = fork();
     if (child == 0) {
         alarm(20);
@@ -78,7 +132,40 @@ TEST(a_forked_child_gets_new_threads) {
     }
     int status = -1;
     CHECK(waitpid(child, &status, 0) == child && status == 0);
+}
+
+TEST(a_forked_child_gets_new_threads) {
+    prepare();
+    normkit_pool *pool = normkit_pool_create(2);
     CHECK(gives_expected(pool));
+    check_child(pool);
+    CHECK(gives_expected(pool));
+    normkit_pool_destroy(pool);
+}
+
+static _Atomic int waiting_tasks;
+
+static void wait_for_release(int64_t begin, int64_t end, void *arg) {
+    waiting_tasks++;
+    while (waiting_tasks > 0)
+        usleep(100);
+}
+
+static void *hold(void *pool) {
+    normkit_pool_run(pool, 2, wait_for_release, NULL);
+    return NULL;
+}
+
+TEST(a_forked_child_gets_a_pool_that_another_thread_was_using) {
+    prepare();
+    normkit_pool *pool = normkit_pool_create(2);
+    pthread_t holder;
+    CHECK(pthread_create(&holder, NULL, hold, pool) == 0);
+    while (waiting_tasks < 2)
+        usleep(100);
+    check_child(pool);
+    waiting_tasks = 0;
+    pthread_join(holder, NULL);
     normkit_pool_destroy(pool);
 }
 

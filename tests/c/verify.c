@@ -84,7 +84,7 @@ static void judge_forward(const struct judge *judge) {
         const int64_t c = in->parameter_of[i];
         const wide weight = fabsl(judge->ref.weight[i]);
         judge_error(judge, Y, i, fmaxl(error_at(judge, Y, i) - weight * judge->ref.play[i], 0),
-size_of_y(&judge->ref, i), ordinary ? 4 : 16);
+                    size_of_y(&judge->ref, i), ordinary ? 4 : 16);
         if (judge->solution->results[SUM_OUT])
             CHECK_THAT(judge->solution->results[SUM_OUT][i] == in->x[i], "%s: wrong sum",
                        describe(p));
@@ -147,8 +147,8 @@ static void judge_parameter_gradient(const struct judge *judge, enum result resu
         const wide normal = recovered ? size_of_y(&judge->ref, i) / fabsl(judge->ref.weight[i])
                                       : fabsl(judge->ref.normal[i]);
         const wide term = per_normal * normal + (result == DSCALE    ? dy * fabs(in->bias[c])
-                                                        : result == DWEIGHT ? 0
-                                                                            : dy);
+                                                 : result == DWEIGHT ? 0
+                                                                     : dy);
         expected += isfinite(term) ? term * term : 0;
         play[result >= DWEIGHT ? c : m] += per_normal * judge->ref.play[i];
     }
@@ -159,11 +159,12 @@ static void judge_parameter_gradient(const struct judge *judge, enum result resu
         actual += isfinite(exact) ? exact * exact : 0;
     }
     free(play);
-    judge_error(judge, result, 0, sqrtl(errors), sqrtl(fmaxl(actual, expected)), recovered ? 8 : 32);
+    judge_error(judge, result, 0, sqrtl(errors), sqrtl(fmaxl(actual, expected)),
+                recovered ? 8 : 32);
 }
 
 void check_accuracy(const struct problem *p, const struct inputs *in,
-                           const struct solution *solution) {
+                    const struct solution *solution) {
     struct judge judge = {p, in, solution, compute_reference(p, in, solution->results[Y]),
                           arithmetic_of(p)};
     judge_forward(&judge);
@@ -254,5 +255,16 @@ void verify(struct problem problem) {
     struct inputs inputs = make_inputs(&problem);
     struct solution solution = verify_inputs(&problem, &inputs);
     free_solution(&solution);
+    free_inputs(&inputs);
+}
+
+void verify_setting(struct problem problem, struct setting setting) {
+    problem = complete(problem);
+    struct inputs inputs = make_inputs(&problem);
+    struct solution usual = solve(&problem, &inputs, (struct setting){0});
+    struct solution other = solve(&problem, &inputs, setting);
+    check_same(&problem, &inputs, &other, &usual, "in this setting");
+    free_solution(&usual);
+    free_solution(&other);
     free_inputs(&inputs);
 }

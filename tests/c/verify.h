@@ -9,6 +9,9 @@ void verify(struct problem problem);
 // The same on given inputs, for a completed problem. Returns the results.
 struct solution verify_inputs(const struct problem *problem, const struct inputs *inputs);
 
+// Checks only that one setting gives the usual bits.
+void verify_setting(struct problem problem, struct setting setting);
+
 // Checks the accuracy bounds alone.
 void check_accuracy(const struct problem *problem, const struct inputs *inputs,
                     const struct solution *solution);

@@ -23,7 +23,8 @@ void report_failure(const char *file, int line, const char *format, ...) {
 // Most are small, to be quick. The others are large enough to be cut up among threads.
 static void choose_shape(struct problem *p) {
     const int least_rank = p->norm <= RMS ? 1 : 2;
-    p->rank = least_rank + (int)random_below(random_below(2) ? 3 : NORMKIT_MAX_RANK + 1 - least_rank);
+    p->rank =
+        least_rank + (int)random_below(random_below(2) ? 3 : NORMKIT_MAX_RANK + 1 - least_rank);
     int64_t room = INT64_C(1) << (random_below(16) == 15 ? 13 + random_below(5) : random_below(12));
     const int first = (int)random_below(p->rank);
     for (int place = 0; place < p->rank; place++) {

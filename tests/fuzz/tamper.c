@@ -25,7 +25,8 @@ static double any_real(void) {
 }
 
 static size_t any_size(size_t proper) {
-    return random_below(4) == 3 ? (size_t)any_integer() : 8 * (size_t)random_below((int64_t)proper / 8 + 4);
+    return random_below(4) == 3 ? (size_t)any_integer()
+                                : 8 * (size_t)random_below((int64_t)proper / 8 + 4);
 }
 
 // ---- Changes ----
@@ -77,7 +78,8 @@ static void interleave(normkit_tensor *view, normkit_tensor *other, int axis) {
     *view = *other;
     view->data = (const void *)((uintptr_t)other->data + step); // NOLINT(performance-no-int-to-ptr)
     for (int outer = 0; outer <= axis; outer++)
-        view->strides[outer] = other->strides[outer] = (int64_t)(2 * (uint64_t)other->strides[outer]);
+        view->strides[outer] = other->strides[outer] =
+            (int64_t)(2 * (uint64_t)other->strides[outer]);
 }
 
 // In all views that have the old extent, so that their shapes may still agree.
@@ -90,7 +92,8 @@ static void change_extent(const struct operands *operands, int64_t old, int64_t 
 
 static void change_view(const struct operands *operands) {
     normkit_tensor *view = choose_view(operands), *other = choose_view(operands);
-    const int axis = (int)random_below(view->rank > 0 && view->rank < NORMKIT_MAX_RANK ? view->rank : NORMKIT_MAX_RANK);
+    const int axis = (int)random_below(
+        view->rank > 0 && view->rank < NORMKIT_MAX_RANK ? view->rank : NORMKIT_MAX_RANK);
     // clang-format off
     switch (random_below(16)) {
     case 0: view->strides[axis] = 0; break;
@@ -179,11 +182,13 @@ static enum soundness soundness_of(const normkit_tensor *view, struct block bloc
     }
     if (count > 0 && fmaxl(count, end - begin) > INT64_MAX)
         return MALFORMED;
-    return count == 0 || (begin >= 0 && end <= block.size && count <= MOST_ELEMENTS) ? IN_BLOCK : ELSEWHERE;
+    return count == 0 || (begin >= 0 && end <= block.size && count <= MOST_ELEMENTS) ? IN_BLOCK
+                                                                                     : ELSEWHERE;
 }
 
 static void check_call(struct request *request, normkit_context context, struct block block) {
-    const size_t proper = request->is_backward ? sizeof request->args.backward : sizeof request->args.forward;
+    const size_t proper =
+        request->is_backward ? sizeof request->args.backward : sizeof request->args.forward;
     const bool merges = !request->is_backward && request->problem.step == MERGE_PARTS;
     if (merges) // which takes no struct
         request->args.forward.size = proper;
@@ -226,7 +231,8 @@ normkit_status tamper_and_call(const normkit_context *good_context, const struct
                                const normkit_forward_args *forward,
                                const normkit_backward_args *backward) {
     for (int round = 0; round < ROUNDS; round++) {
-        normkit_context context = good_context ? *good_context : normkit_make_context(NULL, NULL, 1);
+        normkit_context context =
+            good_context ? *good_context : normkit_make_context(NULL, NULL, 1);
         struct request request = {*problem, !forward};
         if (forward)
             request.args.forward = *forward;

@@ -5,6 +5,6 @@
 
 // Makes a good call, but first some copies of it with changes at random. Each of those must be
 // refused with nothing written, or agree with its twin.
-caller tamper_and_call;
+call_function tamper_and_call;
 
 #endif

@@ -1,0 +1,196 @@
+// The header's bounds on scratch memory and on the stack.
+#include <pthread.h>
+
+#include "sweeps.h"
+
+// Queries touch no data, so the tensors need not exist.
+static normkit_tensor elsewhere(int place, normkit_tensor view) {
+    view.data = (void *)((uintptr_t)place << 59); // NOLINT(performance-no-int-to-ptr)
+    return view;
+}
+
+// Of a problem of rank 3 with one axis in `axes`. `x` has its strides, and so has dy unless the
+// problem has an out_type.
+static int64_t scratch_for(struct problem p, normkit_tensor x, bool is_backward, int64_t threads) {
+    const int64_t width = x.shape[__builtin_ctz(p.axes)];
+    const normkit_tensor absent = {0}, vector = NORMKIT_TENSOR(NORMKIT_F32, NULL, width);
+    const normkit_tensor by_sample = NORMKIT_TENSOR(NORMKIT_F32, NULL, x.shape[0], width);
+    const normkit_tensor y =
+        p.out_type ? normkit_make_tensor(p.out_type, NULL, 3, x.shape, NULL) : x;
+    const normkit_forward_args forward = {
+        .size = sizeof forward,
+        .axes = p.axes,
+        .groups = p.groups,
+        .activation = p.activation,
+        .flags = p.norm >= INSTANCE ? NORMKIT_BIASED_RUNNING_VAR : 0,
+        .x = elsewhere(1, x),
+        .y = elsewhere(2, y),
+        .weight = elsewhere(3, vector),
+        .running_var = p.norm >= INSTANCE ? elsewhere(4, vector) : absent,
+        .residual = p.fusions & RESIDUAL ? elsewhere(5, x) : absent,
+        .scale = p.fusions & SCALE ? elsewhere(6, by_sample) : absent};
+    const normkit_backward_args backward = {.size = sizeof backward,
+                                            .axes = p.axes,
+                                            .groups = p.groups,
+                                            .activation = p.activation,
+                                            .x = forward.x,
+                                            .dy = forward.y,
+                                            .weight = forward.weight,
+                                            .scale = forward.scale,
+                                            .dx = forward.x,
+                                            .dx_addend = forward.x,
+                                            .dresidual = forward.residual,
+                                            .dweight = elsewhere(7, vector),
+                                            .dbias = elsewhere(8, vector),
+                                            .dscale = p.fusions & SCALE ? elsewhere(9, by_sample)
+                                                                        : absent};
+    size_t needed = 0;
+    normkit_context context = normkit_make_context(normkit_pool_run, NULL, threads);
+    context.workspace_query = &needed;
+    call_in(&context, &p, is_backward ? NULL : &forward, &backward);
+    return (int64_t)needed;
+}
+
+static normkit_tensor x_of(const struct problem *p, int fastest, int64_t step) {
+    normkit_tensor x = normkit_make_tensor(p->type, NULL, 3, p->shape, NULL);
+    for (int place = 0; place < 3; place++) {
+        const int axis = (fastest + 3 - place) % 3;
+        x.strides[axis] = step;
+        step *= p->shape[axis];
+    }
+    return x;
+}
+
+TEST(scratch_memory_stays_within_the_stated_bound) {
+    for (int i = 0; i < 200000; i++) {
+        struct problem p = {(enum norm_kind)random_below(NORM_KINDS), .rank = 3};
+        const int fastest = (int)random_below(3), axis = p.norm <= RMS ? 1 + i / 2 % 2 : 1;
+        for (int a = 0; a < 3; a++)
+            p.shape[a] = 1 + random_below(INT64_C(1) << random_below(a == fastest ? 23 : 14));
+        p.axes = NORMKIT_AXIS(axis);
+        p.groups = p.norm != GROUP ? 0 : random_below(2) ? 1 : p.shape[1];
+        p.type = types[random_below(COUNT(types))];
+        p.out_type = sometimes_a_type();
+        p.fusions = p.norm <= RMS ? (unsigned)random_bits() & (RESIDUAL | SCALE) : 0;
+        p.activation = p.norm <= RMS ? 0 : (normkit_activation)random_below(2);
+
+        const normkit_tensor x = x_of(&p, fastest, 1 + random_below(2));
+        const bool is_backward = i % 2;
+        const int64_t threads = 1 + random_below(1 << random_below(7));
+        const int64_t needed = scratch_for(p, x, is_backward, threads);
+        const int64_t limit =
+            threads * ((4 << 20) + (p.groups ? 320 * p.shape[1] / p.groups : 0)) +
+            element_count(&x) * format_of(p.type).bytes / 4 +
+            (is_backward && p.fusions & SCALE ? 16 * p.shape[0] * p.shape[axis] : 0);
+        CHECK_THAT(needed <= limit, "%s: needs %ld bytes for %ld threads", describe(&p),
+                   (long)needed, (long)threads);
+    }
+}
+
+// The benchmark's, as samples, channels and pixels.
+static const struct problem workloads[] = {
+    {LAYER, SHAPE(1, 768, 1)},
+    {LAYER, SHAPE(128, 768, 1)},
+    {LAYER, SHAPE(3136, 96, 1)},
+    {LAYER, SHAPE(65536, 32, 1)},
+    {LAYER, SHAPE(2048, 768, 1)},
+    {LAYER, SHAPE(1500, 1001, 1)},
+    {LAYER, SHAPE(8192, 4096, 1)},
+    {RMS, SHAPE(1, 4096, 1)},
+    {RMS, SHAPE(512, 4096, 1)},
+    {RMS, SHAPE(16384, 128, 1)},
+    {BATCH, SHAPE(32, 64, 56 * 56)},
+    {BATCH, SHAPE(32, 512, 7 * 7)},
+    {BATCH, SHAPE(4096, 256, 1)},
+    {GROUP, SHAPE(2, 320, 64 * 64), .groups = 32},
+    {INSTANCE, SHAPE(1, 128, 128 * 128)},
+    {GROUP, SHAPE(1, 128, 256 * 256), .groups = 32},
+    {INSTANCE, SHAPE(4, 256, 32 * 32)},
+};
+
+static void check_growth(struct problem p, bool channels_last, bool is_backward, int64_t threads) {
+    enum { ON_STACK = 36 << 10 }; // up to which a query answers 0
+    int64_t usual = 0;
+    // With idle threads, longer lines both wake more of them and give each more scratch.
+    const int axes = threads > 8 ? 1 : p.shape[2] > 1 ? 3 : 2;
+    for (int grown = -1; grown < axes; grown++) {
+        struct problem q = p;
+        if (grown >= 0)
+            q.shape[grown] *= 10;
+        normkit_tensor x = x_of(&q, 2, 1);
+        if (channels_last) {
+            x.strides[1] = 1;
+            x.strides[2] = q.shape[1];
+        }
+        const int64_t needed = scratch_for(q, x, is_backward, threads);
+        usual = grown >= 0 ? usual : needed ? needed : ON_STACK;
+        CHECK_THAT(needed <= 10 * usual, "%s: %ld threads need %ld bytes, up from %ld",
+                   describe(&q), (long)threads, (long)needed, (long)usual);
+    }
+}
+
+TEST(scratch_memory_grows_no_faster_than_the_data) {
+    for (int w = 0; w < COUNT(workloads); w++)
+        for (int form = 0; form < 8; form++)
+            for (int64_t threads = 1; threads <= 64; threads *= 8) {
+                struct problem p = workloads[w];
+                p.axes = NORMKIT_AXIS(1);
+                p.type = form & 1 ? NORMKIT_BF16 : NORMKIT_F32;
+                check_growth(p, form & 2, form & 4, threads);
+            }
+}
+
+#ifdef NDEBUG // sanitizers and unoptimized code take more
+enum { PAINT = 0xa5 };
+static _Alignas(64) unsigned char stack[1 << 20];
+static const unsigned char *stack_top;
+
+struct errand {
+    const normkit_context *context;
+    const struct problem *problem;
+    const normkit_forward_args *forward;
+    const normkit_backward_args *backward;
+    normkit_status status;
+};
+
+static void *run_errand(void *arg) {
+    struct errand *e = arg;
+    stack_top = __builtin_frame_address(0);
+    e->status = try_call(e->context, e->problem, e->forward, e->backward);
+    return NULL;
+}
+
+static normkit_status call_on_painted_stack(const normkit_context *context, const struct problem *p,
+                                            const normkit_forward_args *forward,
+                                            const normkit_backward_args *backward) {
+    struct errand errand = {context, p, forward, backward};
+    pthread_attr_t attributes;
+    pthread_t thread;
+    pthread_attr_init(&attributes);
+    CHECK(pthread_attr_setstack(&attributes, stack, sizeof stack) == 0 &&
+          pthread_create(&thread, &attributes, run_errand, &errand) == 0 &&
+          pthread_join(thread, NULL) == 0);
+    pthread_attr_destroy(&attributes);
+    return errand.status;
+}
+
+TEST(slow_calls_use_at_most_80_kib_of_stack) {
+    memset(stack, PAINT, sizeof stack);
+    for (int i = 0; i < 600; i++) {
+        struct problem p = random_problem();
+        p.distribution = i % 3 ? p.distribution : MIXED_SCALES;
+        p = complete(i / 4 % 2 ? with_random_fusions(p, i % 5) : p);
+        struct inputs in = make_inputs(&p);
+        struct solution solution =
+            solve(&p, &in,
+                  (struct setting){
+                      .isa = i % 4, .threads = i % 5 ? 0 : 7, .caller = call_on_painted_stack});
+        free_solution(&solution);
+        free_inputs(&in);
+    }
+    const unsigned char *deepest = stack;
+    while (*deepest == PAINT)
+        deepest++;
+    CHECK_THAT(stack_top - deepest <= 80 << 10, "a call used %td bytes", stack_top - deepest);
+}
+#endif
