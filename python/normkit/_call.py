@@ -26,9 +26,12 @@ def is_addressable(array: Array) -> bool:
 
 def as_index(name: str, value: int) -> int:
     try:
-        return operator.index(value)
+        index = operator.index(value)
     except TypeError:
         raise TypeError(f"{name} must be an integer, not {value!r}") from None
+    if index.bit_length() > 63:
+        raise ValueError(f"{name} is {index}, but must fit in 64 bits")
+    return index
 
 
 def as_real(name: str, value: float) -> float:

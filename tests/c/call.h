@@ -6,8 +6,8 @@
 
 // Calls the problem's norm forward if `forward` is given, and otherwise backward.
 typedef normkit_status call_function(const normkit_context *context, const struct problem *problem,
-                              const normkit_forward_args *forward,
-                              const normkit_backward_args *backward);
+                                     const normkit_forward_args *forward,
+                                     const normkit_backward_args *backward);
 call_function try_call;
 
 // What must never change a result.
@@ -16,9 +16,9 @@ struct setting {
 
     int isa;     // counted down from the best that the CPU has
     int threads; // 0: no context; 2: the bundled pool; otherwise a host that runs tasks in reverse
-    bool tiny_cache; // so that outputs are streamed
-    bool workspace;  // of exactly the queried size
-    call_function *caller;  // in place of try_call
+    bool tiny_cache;       // so that outputs are streamed
+    bool workspace;        // of exactly the queried size
+    call_function *caller; // in place of try_call
 
     bool reverse;  // the order of an emulated GPU's threads
     bool captured; // in a CUDA graph

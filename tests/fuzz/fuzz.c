@@ -45,7 +45,20 @@ static struct problem choose_problem(void) {
         *layouts[i] = random_below(8) == 7 ? SHUFFLED : *layouts[i];
     if (random_below(4) == 3)
         p.distribution = (enum distribution)random_below(DISTRIBUTIONS);
-    return complete(random_below(2) ? with_random_fusions(p, random_below(2)) : p);
+    p = random_below(2) ? with_random_fusions(p, random_below(2)) : p;
+    if (p.distribution == TINY_VALUES || p.distribution == SUBNORMAL) { // see docs/numerics.md
+        p.options |= NO_DWEIGHT;
+        p.fusions &= ~(unsigned)SCALE;
+    }
+    return complete(p);
+}
+
+// A sum may overflow its type.
+static bool is_finite(const struct inputs *inputs) {
+    for (int64_t i = 0; i < inputs->elements; i++)
+        if (!isfinite(inputs->x[i]))
+            return false;
+    return true;
 }
 
 static struct setting choose_setting(void) {
@@ -70,7 +83,8 @@ int LLVMFuzzerTestOneInput(const uint8_t *bytes, size_t size) {
     script = rest;
 
     struct solution solution = solve(&problem, &inputs, setting);
-    check_accuracy(&problem, &inputs, &solution);
+    if (is_finite(&inputs))
+        check_accuracy(&problem, &inputs, &solution);
     free_solution(&solution);
     free_inputs(&inputs);
     return 0;

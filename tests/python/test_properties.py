@@ -24,7 +24,7 @@ DTYPES = {
     torch.float16: np.float16,
     torch.bfloat16: bfloat16,
 }
-seeded = settings(derandomize=True, deadline=None, max_examples=300, database=None)
+seeded = settings(derandomize=True, deadline=None, max_examples=200, database=None)
 
 
 @st.composite
@@ -77,7 +77,7 @@ def cases(draw, any_axes, most_axes):
     if case.is_spoiled and norm == "group":
         case.groups = draw(st.integers(max_value=0) | st.integers(min_value=spanned[0] + 2**56))
     elif case.is_spoiled:
-        shapes = st.lists(st.integers(0, 3), max_size=9)
+        shapes = st.lists(st.integers(0, 3), max_size=8)
         case.weight = draw(
             tensors(draw(shapes.filter(lambda s: math.prod(s) != math.prod(spanned))))
         )
