@@ -6,6 +6,7 @@
 # make bench   times normkit beside PyTorch and oneDNN; ARGS=--help lists the options
 # make bench-models  times whole models, before and after; it takes ARGS too
 # make gpu-check  tests and times the CUDA kernels on a GPU; docs/cuda.md lists its steps
+# make fuzz    fuzzes the C calls for 20 minutes; needs clang
 # make lint    checks format, lints and types
 #
 # PYTHON= names an interpreter that already has the packages of requirements.txt.
@@ -25,7 +26,7 @@ compile = cmake --build $(BUILD)/c --parallel $(JOBS)
 C_FILES = $(shell find include src python tests bench examples -name '*.[ch]' -o -name '*.[ch]pp' -o -name '*.cu*')
 
 .PHONY: run test test-c test-python test-pretrained package examples gpt2 bench bench-models lint clean
-.PHONY: gpu-check gpu-build gpu-package gpu-test gpu-test-python gpu-sanitize gpu-bench gpu-models
+.PHONY: fuzz gpu-check gpu-build gpu-package gpu-test gpu-test-python gpu-sanitize gpu-bench gpu-models
 .NOTPARALLEL:
 MAKEFLAGS += --no-print-directory
 
@@ -43,6 +44,9 @@ test-c:
 
 test-python: package
 	$(PYTHON) -m pytest -q
+
+fuzz:
+	.ci/variants fuzz
 
 test-pretrained: package
 	$(PYTHON) -m pytest -q -m download tests/python/test_models.py

@@ -24,7 +24,8 @@ int scarce_start(pthread_t *thread, const pthread_attr_t *how, void *(*run)(void
         denials++;
         return EAGAIN;
     }
-    threads_left -= threads_left > 0;
+    if (threads_left > 0)
+        threads_left--;
     return real_start(thread, how, run, arg);
 }
 
