@@ -140,7 +140,7 @@ TEST(scratch_memory_grows_no_faster_than_the_data) {
             }
 }
 
-#ifdef NDEBUG // sanitizers and unoptimized code take more
+#if defined(NDEBUG) && !defined(SIMD_UNSPECIALIZED) // the bound is that of a release build
 enum { PAINT = 0xa5 };
 static _Alignas(64) unsigned char stack[1 << 20];
 static const unsigned char *stack_top;

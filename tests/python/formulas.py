@@ -9,6 +9,8 @@ NORMS = ["layer", "rms", "group", "instance", "batch"]
 def normalize(norm, x, weight=None, bias=None, *, axes, groups=None, eps=1e-5):
     """`axes` are those that weight spans."""
     others = [axis for axis in range(x.dim()) if axis not in axes]
+    if norm == "instance" and x.dim() == 2:  # a mean over no axes would be over all
+        return normalize(norm, x[..., None], weight, bias, axes=axes, eps=eps)[..., 0]
     if norm == "group":
         grouped = x.movedim(axes[0], 1)
         rows = grouped.reshape(x.shape[0], groups, -1)

@@ -14,12 +14,10 @@ static void parallel_for(void *passes, int64_t count, normkit_task task, void *a
 }
 
 static int count_flushing_threads(void) {
+    static volatile float subnormal = 0x1p-140F, large = 0x1p100F;
     int count = 0;
 #pragma omp parallel num_threads(THREADS) reduction(+ : count)
-    {
-        volatile float subnormal = 0x1p-140F;
-        count += subnormal * 0x1p100F == 0;
-    }
+    count += subnormal * large < 0x1p-50F;
     return count;
 }
 
