@@ -10,6 +10,9 @@ typedef normkit_status call_function(const normkit_context *context, const struc
                                      const normkit_backward_args *backward);
 call_function try_call;
 
+// As a setting's `isa`, the last of one, two, three or four.
+enum { PORTABLE = 11 };
+
 // What must never change a result.
 struct setting {
     int offset; // of every buffer

@@ -101,7 +101,8 @@ static normkit_status call_on_new_threads(const normkit_context *unused, const s
 }
 
 // Each walk is made large enough for threads, along its first axis and then along its last.
-TEST(concurrent_workers_on_every_walk) {
+// TSan sees only the portable kernels' loads and stores.
+TEST(slow_concurrent_workers_on_every_walk) {
     for (int i = 0; i < 2 * COUNT(walks); i++) {
         struct problem p = walks[i / 2];
         p = i % 3 ? p : with_fusion(p, i / 3 % fusion_count(&p));
@@ -109,7 +110,7 @@ TEST(concurrent_workers_on_every_walk) {
         p.shape[i % 2 ? p.rank - 1 : 0] *= 1 + 140000 / element_count(&view);
         p.options |= p.norm >= INSTANCE ? RUNNING : 0;
         p.distribution = i % 5 ? NORMAL : MIXED_SCALES;
-        verify_setting(p, (struct setting){.caller = call_on_new_threads});
+        verify_setting(p, (struct setting){.isa = PORTABLE, .caller = call_on_new_threads});
     }
 }
 
