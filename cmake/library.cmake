@@ -57,10 +57,10 @@ foreach(kind static shared)
     string(TOUPPER ${kind} upper_kind)
     add_library(normkit_${kind} ${upper_kind} ${objects})
     add_library(normkit::${kind} ALIAS normkit_${kind})
-    set_target_properties(normkit_${kind} PROPERTIES OUTPUT_NAME normkit)
+    set_target_properties(normkit_${kind} PROPERTIES
+        OUTPUT_NAME normkit EXPORT_NAME ${kind} LINKER_LANGUAGE C)
     target_include_directories(normkit_${kind} PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>)
     target_link_libraries(normkit_${kind} PRIVATE Threads::Threads m ${cuda_runtime})
-    set_target_properties(normkit_${kind} PROPERTIES LINKER_LANGUAGE C)
 endforeach()
 target_link_options(normkit_shared PRIVATE $<$<PLATFORM_ID:Linux>:LINKER:--exclude-libs,ALL,--as-needed>)
 set_target_properties(normkit_shared PROPERTIES

@@ -121,9 +121,8 @@ def layer_norm_2d(
     if input.dim() != 4:
         raise RuntimeError(f"input needs 4 dimensions, but has {input.dim()}")
     shape = input.shape[1:2] if weight is None else weight.shape
-    y: Tensor = TRAILING.serve((input, None, weight, bias, None, None), (LAYER, shape, eps, True))[
-        0
-    ]
+    tensors = input, None, weight, bias, None, None
+    y: Tensor = TRAILING.serve(tensors, (LAYER, shape, eps, True))[0]
     return y
 
 
