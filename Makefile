@@ -1,5 +1,5 @@
 # make run     builds the library and runs the C example; needs no network or Python
-# make test    runs the C and Python tests
+# make test    runs the C and Python tests, and the code in the docs
 # make test-pretrained  runs the tests that download models, about 650 MB
 # make examples  trains the three small networks of examples/
 # make gpt2    runs a real model with and without normkit
@@ -22,9 +22,9 @@ endif
 
 configure = cmake -S . -B $(BUILD)/c --log-level=WARNING $(CMAKE_ARGS)
 compile = cmake --build $(BUILD)/c --parallel $(JOBS)
-C_FILES = $(shell find include src python tests bench examples -name '*.[ch]' -o -name '*.[ch]pp' -o -name '*.cu*')
+C_FILES = $(shell find include abi src python tests bench examples -name '*.[ch]' -o -name '*.[ch]pp' -o -name '*.cu*')
 
-.PHONY: run test test-c test-python test-pretrained package examples gpt2 bench bench-models lint clean
+.PHONY: run test test-c test-python test-docs test-pretrained package examples gpt2 bench bench-models lint clean
 .PHONY: gpu-check gpu-build gpu-package gpu-test gpu-test-python gpu-sanitize gpu-bench gpu-models
 .NOTPARALLEL:
 MAKEFLAGS += --no-print-directory
@@ -34,7 +34,7 @@ run:
 	$(compile) --target layer_norm_example normkit_shared
 	$(BUILD)/c/examples/layer_norm_example
 
-test: test-c test-python
+test: test-c test-python test-docs
 
 test-c:
 	$(configure) -DNORMKIT_TESTS=ON
@@ -43,6 +43,11 @@ test-c:
 
 test-python: package
 	$(PYTHON) -m pytest -q
+
+test-docs: package
+	$(configure)
+	$(compile) --target normkit_shared
+	LIBRARY_FOLDER=$(abspath $(BUILD))/c $(PYTHON) -m pytest -q tests/docs
 
 test-pretrained: package
 	$(PYTHON) -m pytest -q -m download tests/python/test_models.py

@@ -1,14 +1,12 @@
 """Turns NumPy arguments into one call of the C library, which checks the shapes."""
 
-import numbers
-import operator
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike, NDArray
 
 from . import _core, _runtime
-from ._options import ACCUMULATE, DTYPE_CODES, Norm, Options
+from ._options import ACCUMULATE, DTYPE_CODES, Norm, Options, as_index, as_real
 
 Array = NDArray[Any]
 
@@ -22,19 +20,6 @@ def dtype_code(name: str, dtype: np.dtype[Any]) -> int:
 def is_addressable(array: Array) -> bool:
     """False for byte-swapped arrays and for fields of packed records."""
     return array.dtype.isnative and not any(stride % array.itemsize for stride in array.strides)
-
-
-def as_index(name: str, value: int) -> int:
-    try:
-        return operator.index(value)
-    except TypeError:
-        raise TypeError(f"{name} must be an integer, not {value!r}") from None
-
-
-def as_real(name: str, value: float) -> float:
-    if not isinstance(value, float | numbers.Real):
-        raise TypeError(f"{name} must be a number, not {value!r}")
-    return float(value)
 
 
 class Call:

@@ -8,8 +8,16 @@ from typing import Any, Literal, TypedDict, Unpack, cast, overload
 
 from numpy.typing import ArrayLike
 
-from ._call import Array, Call, as_index, as_real
-from ._options import BIASED_RUNNING_VAR, INFERENCE, Activation, Norm, activation_options
+from ._call import Array, Call
+from ._options import (
+    BIASED_RUNNING_VAR,
+    INFERENCE,
+    Activation,
+    Norm,
+    activation_options,
+    as_index,
+    as_real,
+)
 
 
 class GroupOptions(TypedDict, total=False):

@@ -1,6 +1,8 @@
-"""The C library's numbers for norms, types and options."""
+"""The C library's numbers for norms, types and options, and the checks of plain values."""
 
 import enum
+import numbers
+import operator
 from typing import Literal, NamedTuple
 
 #: By name, so that neither ml_dtypes nor PyTorch need be imported.
@@ -31,6 +33,19 @@ class Options(NamedTuple):
     round_to: int = 0
     activation: int = 0
     negative_slope: float = 0.0
+
+
+def as_index(name: str, value: int) -> int:
+    try:
+        return operator.index(value)
+    except TypeError:
+        raise TypeError(f"{name} must be an integer, not {value!r}") from None
+
+
+def as_real(name: str, value: float) -> float:
+    if not isinstance(value, float | numbers.Real):
+        raise TypeError(f"{name} must be a number, not {value!r}")
+    return float(value)
 
 
 def activation_options(activation: Activation, negative_slope: float) -> tuple[int, float]:

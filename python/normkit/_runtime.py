@@ -1,9 +1,9 @@
 """Threads, and what the library runs on."""
 
-import operator
 from typing import TypedDict
 
 from . import _core
+from ._options import as_index
 
 pool, _threads = _core.make_pool(0)
 
@@ -22,7 +22,7 @@ def set_num_threads(threads: int) -> None:
     Results do not depend on it. `normkit.torch` follows `torch.set_num_threads` instead.
     """
     global pool, _threads
-    if operator.index(threads) < 1:
+    if as_index("threads", threads) < 1:
         raise ValueError(f"threads is {threads}, but must be at least 1")
     pool, _threads = _core.make_pool(threads)
 

@@ -224,3 +224,8 @@ def test_a_fresh_process_needs_no_torch_and_obeys_the_isa_cap():
         [sys.executable, "-c", code], env={**os.environ, "NORMKIT_ISA": "portable"}, text=True
     )
     assert output.split() == ["portable", "False"]
+
+
+def test_a_thread_count_must_be_an_integer():
+    with pytest.raises(TypeError, match=r"threads must be an integer, not 2\.5"):
+        normkit.set_num_threads(2.5)

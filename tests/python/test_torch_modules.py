@@ -350,3 +350,9 @@ def test_forked_workers_reach_the_kernels_after_the_parent_has_used_threads():
     outputs, calls = zip(*loader, strict=True)
     assert torch.equal(torch.stack(outputs), expected)
     assert calls == (1, 1)
+
+
+@pytest.mark.parametrize(("name", "keyword"), [("layer_norm", "shape"), ("rms_norm", "bias")])
+def test_an_unknown_keyword_is_blamed_on_the_public_function(name, keyword):
+    with pytest.raises(TypeError, match=rf"^{name}\(\) got an unexpected .* '{keyword}'"):
+        getattr(functional, name)(torch.ones(2, 4), [4], **{keyword: None})

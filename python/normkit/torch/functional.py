@@ -37,6 +37,7 @@ def _over_trailing_axes(
     weight: Tensor | None,
     bias: Tensor | None,
     eps: float | None,
+    /,
     *,
     residual: Tensor | None = None,
     return_sum: bool = False,
@@ -47,7 +48,11 @@ def _over_trailing_axes(
     round_to: torch.dtype | None = None,
     memory_efficient: bool = False,
     dtype: torch.dtype | None = None,
+    **unknown: Any,
 ) -> Any:
+    if unknown:
+        name = "layer_norm" if norm == LAYER else "rms_norm"
+        raise TypeError(f"{name}() got an unexpected keyword argument {next(iter(unknown))!r}")
     settings = (
         norm, tuple(shape), eps, False, return_sum, sum_dtype, zero_centered, round_to,
         memory_efficient, dtype,
