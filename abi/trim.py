@@ -18,5 +18,4 @@ for name in GROWING:
     if len(new) > len(old):
         del new[len(old) :]
         new.set("size-in-bits", old.attrib["size-in-bits"])
-# abidiff reads only this style of quotes.
-print(ElementTree.tostring(current.getroot(), "unicode").replace('"', "'"))
+print(ElementTree.tostring(current.getroot(), "unicode"))

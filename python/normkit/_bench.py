@@ -1,5 +1,6 @@
 """`python -m normkit bench`: times whole calls as a user makes them, with and without normkit."""
 
+import ctypes
 import importlib
 import statistics
 from collections.abc import Callable
@@ -125,7 +126,16 @@ def pytorch_races(case: Case) -> dict[str, tuple[Contestant, Contestant]]:
     return races
 
 
+def keep_freed_memory() -> None:
+    """Otherwise luck decides whose outputs glibc maps anew, and page faults outweigh the norms."""
+    trim_threshold, mmap_max = -1, -4
+    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
+        mallopt(trim_threshold, -1)
+        mallopt(mmap_max, 0)
+
+
 def report() -> None:
+    keep_freed_memory()
     try:
         importlib.import_module("normkit.torch")  # which refuses an old PyTorch
         torch = importlib.import_module("torch")
@@ -149,5 +159,5 @@ def report() -> None:
     print(
         f"\nGeometric mean: {statistics.geometric_mean(ratios):.2f}x. Below 1, normkit is slower."
     )
-    print("These are ratios of medians for whole calls, with Python and allocation included.")
+    print("These are ratios of medians for whole calls from Python, with freed memory reused.")
     print("Norms are a small part of most models, so a whole model gains far less.")

@@ -367,6 +367,7 @@ def test_compiles_whole(efficient):
 
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit", "ignore::torch.jit.TracerWarning")
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this PyTorch has no TorchScript")
 @pytest.mark.parametrize("module", MODULES[:4])
 def test_torchscript(module):
     module, x = module(6), torch.randn(2, 6)

@@ -54,6 +54,7 @@ def test_the_table_has_every_case(peer, columns, monkeypatch, capsys):
         monkeypatch.setitem(sys.modules, "torch", None)
     monkeypatch.setattr(_bench, "CASES", SMALL_CASES)
     monkeypatch.setattr(_bench, "speedup", lambda theirs, ours: 1.5)
+    monkeypatch.setattr(_bench, "keep_freed_memory", lambda: None)  # it would outlast the test
     main(["bench"])
     report = capsys.readouterr().out
     assert peer.__version__ in report
