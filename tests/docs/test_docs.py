@@ -82,7 +82,7 @@ def scene():
 
 @pytest.mark.parametrize(("page", "block"), blocks_of("python"))
 def test_python(page, block, scene, capsys):
-    is_whole = block.startswith("import ")
+    is_whole = block.lstrip().startswith("import ")
     try:
         exec(compile(block, page, "exec"), {} if is_whole else dict(scene))
     finally:
