@@ -37,6 +37,7 @@ def _over_trailing_axes(
     weight: Tensor | None,
     bias: Tensor | None,
     eps: float | None,
+    /,
     *,
     residual: Tensor | None = None,
     return_sum: bool = False,
@@ -47,7 +48,11 @@ def _over_trailing_axes(
     round_to: torch.dtype | None = None,
     memory_efficient: bool = False,
     dtype: torch.dtype | None = None,
+    **unknown: Any,
 ) -> Any:
+    if unknown:
+        name = "layer_norm" if norm == LAYER else "rms_norm"
+        raise TypeError(f"{name}() got an unexpected keyword argument {next(iter(unknown))!r}")
     settings = (
         norm, tuple(shape), eps, False, return_sum, sum_dtype, zero_centered, round_to,
         memory_efficient, dtype,
@@ -121,9 +126,8 @@ def layer_norm_2d(
     if input.dim() != 4:
         raise RuntimeError(f"input needs 4 dimensions, but has {input.dim()}")
     shape = input.shape[1:2] if weight is None else weight.shape
-    y: Tensor = TRAILING.serve((input, None, weight, bias, None, None), (LAYER, shape, eps, True))[
-        0
-    ]
+    tensors = input, None, weight, bias, None, None
+    y: Tensor = TRAILING.serve(tensors, (LAYER, shape, eps, True))[0]
     return y
 
 
