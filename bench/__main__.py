@@ -5,64 +5,15 @@ import ctypes
 import statistics
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 from functools import partial
 
 import torch
 
-from . import contestants, fusions, native, timing
-from .workloads import DTYPES, FUSIONS, SUITES, Case, cases
+import normkit.torch
+from normkit._bench import keep_freed_memory
 
-PEERS = ("PyTorch", "oneDNN")
-
-
-@dataclass
-class Result:
-    case: str
-    seconds: dict[str, float]
-
-    @property
-    def speedup(self) -> float:
-        return (
-            min(self.seconds[peer] for peer in PEERS if peer in self.seconds)
-            / self.seconds["normkit"]
-        )
-
-    @property
-    def over_stream(self) -> float:
-        return self.seconds["normkit"] / self.seconds["stream"]
-
-
-def measure(case: Case, library: ctypes.CDLL, rounds: int) -> Result:
-    field = {"normkit": contestants.normkit(case, library), "PyTorch": contestants.pytorch(case)}
-    if hasattr(library, "bench_onednn") and (onednn := contestants.onednn(case, library)):
-        field["oneDNN"] = onednn
-    note = contestants.check(case, field)
-    runs = {name: contestant.run for name, contestant in field.items()}
-    runs["stream"] = contestants.stream(case, library, past_cache=False)
-    runs["stream past cache"] = contestants.stream(case, library, past_cache=True)
-    seconds = timing.race(runs, rounds)
-    seconds["stream"] = min(seconds["stream"], seconds.pop("stream past cache"))
-
-    result = Result(str(case), seconds)
-    times = "".join(
-        f"{seconds[name] * 1e6:11.2f}" if name in seconds else f"{'-':>11}"
-        for name in ("normkit", *PEERS, "stream")
-    )
-    print(
-        f"{case!s:38}{times}{result.speedup:9.2f}{result.over_stream:9.2f}  {note}".rstrip(),
-        flush=True,
-    )
-    return result
-
-
-def summarize(results: list[Result]) -> None:
-    worst = min(results, key=lambda result: result.speedup)
-    speedup = statistics.geometric_mean(result.speedup for result in results)
-    print(f"speedup: {speedup:.2f} (geometric mean); least {worst.speedup:.2f}, on {worst.case}")
-    for dtype in DTYPES:
-        if ratios := [result.over_stream for result in results if f" {dtype} " in result.case]:
-            print(f"{dtype}: {statistics.geometric_mean(ratios):.2f} times the streaming pass")
+from . import accuracy, chart, contestants, fusions, kernels, native, timing
+from .workloads import DTYPES, FUSIONS, SUITES, SWEEPS, USUAL_DTYPES, cases
 
 
 @contextmanager
@@ -112,8 +63,6 @@ def compare_fusions(library: ctypes.CDLL, pattern: str, rounds: int) -> None:
 
 
 def compare_under_enable(pattern: str, rounds: int) -> None:
-    import normkit.torch  # noqa: PLC0415 (the other tables need only the C library)
-
     print(f"{'through PyTorch, microseconds':38}{'its own':>11}{'enable()':>11}{'speedup':>9}")
     for case in cases(SUITES["rows"] + SUITES["channels"], pattern):
         if case.backward:
@@ -127,25 +76,31 @@ def compare_under_enable(pattern: str, rounds: int) -> None:
 
 
 def main() -> None:
-    tables = [*SUITES, "fusions", "off-centre", "enable"]
+    tables = [*SUITES, "fusions", "off-centre", "enable", "accuracy"]
     parser = argparse.ArgumentParser(prog="python -m bench", description=__doc__)
     parser.add_argument("library", help="the built libnormkit_bench.so")
-    parser.add_argument("--tables", nargs="+", choices=tables, default=tables)
+    parser.add_argument("--tables", nargs="+", choices=[*tables, *SWEEPS], default=tables)
     parser.add_argument("--only", default="", metavar="REGEX", help="the cases to run")
+    parser.add_argument("--dtypes", nargs="+", choices=DTYPES, default=USUAL_DTYPES)
+    parser.add_argument("--more-peers", nargs="+", choices=("ONNX-RT", "compiled"), default=[])
+    parser.add_argument("--chart", metavar="FILE", help="where to draw the rows and channels")
     parser.add_argument("--threads", type=int, default=torch.get_num_threads())
     parser.add_argument("--rounds", type=int, default=15)
     options = parser.parse_args()
 
-    timing.keep_freed_memory()
+    keep_freed_memory()
     library = native.load(options.library)
     torch.set_num_threads(options.threads)
     isa = library.normkit_isa().decode()
     print(f"normkit on {isa}, {options.threads} threads; PyTorch {torch.__version__}")
+    peers = [*kernels.USUAL_PEERS, *options.more_peers]
     if hasattr(library, "bench_onednn"):
         print(f"oneDNN {library.bench_onednn_version().decode()}")
     else:
+        peers.remove("oneDNN")
         print("oneDNN 3 was not found and is skipped; `make bench ONEDNN=<its prefix>` adds it")
 
+    headline = []
     for table in options.tables:
         print()
         if table == "off-centre":
@@ -154,14 +109,19 @@ def main() -> None:
             compare_fusions(library, options.only, options.rounds)
         elif table == "enable":
             compare_under_enable(options.only, options.rounds)
+        elif table == "accuracy":
+            accuracy.compare(library, peers)
         else:
-            names = "".join(f"{name:>11}" for name in ("normkit", *PEERS, "stream"))
-            print(f"{table + ', microseconds':38}{names}{'speedup':>9}{'/stream':>9}")
-            if results := [
-                measure(case, library, options.rounds)
-                for case in cases(SUITES[table], options.only)
-            ]:
-                summarize(results)
+            kernels.print_heading(table, peers)
+            chosen = cases((SUITES | SWEEPS)[table], options.only, options.dtypes)
+            results = [kernels.measure(case, library, peers, options.rounds) for case in chosen]
+            kernels.summarize(results)
+            headline += results if table in ("rows", "channels") else []
+    if headline:
+        print("\nrows and channels together")
+        kernels.summarize(headline)
+    if options.chart:
+        chart.draw(headline, f"normkit on {options.threads} threads, {isa}", options.chart)
 
 
 if __name__ == "__main__":

@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import torch
+import torch._functorch.config
 import torch.nn.functional as F
 from torch import Tensor
 
@@ -15,7 +16,7 @@ from .workloads import EPS, Case
 
 aten = torch.ops.aten
 #: Of the relative error in norm. normkit must meet it; a peer that does not is reported.
-TOLERANCES = {torch.float32: 1e-5, torch.bfloat16: 1e-2}
+TOLERANCES = {torch.float32: 1e-5, torch.bfloat16: 1e-2, torch.float16: 2e-3}
 
 
 @dataclass
@@ -99,6 +100,13 @@ def pytorch(case: Case) -> Contestant:
     return Contestant(repeat(forward), lambda: [forward()])
 
 
+def compiled(case: Case) -> Contestant:
+    torch.compiler.reset()
+    torch._functorch.config.donated_buffer = False  # so that its backward can run again
+    function = pytorch_function(case, case.dtype, compiled=True)
+    return Contestant(repeat(function), function)
+
+
 def native_contestant(
     case: Case, workload: NativeWorkload, call: Callable[[int], bytes | None]
 ) -> Contestant:
@@ -144,7 +152,9 @@ def stream(case: Case, library: ctypes.CDLL, past_cache: bool) -> Callable[[int]
 def verify(case: Case, name: str, results: Sequence[Tensor], expected: Sequence[Tensor]) -> str:
     """Returns a note if a peer's output is inexact."""
     pairs = zip(results, expected, strict=True)
-    errors = [(actual - exact).norm() / exact.norm() for actual, exact in pairs]
+    # The gradients of a statistic of one or two values cancel to nothing.
+    floor = float(case.dy.double().norm()) if case.workload.values_per_statistic <= 2 else 0
+    errors = [(actual - exact).norm() / exact.norm().clamp(min=floor) for actual, exact in pairs]
     error = float(torch.stack(errors).max())
     # A few of many millions of values lie on a ReLU's corner, and take the other side in f64.
     corners = 2e-3 if case.backward and case.workload.fusion.endswith("relu") else 0

@@ -20,10 +20,11 @@ import torch
 from torch import Tensor, nn
 
 import normkit.torch
+from normkit._bench import keep_freed_memory
 
 from .contestants import repeat
 from .networks import NETWORKS, Network
-from .timing import keep_freed_memory, race
+from .timing import race
 
 WAYS = ("PyTorch", "enable()", "convert()")
 #: Compiling takes most of a run, so by default only these are compiled.

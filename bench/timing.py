@@ -1,6 +1,5 @@
 """Interleaved timing."""
 
-import ctypes
 import random
 import resource
 import statistics
@@ -11,14 +10,6 @@ from contextlib import AbstractContextManager, nullcontext
 SAMPLE_SECONDS = 2e-3
 #: A contestant that takes longer than this for a call is sampled in the first three rounds only.
 SLOW_SECONDS = 0.1
-
-
-def keep_freed_memory() -> None:
-    """Stops glibc from returning memory, so that PyTorch's outputs cause no page faults."""
-    trim_threshold, mmap_max = -1, -4
-    mallopt = ctypes.CDLL(None).mallopt
-    mallopt(trim_threshold, -1)
-    mallopt(mmap_max, 0)
 
 
 def sample(run: Callable[[int], object], calls: int) -> float:

@@ -1,14 +1,16 @@
 """The benchmark's shapes, and the tensors for one case."""
 
+import math
 import re
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
 EPS = 1e-5
 NEGATIVE_SLOPE = 0.2
-DTYPES = {"f32": torch.float32, "bf16": torch.bfloat16}
+DTYPES = {"f32": torch.float32, "bf16": torch.bfloat16, "f16": torch.float16}
+USUAL_DTYPES = ("f32", "bf16")
 
 
 @dataclass(frozen=True)
@@ -28,6 +30,13 @@ class Workload:
     def axis(self) -> int:
         """The one that weight spans."""
         return 2 if self.norm in ("layer", "rms") and len(self.shape) == 3 else 1
+
+    @property
+    def values_per_statistic(self) -> int:
+        if self.norm in ("layer", "rms"):
+            return self.shape[self.axis]
+        statistics = (self.groups or self.shape[1]) * (1 if self.norm == "batch" else self.shape[0])
+        return math.prod(self.shape) // statistics
 
     @property
     def over_channels(self) -> bool:
@@ -79,6 +88,34 @@ SUITES = {
         Workload("instance", (32, 512, 7, 7)),
     ],
 }
+ELEMENTS = 1 << 20
+WIDTHS = (1, 2, 4, 7, 8, 16, 24, 31, 33, 65, 129, 1024, 2049, 16384, 16385, 1 << 18, 1 << 20)
+CHANNELS = (1, 2, 3, 8, 17, 64, 100, 513, 2048)
+#: To find cliffs: each varies one extent. The last has usual shapes, and then ten times as much.
+SWEEPS = {
+    "widths": [Workload("layer", (ELEMENTS // width, width)) for width in WIDTHS],
+    "channel-counts": [
+        Workload(norm, (max(ELEMENTS // (1024 * count), 2), count, 32, 32), channels_last)
+        for norm, channels_last in (("batch", False), ("batch", True), ("instance", True))
+        for count in CHANNELS
+    ],
+    "planes": [
+        Workload(norm, (4096 // side**2, 256, side, side), groups=32 * (norm == "group"))
+        for norm in ("batch", "group")
+        for side in (1, 2, 3, 4, 5, 8)
+    ],
+    "batches": [
+        Workload(norm, (samples, *shape))
+        for norm, shape in (("layer", (4096,)), ("batch", (1024,)), ("batch", (256, 14, 14)))
+        for samples in (1, 2, 4, 16, 64)
+        if (norm, samples, shape) != ("batch", 1, (1024,))  # which has no variance
+    ],
+    "tenfold": [
+        replace(usual, shape=(usual.shape[0] * factor, *usual.shape[1:]))
+        for usual in (SUITES["rows"][4], *SUITES["channels"][2:4], *SUITES["channels"][5:7])
+        for factor in (1, 10)
+    ],
+}
 FUSIONS = [
     Workload("layer", (2048, 768), fusion="residual"),
     Workload("layer", (2048, 768), fusion="residual32"),  # the residual stream is f32
@@ -118,7 +155,7 @@ class Case:
             self.more = dict(zip(("shift", "scale", "dshift", "dscale"), slices, strict=False))
 
     def __str__(self) -> str:
-        dtype = {torch.float32: "f32", torch.bfloat16: "bf16", torch.float16: "f16"}[self.dtype]
+        dtype = {dtype: name for name, dtype in DTYPES.items()}[self.dtype]
         return f"{self.workload} {dtype} {'bwd' if self.backward else 'fwd'}"
 
     def running_statistics(self) -> tuple[torch.Tensor, torch.Tensor]:
@@ -129,9 +166,12 @@ class Case:
 Recipe = tuple[Workload, torch.dtype, bool]
 
 
-def recipes(workloads: Iterable[Workload], pattern: str) -> Iterator[Recipe]:
+def recipes(
+    workloads: Iterable[Workload], pattern: str, dtypes: Iterable[str] = USUAL_DTYPES
+) -> Iterator[Recipe]:
     for workload in workloads:
-        for dtype_name, dtype in DTYPES.items():
+        for dtype_name in dtypes:
+            dtype = DTYPES[dtype_name]
             if workload.fusion == "residual32" and dtype == torch.float32:
                 continue
             for direction in ("fwd",) if workload.inference else ("fwd", "bwd"):
@@ -139,5 +179,7 @@ def recipes(workloads: Iterable[Workload], pattern: str) -> Iterator[Recipe]:
                     yield workload, dtype, direction == "bwd"
 
 
-def cases(workloads: Iterable[Workload], pattern: str) -> Iterator[Case]:
-    return (Case(*recipe) for recipe in recipes(workloads, pattern))
+def cases(
+    workloads: Iterable[Workload], pattern: str, dtypes: Iterable[str] = USUAL_DTYPES
+) -> Iterator[Case]:
+    return (Case(*recipe) for recipe in recipes(workloads, pattern, dtypes))
