@@ -3,6 +3,7 @@
     <elf-symbol name='normkit_batch_norm' type='func-type' binding='global-binding' visibility='default-visibility' is-defined='yes'/>
     <elf-symbol name='normkit_batch_norm_backward' type='func-type' binding='global-binding' visibility='default-visibility' is-defined='yes'/>
     <elf-symbol name='normkit_batch_norm_gradient_sums' type='func-type' binding='global-binding' visibility='default-visibility' is-defined='yes'/>
+    <elf-symbol name='normkit_batch_norm_merge_moments' type='func-type' binding='global-binding' visibility='default-visibility' is-defined='yes'/>
     <elf-symbol name='normkit_batch_norm_moments' type='func-type' binding='global-binding' visibility='default-visibility' is-defined='yes'/>
     <elf-symbol name='normkit_check_cuda' type='func-type' binding='global-binding' visibility='default-visibility' is-defined='yes'/>
     <elf-symbol name='normkit_enums' type='func-type' binding='global-binding' visibility='default-visibility' is-defined='yes'/>
@@ -14,7 +15,6 @@
     <elf-symbol name='normkit_last_error' type='func-type' binding='global-binding' visibility='default-visibility' is-defined='yes'/>
     <elf-symbol name='normkit_layer_norm' type='func-type' binding='global-binding' visibility='default-visibility' is-defined='yes'/>
     <elf-symbol name='normkit_layer_norm_backward' type='func-type' binding='global-binding' visibility='default-visibility' is-defined='yes'/>
-    <elf-symbol name='normkit_merge_moments' type='func-type' binding='global-binding' visibility='default-visibility' is-defined='yes'/>
     <elf-symbol name='normkit_pool_create' type='func-type' binding='global-binding' visibility='default-visibility' is-defined='yes'/>
     <elf-symbol name='normkit_pool_destroy' type='func-type' binding='global-binding' visibility='default-visibility' is-defined='yes'/>
     <elf-symbol name='normkit_pool_run' type='func-type' binding='global-binding' visibility='default-visibility' is-defined='yes'/>
@@ -367,7 +367,7 @@
       <parameter type-id='6550d24a'/>
       <return type-id='9e70049d'/>
     </function-decl>
-    <function-decl name='normkit_merge_moments' mangled-name='normkit_merge_moments' visibility='default' binding='global' size-in-bits='64' elf-symbol-id='normkit_merge_moments'>
+    <function-decl name='normkit_batch_norm_merge_moments' mangled-name='normkit_batch_norm_merge_moments' visibility='default' binding='global' size-in-bits='64' elf-symbol-id='normkit_batch_norm_merge_moments'>
       <parameter type-id='3b4621b8'/>
       <parameter type-id='7e5a9668'/>
       <parameter type-id='7e5a9668'/>

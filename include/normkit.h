@@ -23,6 +23,9 @@
 #include <stdint.h>
 
 #define NORMKIT_VERSION "0.1.0"
+#define NORMKIT_VERSION_MAJOR 0
+#define NORMKIT_VERSION_MINOR 1
+#define NORMKIT_VERSION_PATCH 0
 
 #ifndef NORMKIT_API
 #define NORMKIT_API __attribute__((visibility("default")))
@@ -88,7 +91,8 @@ normkit_make_tensor(normkit_dtype dtype, const void *data, int rank, const int64
     return tensor;
 }
 
-// NORMKIT_TENSOR(dtype, data, extents...) is a row-major view, in C and in C++.
+// NORMKIT_TENSOR(dtype, data, extents...) is a row-major view, in C and in C++. The template only
+// serves the macro.
 #ifdef __cplusplus
 extern "C++" template <typename... Extents>
 __attribute__((always_inline)) inline normkit_tensor
@@ -170,8 +174,9 @@ typedef struct normkit_pool normkit_pool;
 // `threads` counts the caller; 0 means one for each CPU that the process may use. Returns NULL if
 // `threads` is negative or memory is short. Threads start when a call first needs them.
 NORMKIT_API normkit_pool *normkit_pool_create(int64_t threads);
-NORMKIT_API void normkit_pool_destroy(normkit_pool *pool);
+NORMKIT_API void normkit_pool_destroy(normkit_pool *pool);          // ignores NULL
 NORMKIT_API int64_t normkit_pool_threads(const normkit_pool *pool); // 1 for NULL
+// A normkit_parallel_for, whose host is the pool.
 NORMKIT_API void normkit_pool_run(void *pool, int64_t count, normkit_task task, void *arg);
 
 static inline normkit_context normkit_make_pool_context(normkit_pool *pool) {
@@ -200,7 +205,7 @@ static inline normkit_context normkit_make_pool_context(normkit_pool *pool) {
 
 #define NORMKIT_AXIS(axis) (UINT32_C(1) << (axis))
 
-enum normkit_flags {
+typedef enum normkit_flags {
     // Backward: add to dweight, dbias, dscale and dshift instead of overwriting them.
     NORMKIT_ACCUMULATE = 1 << 0,
     // Batch and instance: normalize by running_mean and running_var, and leave them unchanged.
@@ -209,7 +214,7 @@ enum normkit_flags {
     NORMKIT_BIASED_RUNNING_VAR = 1 << 2,
     // Layer and RMS: multiply by 1 + weight, as Gemma does.
     NORMKIT_ZERO_CENTERED = 1 << 3,
-};
+} normkit_flags;
 
 // Fusions do a neighbour's work in the norm's own pass over memory. Any of a norm's may be
 // combined. Backward must be given the same inputs and options as forward.
@@ -248,7 +253,7 @@ typedef struct normkit_forward_args {
     //     running = (1 - momentum) * running + momentum * (this batch's, averaged over instances).
     normkit_tensor running_mean;
     normkit_tensor running_var;
-    double momentum;
+    double momentum; // 0 leaves them as they are; PyTorch's default is 0.1
 
     // Fusions, each optional.
     normkit_tensor residual;
@@ -259,7 +264,7 @@ typedef struct normkit_forward_args {
     int32_t activation; // a normkit_activation. With one, mean and rstd must be f64.
     double negative_slope;
 
-    normkit_tensor moments; // see "BatchNorm across processes"
+    normkit_tensor moments; // optional input or output; see "BatchNorm across processes"
 } normkit_forward_args;
 
 typedef struct normkit_backward_args {
@@ -298,8 +303,9 @@ typedef struct normkit_backward_args {
     // rstd, and no mean. Gradients are finite, but only as accurate as (y - bias) / weight.
     normkit_tensor y;
 
-    normkit_tensor moments; // see "BatchNorm across processes"
-    normkit_tensor gradient_sums;
+    // Optional; see "BatchNorm across processes".
+    normkit_tensor moments;
+    normkit_tensor gradient_sums; // the output of one step, and an input of the next
 } normkit_backward_args;
 
 #ifdef __cplusplus
@@ -365,7 +371,7 @@ NORMKIT_API normkit_status normkit_batch_norm_backward(const normkit_context *co
 //
 //     forward     normkit_batch_norm_moments          x -> this part's moments
 //                 the host gathers them from all parts
-//                 normkit_merge_moments               -> the batch's moments
+//                 normkit_batch_norm_merge_moments    -> the batch's moments
 //                 normkit_batch_norm                  x, moments -> y, running statistics
 //     backward    normkit_batch_norm_gradient_sums    x, dy, moments -> this part's gradient_sums
 //                 the host adds them up over all parts
@@ -380,9 +386,9 @@ NORMKIT_API normkit_status normkit_batch_norm_moments(const normkit_context *con
                                                       const normkit_forward_args *args);
 
 // `parts` has the shape (parts, 4, channels). The same parts in the same order give the same bits.
-NORMKIT_API normkit_status normkit_merge_moments(const normkit_context *context,
-                                                 const normkit_tensor *parts,
-                                                 const normkit_tensor *moments);
+NORMKIT_API normkit_status normkit_batch_norm_merge_moments(const normkit_context *context,
+                                                            const normkit_tensor *parts,
+                                                            const normkit_tensor *moments);
 
 // Writes args->gradient_sums, and ignores the other outputs and dx_addend.
 NORMKIT_API normkit_status normkit_batch_norm_gradient_sums(const normkit_context *context,

@@ -135,8 +135,9 @@ normkit_status normkit_batch_norm_moments(const normkit_context *context,
     return run(context, &plan);
 }
 
-normkit_status normkit_merge_moments(const normkit_context *context, const normkit_tensor *parts,
-                                     const normkit_tensor *moments) {
+normkit_status normkit_batch_norm_merge_moments(const normkit_context *context,
+                                                const normkit_tensor *parts,
+                                                const normkit_tensor *moments) {
     struct plan plan;
     if (!parts || !moments)
         return REFUSE("%s is NULL", parts ? "moments" : "parts");

@@ -24,7 +24,7 @@ static inline normkit_status call_function(enum function function, const normkit
                      {normkit_batch_norm, normkit_batch_norm_backward},
                      {normkit_batch_norm_moments, normkit_batch_norm_gradient_sums}};
     if (function == MERGE_PARTS)
-        return forward ? normkit_merge_moments(context, &forward->x, &forward->moments)
+        return forward ? normkit_batch_norm_merge_moments(context, &forward->x, &forward->moments)
                        : NORMKIT_UNSUPPORTED;
     return forward ? functions[function].forward(context, forward)
                    : functions[function].backward(context, backward);

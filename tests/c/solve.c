@@ -21,8 +21,9 @@ normkit_status try_call(const normkit_context *context, const struct problem *p,
                        : norms[p->norm].backward(context, backward);
     if (!forward)
         return normkit_batch_norm_gradient_sums(context, backward);
-    return p->step == OWN_PART ? normkit_batch_norm_moments(context, forward)
-                               : normkit_merge_moments(context, &forward->x, &forward->moments);
+    return p->step == OWN_PART
+               ? normkit_batch_norm_moments(context, forward)
+               : normkit_batch_norm_merge_moments(context, &forward->x, &forward->moments);
 }
 
 void call_in(const normkit_context *context, const struct problem *p,

@@ -1,4 +1,5 @@
 // A refused call names the argument and the cause, and writes nothing.
+#include <stdio.h>
 #include <stdlib.h>
 
 #include "check.h"
@@ -166,11 +167,12 @@ TEST(wrong_steps_across_processes_are_refused) {
     REFUSES(backward, batch_norm_backward, "gradient_sums is required", a.moments = moments);
     REFUSES(backward, batch_norm_backward, "moments is required", a.gradient_sums = sums);
     REFUSES(backward, batch_norm_gradient_sums, "moments is required", a.gradient_sums = sums);
-    check_refused(__LINE__, normkit_merge_moments(NULL, &moments, &moments),
+    check_refused(__LINE__, normkit_batch_norm_merge_moments(NULL, &moments, &moments),
                   "parts has shape (4, 6), but needs (parts, 4, 6)");
-    check_refused(__LINE__, normkit_merge_moments(NULL, &parts, &moments),
+    check_refused(__LINE__, normkit_batch_norm_merge_moments(NULL, &parts, &moments),
                   "moments overlaps parts");
-    check_refused(__LINE__, normkit_merge_moments(NULL, NULL, &moments), "parts is NULL");
+    check_refused(__LINE__, normkit_batch_norm_merge_moments(NULL, NULL, &moments),
+                  "parts is NULL");
 }
 
 TEST(overlaps_are_refused) {
@@ -246,4 +248,12 @@ TEST(a_short_workspace_is_refused) {
     CHECK(normkit_layer_norm(&context, &a) == NORMKIT_INVALID_ARGUMENT);
     CHECK(strstr(normkit_last_error(), "workspace_size") && data[0] == 1);
     free(data);
+}
+
+TEST(the_version_agrees_with_its_numbers) {
+    char text[32];
+    (void)snprintf(text, sizeof text, "%d.%d.%d", NORMKIT_VERSION_MAJOR, NORMKIT_VERSION_MINOR,
+                   NORMKIT_VERSION_PATCH);
+    CHECK_THAT(strcmp(text, normkit_version()) == 0, "the version is %s, not %s", normkit_version(),
+               text);
 }
