@@ -15,7 +15,8 @@ endfunction()
 # Only these objects get an instruction set's flags, so one binary runs on any CPU of its family.
 macro(normkit_add_kernels name header real)
     normkit_add_objects(normkit_${name}_${real} src/cpu/kernels/kernels.c)
-    target_compile_options(normkit_${name}_${real} PRIVATE ${ARGN})
+    # Left to reorder a loop's expressions, gcc runs out of registers.
+    target_compile_options(normkit_${name}_${real} PRIVATE ${ARGN} $<$<C_COMPILER_ID:GNU>:-fno-tree-ter>)
     target_compile_definitions(normkit_${name}_${real} PRIVATE SIMD_HEADER="${header}"
         SIMD_F64=$<STREQUAL:${real},f64> KERNEL_TABLE=normkit_${name}_${real})
 endmacro()

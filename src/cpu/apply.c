@@ -6,9 +6,9 @@ static struct column_totals column_totals(const struct worker *worker, const str
     const struct plan *plan = worker->job->plan;
     const int64_t offset =
         (slice->positions.first - worker->totals.window.first) * dtype_size(plan->arithmetic);
-    struct column_totals totals = {.lines_before = plan->modulated
-                                                       ? slice->lines.first % plan->sample_lines
-                                                       : slice->lines.first};
+    const struct schedule *s = &worker->job->schedule;
+    const int64_t line = slice->lines.first % plan->sample_lines;
+    struct column_totals totals = {.lines_before = line % s->chunk_samples};
     for (int i = 0; i < total_count(plan); i++) {
         totals.high[i] = worker->totals.high[i] + offset;
         totals.low[i] = worker->totals.low[i] + offset;

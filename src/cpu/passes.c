@@ -210,6 +210,41 @@ static void settle_gradients(struct worker *worker, int64_t index) {
     settle_region(worker, index, true);
 }
 
+// ---- Regions that are shared by bands, and then by windows ----
+
+static void settle_bands(struct worker *worker, int64_t index) {
+    const int64_t windows = worker->job->schedule.windows;
+    const struct region region = region_at(worker->job, index / windows);
+    int64_t band = 0;
+    FOR_EACH_BAND(worker, region) {
+        if (band++ % windows != index % windows)
+            continue;
+        normkit_find_statistics(worker);
+        normkit_find_gradients(worker);
+        keep_factors(worker);
+    }
+}
+
+static void apply_window(struct worker *worker, int64_t index) {
+    const struct job *job = worker->job;
+    const struct schedule *s = &job->schedule;
+    const struct region region = region_at(job, index / s->windows);
+    const int64_t width = round_up(divide_up(s->leaf_positions, s->windows), WIDEST_VECTOR);
+    const int64_t skipped = index % s->windows * width;
+    for (int64_t i = 0; i < s->leaves; i++) {
+        const struct range leaf = leaf_range(job->plan, s, i);
+        const struct range window = {leaf.first + skipped, least(width, leaf.count - skipped)};
+        if (window.count <= 0)
+            continue;
+        normkit_open_totals(worker, region.chunk, window);
+        FOR_EACH_BAND(worker, region) {
+            recall_factors(worker);
+            normkit_apply_leaf(worker, window);
+        }
+        normkit_close_totals(worker);
+    }
+}
+
 // ---- Merging totals ----
 
 static int64_t merge_width(const struct job *job) {
@@ -287,7 +322,12 @@ void normkit_run_passes(const normkit_context *context, const struct job *job) {
     const struct plan *plan = job->plan;
     const struct schedule *s = &job->schedule;
     const int64_t regions = s->chunks * s->slots;
-    if (!s->split) {
+    if (s->windows > 1) {
+        run_pass(context,
+                 (struct pass){job, settle_bands, regions * s->windows, s->workers, false});
+        run_pass(context,
+                 (struct pass){job, apply_window, regions * s->windows, s->workers, false});
+    } else if (!s->split) {
         run_pass(context, (struct pass){job, run_region, regions, s->workers, false});
     } else {
         const int64_t pieces = regions * s->parts * s->slices;

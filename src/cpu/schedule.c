@@ -3,14 +3,14 @@
 #include "kernels/kernels.h"
 
 enum {
-    WIDEST_VECTOR = 32,          // in elements; cuts fall on its multiples where they can
     MOST_PIECES = 64,            // of parts and of chunks: enough for as many cores
     ELEMENTS_PER_WORKER = 16384, // fewer are done sooner than a thread wakes
     COLUMN_LEAF_ROWS = 256,
-    WIDEST_BAND = 512,
     MOST_ROWS = 256,
-    TILE_BYTES = 64 << 10,  // enough to hide the cost of a kernel call
-    BAND_BYTES = 256 << 10, // what stays in L2 between two passes, beside the output
+    ELEMENTS_PER_WINDOW = 65536, // fewer do not repay a second reading, by another core
+    WINDOW_BYTES = 4096,         // in narrower ones, threads prefetch each other's output
+    TILE_BYTES = 64 << 10,       // enough to hide the cost of a kernel call
+    BAND_BYTES = 256 << 10,      // what stays in L2 between two passes, beside the output
     STAGE_BYTES = 32 << 10, // of copied rows: smaller ones would stay in L1, but cost more calls
     TRANSPOSED_LINES = 16,  // a transposing copy should use whole cache lines
 };
@@ -21,8 +21,8 @@ static void cut_positions(const struct plan *plan, struct schedule *s) {
     if (plan->walk == COLUMNS) {
         const int64_t lines = plan->line_span;
         if (!plan->parameters_by_position && lines < 2 * WIDEST_VECTOR)
-            while (replicas * lines % WIDEST_VECTOR != 0 && 2 * replicas * lines <= WIDEST_BAND &&
-                   32 * replicas <= plan->positions)
+            while (replicas * lines % WIDEST_VECTOR != 0 &&
+                   2 * replicas * lines <= WIDEST_COLUMNS && 32 * replicas <= plan->positions)
                 replicas *= 2;
         longest = replicas * COLUMN_LEAF_ROWS *
                   (lines <= 128 / replicas && !plan->parameters_by_position ? 2 : 1);
@@ -118,7 +118,7 @@ static void cut_columns(const struct plan *plan, struct schedule *s) {
         s->band_lines = s->slice_lines = span;
         return;
     }
-    int64_t widest = WIDEST_BAND;
+    int64_t widest = WIDEST_COLUMNS;
     if (plan->parameters_by_position)
         widest = clamp(BAND_BYTES / 2 / (plan->positions * dtype_size(plan->x.type)), 64, widest);
     int64_t bands = divide_up(span, widest);
@@ -132,7 +132,7 @@ static void cut_columns(const struct plan *plan, struct schedule *s) {
     // Totals by position are summed across a slice, so its width must not depend on the strides.
     s->slice_lines = least(s->band_lines, copies_tiles(plan, s) && !plan->parameters_by_position
                                               ? WIDEST_VECTOR
-                                              : 2 * WIDEST_BAND);
+                                              : WIDEST_COLUMNS);
 }
 
 // The chunks of a call with totals depend on its shape alone, since they fix the order of
@@ -149,7 +149,7 @@ static void cut_samples(const struct plan *plan, struct schedule *s) {
     if (s->has_totals) {
         const int64_t values_per_total = by_position ? samples : samples * plan->positions;
         const bool few_totals = plan->walk == ROWS && by_position && s->leaves == 1;
-        chunks = least(values_per_total / (few_totals ? 64 : 256),
+        chunks = least(values_per_total / (few_totals ? 32 : 256),
                        plan->sample_lines * plan->positions / ELEMENTS_PER_WORKER);
         chunks = power_of_two_below(clamp(chunks, 1, MOST_PIECES));
     }
@@ -161,7 +161,16 @@ static void cut_samples(const struct plan *plan, struct schedule *s) {
         s->chunk_samples = round_up(s->chunk_samples, 16);
     s->chunks_per_modulation = divide_up(samples, s->chunk_samples);
     s->chunks = s->chunks_per_modulation * plan->modulations;
+    s->carries = !(by_position && plan->walk == ROWS && s->chunk_samples <= LINES_PER_CARRY);
     s->merges_totals = s->has_totals && (s->chunks > 1 || plan->modulated);
+}
+
+static int64_t count_windows(const struct plan *plan, const struct schedule *s) {
+    if (plan->walk != ROWS || 2 * s->chunks > s->workers)
+        return 1;
+    const int64_t repaid = least(s->leaf_positions * dtype_size(s->tile_type) / WINDOW_BYTES,
+                                 s->chunk_samples * plan->positions / ELEMENTS_PER_WINDOW);
+    return clamp(repaid, 1, divide_up(s->workers, s->chunks));
 }
 
 static void share_work(const struct plan *plan, struct schedule *s) {
@@ -178,7 +187,10 @@ static void share_work(const struct plan *plan, struct schedule *s) {
     const bool affordable = plan->lines * (32 * s->parts + 80) <=
                             s->workers * BAND_BYTES + plan->lines * plan->positions / 16;
     s->split = (pieces > 1 && unbalanced && affordable) || long_totals;
-    s->workers = least(s->workers, s->split ? regions * pieces : regions);
+    s->windows = sums_positions && !s->split && affordable ? count_windows(plan, s) : 1;
+    if (s->windows > 1) // a band for each thread, at least
+        s->band_lines = s->slice_lines = clamp(s->chunk_samples / s->windows, 1, s->band_lines);
+    s->workers = least(s->workers, regions * (s->split ? pieces : s->windows));
 
     s->totals_type = sums_positions && plan->walk == ROWS ? plan->arithmetic : NORMKIT_F64;
     s->totals_window = !sums_positions ? s->band_lines

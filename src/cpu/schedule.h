@@ -18,6 +18,8 @@ static inline bool is_plain(const struct plan *plan) {
            !plan->modulated && !plan->round_to && !plan->from_output;
 }
 
+enum { WIDEST_VECTOR = 32 }; // in elements; cuts fall on its multiples where they can
+
 struct schedule {
     int64_t leaf_positions, leaves_per_span, leaves, leaves_per_part, parts;
     // A column walk over few lines reads this many positions as one row, to fill the vectors. The
@@ -34,10 +36,14 @@ struct schedule {
     // Normally a thread finishes a band while it is in cache. If there are too few regions for
     // that, each pass over the data is split by parts and slices, and all threads share it.
     bool split;
+    // Or, if rows with totals by position make too few regions, this many threads share each: first
+    // by bands, to find the factors, and then by windows of positions, which changes no sum.
+    int64_t windows;
 
     bool pipelined; // a band is one tile of complete rows, which one kernel call can finish
 
     bool has_totals, merges_totals;
+    bool carries; // otherwise a chunk is so short that `low` holds all of its totals
     normkit_dtype totals_type;
     int64_t totals_window;    // how many totals a thread works on at a time
     int64_t parameter_window; // how many parameters it keeps converted

@@ -60,8 +60,9 @@ int64_t normkit_place_scratch(struct job *job, struct arena arena) {
     if (s->merges_totals)
         job->partial_totals = take(&arena, s->chunks * total_count(plan) * plan->parameters *
                                                dtype_size(s->totals_type));
-    if (s->split) {
+    if (s->split)
         job->part_records = take_records(&arena, STORED_FIELDS, s->parts * plan->lines).data;
+    if (s->split || s->windows > 1) {
         job->factors = take(&arena, ALL_FACTORS * plan->lines * dtype_size(plan->arithmetic));
         job->rescaled = take(&arena, plan->lines);
     }

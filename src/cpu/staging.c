@@ -76,13 +76,17 @@ static void copy_tile(const struct worker *worker, enum operand_index index,
     }
 }
 
+static inline int64_t column_depth(const struct schedule *s) {
+    return strip_depth(s->slice_lines * s->replicas * dtype_size(s->tile_type));
+}
+
 // How far ahead of its loads a kernel should prefetch: to its next block of rows.
 static inline int64_t distance_ahead(const struct worker *worker, const struct operand *operand,
                                      int64_t stride, bool writes) {
     const struct plan *plan = worker->job->plan;
     const struct schedule *s = &worker->job->schedule;
     if (plan->walk == COLUMNS)
-        return stride * (writes ? 8 : 16);
+        return stride * (writes ? 8 : column_depth(s));
     if (!s->stream)
         return 0;
     if (s->pipelined)
@@ -210,6 +214,10 @@ void normkit_open_slice(struct worker *worker, int64_t line, struct range positi
     const char *out = plan->out.data;
     tile->out = out && !s->staged[OUT] ? in_place(worker, OUT, slice, writes)
                                        : staging_of(worker, OUT, slice);
+    // Past a window lies another thread's output.
+    tile->out.ahead = plan->walk == COLUMNS ? column_depth(s) / STRIP_ROWS * tile->out.stride
+                      : s->windows == 1     ? STORE_AHEAD
+                                            : 0;
     tile->repeatable = out != plan->x.data && out != plan->dy.data && out != plan->addend.data;
 }
 

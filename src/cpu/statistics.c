@@ -157,13 +157,17 @@ static void load_band(const struct worker *worker) {
 static void add_to_running(struct worker *worker) {
     const struct plan *plan = worker->job->plan;
     const double instances = (double)plan->lines / (double)plan->parameters;
-    const double divisor = (double)(plan->positions - plan->unbiased_variance);
+    const double divisor = (double)(plan->positions - plan->unbiased_variance) * instances;
     double *mean = field(worker->leaf_records, 0), *variance = field(worker->leaf_records, 1);
+    const double *means = field(worker->band_records, MEAN), *m2 = field(worker->band_records, M2);
+    const double mean_share = 1 / instances, variance_share = 1 / divisor;
     for (int64_t i = 0; i < worker->band.count; i++) {
-        const double scale =
-            worker->factors.rescaled ? get_real(plan, worker->factors.scale, i) : 1;
-        mean[i] = field(worker->band_records, MEAN)[i] / instances;
-        variance[i] = field(worker->band_records, M2)[i] / (divisor * instances) / scale / scale;
+        mean[i] = means[i] * mean_share;
+        variance[i] = m2[i] * variance_share;
+    }
+    for (int64_t i = 0; worker->factors.rescaled && i < worker->band.count; i++) {
+        const double scale = get_real(plan, worker->factors.scale, i);
+        variance[i] = variance[i] / scale / scale;
     }
     normkit_add_to_total(worker, 0, band_channels(worker), mean);
     normkit_add_to_total(worker, 1, band_channels(worker), variance);

@@ -16,11 +16,13 @@ static char *partial_total(const struct job *job, int64_t chunk, int total, int6
     return job->partial_totals + index * dtype_size(job->schedule.totals_type);
 }
 
-static void start_total(struct worker *worker, int total, char *high) {
-    const size_t bytes =
-        (size_t)(worker->totals.window.count * dtype_size(worker->job->schedule.totals_type));
-    worker->totals.high[total] = memset(high, 0, bytes);
-    memset(worker->totals.low[total], 0, bytes);
+static size_t window_bytes(const struct worker *worker) {
+    return (size_t)(worker->totals.window.count * dtype_size(worker->job->schedule.totals_type));
+}
+
+static void start_total(struct worker *worker, int total, char *high, bool carries) {
+    worker->totals.high[total] = carries ? memset(high, 0, window_bytes(worker)) : high;
+    memset(worker->totals.low[total], 0, window_bytes(worker));
 }
 
 void normkit_open_totals(struct worker *worker, int64_t chunk, struct range window) {
@@ -29,7 +31,8 @@ void normkit_open_totals(struct worker *worker, int64_t chunk, struct range wind
     for (int total = 0; total < total_count(job->plan); total++)
         start_total(worker, total,
                     job->schedule.merges_totals ? partial_total(job, chunk, total, window.first)
-                                                : worker->totals.own_high[total]);
+                                                : worker->totals.own_high[total],
+                    job->schedule.carries);
 }
 
 void normkit_add_to_total(struct worker *worker, int total, struct range range,
@@ -62,7 +65,10 @@ static void write_total(struct worker *worker, int total) {
 
 void normkit_close_totals(struct worker *worker) {
     for (int total = 0; total < total_count(worker->job->plan); total++) {
-        normkit_add_to_total(worker, total, worker->totals.window, NULL);
+        if (worker->job->schedule.carries)
+            normkit_add_to_total(worker, total, worker->totals.window, NULL);
+        else
+            memcpy(worker->totals.high[total], worker->totals.low[total], window_bytes(worker));
         if (!worker->job->schedule.merges_totals)
             write_total(worker, total);
     }
@@ -70,7 +76,7 @@ void normkit_close_totals(struct worker *worker) {
 
 static void add_chunks(struct worker *worker, int total, struct range chunks) {
     const struct range window = worker->totals.window;
-    start_total(worker, total, worker->totals.own_high[total]);
+    start_total(worker, total, worker->totals.own_high[total], true);
     for (int64_t chunk = chunks.first; chunk < chunks.first + chunks.count; chunk++)
         normkit_add_to_total(worker, total, window,
                              partial_total(worker->job, chunk, total, window.first));

@@ -175,6 +175,19 @@ TEST(backward_from_an_output_that_is_all_bias) {
                                 .fusions = FROM_OUTPUT | SCALE});
 }
 
+#ifndef ON_GPU
+// Too few rows to cut, so threads share them by windows of positions.
+TEST(a_few_long_rows_with_any_fusions) {
+    for (int i = 0; i < 10; i++) {
+        const struct problem p = {i % 2 ? RMS : LAYER, SHAPE(1, 27, 5001),
+                                  .type = types[i % COUNT(types)],
+                                  .distribution = i % 3 ? NORMAL : MIXED_SCALES,
+                                  .layout = i % 4 == 1 ? REVERSED : PACKED};
+        verify(i % 3 ? with_random_fusions(p, false) : p);
+    }
+}
+#endif
+
 TEST(random_fused_problems) {
     for (int i = 0; i < 200; i++)
         verify(with_random_fusions(random_problem(), i % 2));

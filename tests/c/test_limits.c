@@ -1,6 +1,7 @@
 // The header's bounds on scratch memory and on the stack.
 #include <pthread.h>
 
+#include "cpu/schedule.h"
 #include "sweeps.h"
 
 // Queries touch no data, so the tensors need not exist.
@@ -138,6 +139,48 @@ TEST(scratch_memory_grows_no_faster_than_the_data) {
                 p.type = form & 1 ? NORMKIT_BF16 : NORMKIT_F32;
                 check_growth(p, form & 2, form & 4, threads);
             }
+}
+
+static int64_t workers_of_64(enum norm norm, int64_t groups, normkit_tensor x, bool is_backward) {
+    const normkit_forward_args forward = {.size = sizeof forward,
+                                          .axes = NORMKIT_AXIS(1),
+                                          .groups = groups,
+                                          .x = elsewhere(1, x),
+                                          .y = elsewhere(2, x)};
+    const normkit_backward_args backward = {
+        .size = sizeof backward,
+        .axes = forward.axes,
+        .groups = groups,
+        .x = forward.x,
+        .dy = forward.y,
+        .dx = forward.y,
+        .dweight = elsewhere(3, NORMKIT_TENSOR(NORMKIT_F32, NULL, x.shape[1]))};
+    struct plan plan;
+    struct schedule schedule;
+    if ((is_backward ? normkit_plan_backward(norm, &backward, &plan)
+                     : normkit_plan_forward(norm, &forward, &plan)) != NORMKIT_OK)
+        return 0;
+    normkit_schedule(&plan, 64, 32 << 20, &schedule);
+    return schedule.workers;
+}
+
+// A thread repays its waking from 16,384 elements on. Rows' backward keeps its partial sums few.
+TEST(a_megabyte_feeds_as_many_threads_as_its_size_allows) {
+    for (int w = 0; w < COUNT(workloads); w++)
+        for (int form = 0; form < 8; form++) {
+            struct problem p = workloads[w];
+            p.type = form & 1 ? NORMKIT_BF16 : NORMKIT_F32;
+            normkit_tensor x = x_of(&p, 2, 1);
+            if (form & 2) {
+                x.strides[1] = 1;
+                x.strides[2] = p.shape[1];
+            }
+            const int64_t elements = element_count(&x), allowed = least(elements / 16384, 64);
+            const int64_t workers = workers_of_64((enum norm)p.norm, p.groups, x, form & 4);
+            CHECK_THAT(elements * format_of(p.type).bytes < 1 << 20 ||
+                           workers >= (form & 4 && p.norm <= RMS ? allowed / 2 : allowed),
+                       "%s: form %d has work for %ld threads", describe(&p), form, (long)workers);
+        }
 }
 
 #if defined(NDEBUG) && !defined(SIMD_UNSPECIALIZED) // the bound is that of a release build

@@ -22,6 +22,8 @@ INLINE bool sums_columns(struct apply_job job) {
     return job.backward && job.v.walk == ROWS && job.v.by_position;
 }
 
+INLINE bool is_folded(struct variant v) { return !v.by_position && !v.rescaled && !v.fused; }
+
 INLINE struct lanes fetch_factors(struct apply_job job, enum direction direction, int64_t index,
                                   int n, struct lanes lanes) {
     fetch_statistics(job.v, job.factors, direction, index, n, &lanes);
@@ -53,7 +55,7 @@ INLINE void apply_vector(struct apply_job job, struct lanes lanes, int64_t row, 
     const struct variant v = job.v;
     const struct tile *tile = job.tile;
     const char *x = input_at(job, tile->x, row, column);
-    const bool folded = !v.by_position && !v.rescaled && !v.fused;
+    const bool folded = is_folded(v);
     const vec normal =
         folded ? vec_sub(vec_load(v.type, x, n), lanes.shift) : load_normal(v, x, &lanes, n);
     if (folded)
@@ -85,7 +87,7 @@ INLINE void apply_vector(struct apply_job job, struct lanes lanes, int64_t row, 
     }
     char *out = address(v, tile->out, row, column);
     if (!job.stream)
-        prefetch(v, out, v.walk == ROWS ? STORE_AHEAD : 4 * tile->out.stride);
+        prefetch(v, out, tile->out.ahead);
     if (n == VEC_LANES)
         vec_store_all(v.type, out, result, job.stream);
     else
@@ -164,27 +166,40 @@ INLINE int64_t apply_groups(struct apply_job job, int group, int64_t size, int64
     return first;
 }
 
+INLINE int64_t longest_short_row(struct variant v) {
+    if (SIMD_REGISTER_BYTES == 64)
+        return 96;
+    return v.walk == COLUMNS ? 0 : !v.by_position ? 16 : v.type == REAL_TYPE ? 128 : 32;
+}
+
 INLINE void apply_rows(struct apply_job job, bool stream, int64_t first, int64_t end) {
     // Copies, so that the compiler need not fear the stores.
     const struct tile tile = *job.tile;
-    const struct factors factors = *job.factors;
+    struct factors factors = *job.factors;
     job.tile = &tile;
     job.factors = &factors;
     job.stream = stream;
+    paired_factor pairs[7];
+    pair_factors(job.v,
+                 SHIFT | (is_folded(job.v) ? 0 : GAIN | OFFSET) | (job.backward ? SLOPES : 0) |
+                     WEIGHT | (!job.backward || activates(job.v) ? BIAS : 0),
+                 tile.columns, &factors, pairs);
 
-    // A group repays what is loaded per column, and must be small enough that memory is still
-    // written nearly in order. Short rows go in groups to keep the loop over them tight, and
-    // two rows share the loads and stores of dweight. Both pay only with 32 wide registers, and two
-    // streams a power of two apart are several times slower than one.
-    const bool one_alignment = !stream || tile.out.stride % CACHE_LINE == 0;
-    const bool is_short =
-        !stream && !job.v.fused && SIMD_REGISTER_BYTES == 64 && tile.columns <= 96;
-    if (job.v.rescaled || job.v.walk == COLUMNS || is_short) {
+    // A group repays what is loaded per column, and keeps the loop over short rows tight. It must
+    // be small enough that memory is still written nearly in order: streams that lie a power of two
+    // apart are several times slower than one.
+    const bool one_alignment = tile.out.stride % CACHE_LINE == 0;
+    const bool is_short = !stream && !job.v.fused && tile.columns <= longest_short_row(job.v);
+    const bool is_narrow =
+        job.v.walk == COLUMNS && tile.columns * dtype_size(job.v.type) <= NARROW_ROW;
+    if (job.v.rescaled || is_narrow || is_short) {
         const int64_t size = is_short ? 16 : is_paired(job.v.type) && !stream ? 8 : 4;
-        apply_groups(job, MANY_ROWS, one_alignment ? size : 1, first, end);
+        apply_groups(job, MANY_ROWS, one_alignment || !stream ? size : 1, first, end);
         return;
     }
-    if (sums_columns(job) && SIMD_REGISTER_BYTES == 64 && !stream && !job.v.fused)
+    // Two rows share the loads and stores of dweight, where the registers allow.
+    if (sums_columns(job) && !stream && !job.v.fused &&
+        (SIMD_REGISTER_BYTES == 64 || (job.v.type == REAL_TYPE && one_alignment)))
         first = apply_groups(job, 2, 2, first, end);
     apply_groups(job, 1, 1, first, end);
 }
@@ -196,11 +211,19 @@ typedef void apply_function(const struct tile *, const struct factors *, int64_t
                             void *const sums[TOTALS]);
 
 INLINE void apply_typed(normkit_dtype type, struct apply_job job, int64_t first, int64_t end) {
-    job.v.type = job.v.walk == ROWS && job.v.by_position ? type : in_any_order(type);
-    if (job.tile->stream)
-        apply_rows(job, true, first, end);
-    else
+    const bool in_rows = job.v.walk == ROWS;
+    job.v.type = in_rows && job.v.by_position ? type : in_any_order(type);
+    // A stream's vectors start where its cache lines do, which paired factors cannot follow.
+    const struct matrix out = job.tile->out;
+    if (!job.tile->stream) {
         apply_rows(job, false, first, end);
+    } else if (is_paired(job.v.type) && !in_rows &&
+               ((uintptr_t)out.data | (uintptr_t)out.stride) % CACHE_LINE != 0) {
+        job.v.type = type;
+        apply_rows(job, true, first, end);
+    } else {
+        apply_rows(job, true, first, end);
+    }
 }
 
 INLINE struct apply_job make_apply_job(struct variant v, bool backward, const struct tile *tile,
@@ -293,9 +316,6 @@ static void carry(void *high, void *low, const void *values, int64_t count) {
         carry_lanes(high, low, values, at, (int)(count - at));
 }
 
-// Totals are carried at fixed lines, so that how the rows were cut into tiles does not matter.
-enum { LINES_PER_CARRY = 64 };
-
 static __attribute__((noinline)) void carry_columns(const struct column_totals *totals, bool plain,
                                                     int64_t columns) {
     for (int i = 0; i < (plain ? 1 : TOTALS); i++)
@@ -306,13 +326,13 @@ INLINE void differentiate_rows(const struct tile *tile, const struct factors *fa
                                int64_t first, int64_t end, const struct column_totals *totals) {
     apply_function *apply = CHOOSE_APPLY(differentiate, tile, factors);
     while (first < end) {
-        const int64_t due =
-            totals ? (~(totals->lines_before + first) & (LINES_PER_CARRY - 1)) + first + 1
-                   : INT64_MAX;
-        apply(tile, factors, first, least(due, end), totals ? totals->low : NULL);
-        if (due <= end)
+        const int64_t line = totals ? totals->lines_before + first : 0;
+        const int64_t stop =
+            totals ? least(first + LINES_PER_CARRY - (line & (LINES_PER_CARRY - 1)), end) : end;
+        if (line > 0 && line % LINES_PER_CARRY == 0)
             carry_columns(totals, factors->plain, tile->columns);
-        first = due;
+        apply(tile, factors, first, stop, totals ? totals->low : NULL);
+        first = stop;
     }
 }
 

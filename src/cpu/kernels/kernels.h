@@ -12,6 +12,9 @@ struct matrix {
     int64_t ahead; // to the data that will be needed next, for prefetching
 };
 
+// In a model, a new output is seldom in cache, and a store that misses holds up all others.
+enum { STORE_AHEAD = 2048 };
+
 // A block of lines and positions, with the same type in all operands.
 struct tile {
     int64_t rows, columns;
@@ -24,6 +27,16 @@ struct tile {
 
 // The most bytes, in the arithmetic type, that a tile's rows may have if they are summed.
 enum { LONGEST_ROW = 65536 };
+// The most columns that a tile of a column walk may have.
+enum { WIDEST_COLUMNS = 512 };
+
+// It sums strips of a few rows. More would outrun the hardware's prefetchers, and evict each other
+// where they lie a power of two apart. Only narrow tiles repay going down several strips at a time.
+enum { STRIP_ROWS = 4, NARROW_ROW = 256 };
+static inline int64_t strip_depth(int64_t row_bytes) {
+    return STRIP_ROWS * (row_bytes <= NARROW_ROW / 2 ? 8 : row_bytes <= NARROW_ROW ? 4 : 1);
+}
+
 // Kernels may overwrite this many entries past the last line of a per-line array.
 enum { SPARE_LINES = 16 };
 
@@ -83,10 +96,12 @@ struct row_statistics {
     bool centred;
 };
 
-// Where rows add each column's dy * normal and, unless plain, dy. See `carry`.
+// Where rows add each column's dy * normal and, unless plain, dy. They are carried at fixed lines
+// of a chunk, so that how it was cut into tiles does not matter. See `carry`.
+enum { LINES_PER_CARRY = 64 };
 struct column_totals {
     void *high[TOTALS], *low[TOTALS];
-    int64_t lines_before; // the tile's first row
+    int64_t lines_before; // in the chunk, before the tile
 };
 
 // sum = x + residual. x has the others' type, or else they have the arithmetic's.

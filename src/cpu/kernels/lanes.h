@@ -69,13 +69,39 @@ INLINE void prefetch(struct variant v, const char *from, int64_t distance) {
         __builtin_prefetch((const void *)((uintptr_t)from + (uintptr_t)(distance + byte)));
 }
 
-// In a model, a new output is seldom in cache, and a store that misses holds up all others.
-enum { STORE_AHEAD = 2048 };
-
 // The factors of one vector of elements. The compiler drops those that a kernel does not use.
 struct lanes {
     vec shift, gain, offset, level, slope, weight, bias, scale, damping, boost, rstd;
 };
+
+// A column walk over pairs reads copies of its factors, in the same order. Its vectors must start
+// at multiples of VEC_LANES.
+typedef real paired_factor[SIMD_PAIRS ? WIDEST_COLUMNS : 16] __attribute__((aligned(64)));
+
+static __attribute__((noinline, unused)) real *copy_to_pairs(real *to, const real *from,
+                                                             int64_t count) {
+    for (int64_t at = 0; at < count; at += VEC_LANES)
+        vec_store_all(
+            REAL_TYPE, to + at,
+            vec_to_pairs(vec_load(REAL_TYPE, from + at, (int)least(count - at, VEC_LANES))), false);
+    return to;
+}
+
+enum factor_use { SHIFT = 1, GAIN = 2, OFFSET = 4, SLOPES = 8, WEIGHT = 16, BIAS = 32 };
+
+INLINE void pair_factors(struct variant v, int uses, int64_t columns, struct factors *f,
+                         paired_factor *to) {
+    if (!is_paired(v.type) || v.walk != COLUMNS)
+        return;
+    f->shift = uses & SHIFT ? copy_to_pairs(to[0], f->shift, columns) : f->shift;
+    f->gain = uses & GAIN ? copy_to_pairs(to[1], f->gain, columns) : f->gain;
+    f->offset = uses & OFFSET ? copy_to_pairs(to[2], f->offset, columns) : f->offset;
+    f->weight =
+        uses & WEIGHT && !v.by_position ? copy_to_pairs(to[3], f->weight, columns) : f->weight;
+    f->bias = uses & BIAS && !v.by_position ? copy_to_pairs(to[4], f->bias, columns) : f->bias;
+    f->level = uses & SLOPES ? copy_to_pairs(to[5], f->level, columns) : f->level;
+    f->slope = uses & SLOPES ? copy_to_pairs(to[6], f->slope, columns) : f->slope;
+}
 
 enum direction { DOWN, ACROSS };
 
@@ -84,8 +110,7 @@ INLINE vec fetch(struct variant v, const void *array, enum direction direction, 
     const real *at = (const real *)array + index;
     if (direction == DOWN)
         return vec_splat(*at);
-    return is_paired(v.type) ? vec_to_pairs(vec_load(REAL_TYPE, at, n))
-                             : vec_load(REAL_TYPE, at, n);
+    return vec_load(REAL_TYPE, at, is_paired(v.type) ? VEC_LANES : n);
 }
 
 // Fetches the statistics if they vary in `direction`: one row's, or those of n columns.

@@ -36,12 +36,16 @@ INLINE double find_rstd(double count, double m2, double more) {
     return fabs(step) < rstd ? rstd + step : rstd;
 }
 
+// A shift misses if STRICTNESS times its squared distance from the mean reaches the variance. A few
+// values often lie off centre by chance, and their short sums can spare a digit: there it is 1.
+enum { STRICTNESS = 4, FEW_VALUES = 32 };
+
 // Turns sums about `shift` into moments, and moves each shift that missed to its mean.
 // Returns whether any did.
 static bool settle(int64_t lines, double count, real *shift, struct records moments) {
     double *mean = field(moments, MEAN), *mean_low = field(moments, MEAN_LOW);
     double *m2 = field(moments, M2), *m2_low = field(moments, M2_LOW);
-    const double share = 1 / count;
+    const double share = 1 / count, strict = count < FEW_VALUES ? 1 : STRICTNESS;
     int64_t missed = 0;
     INDEPENDENT_ITERATIONS
     for (int64_t i = 0; i < lines; i++) {
@@ -50,7 +54,7 @@ static bool settle(int64_t lines, double count, real *shift, struct records mome
         double spread_low;
         const double spread = find_m2(field(moments, RAW_SQUARES)[i], excess, &spread_low);
         const double used = shift[i];
-        const real next = (real)(4 * excess >= spread ? used + distance : used);
+        const real next = (real)(strict * excess >= spread ? used + distance : used);
         mean[i] = used;
         mean_low[i] = distance;
         m2[i] = spread < 0 ? 0 : spread;
@@ -82,7 +86,7 @@ static void measure_missed(sum_function *sum, const struct tile *tile,
                            struct records moments) {
     const real *shift = factors->shift;
     const double *used = field(moments, MEAN);
-    const int64_t reach = tile->walk == ROWS ? 1 : VEC_LANES;
+    const int64_t reach = tile->walk == ROWS ? 1 + 256 / tile->columns : VEC_LANES;
     bool missed = true;
     for (int repeat = 0; missed && repeat < MOST_REPEATS; repeat++) {
         missed = false;
@@ -92,6 +96,7 @@ static void measure_missed(sum_function *sum, const struct tile *tile,
             int64_t end = first + 1;
             for (int64_t i = end; i < least(end_line, end + reach); i++)
                 end = shift[i] == used[i] ? end : i + 1;
+            first -= tile->walk == COLUMNS ? first % VEC_LANES : 0;
             missed |= measure_lines(sum, tile, factors, first, end, moments);
             first = end - 1;
         }
@@ -181,6 +186,9 @@ static void finish_moments(struct records moments, int64_t lines, double count, 
     }
 }
 
+// Then a shift of 0 spares the line a rounding.
+INLINE bool is_near_zero(double mean, double rstd) { return fabs(mean * rstd) < 0.5; }
+
 static bool set_factors(const struct factors *factors, struct records moments, int64_t lines,
                         double least_rstd, double most_rstd) {
     real *shift = factors->shift, *gain = factors->gain, *offset = factors->offset;
@@ -191,10 +199,8 @@ static bool set_factors(const struct factors *factors, struct records moments, i
     for (int64_t i = 0; i < lines; i++) {
         const double mean = field(moments, MEAN)[i], rstd = field(moments, RSTD)[i];
         const double mean_low = field(moments, MEAN_LOW)[i];
-        // A shift of 0 spares centred lines a rounding. It would make a constant line inexact.
-        const bool near_zero = fabs(mean * rstd) < 0.5;
-        const bool varies = field(moments, M2)[i] > 0;
-        const bool centred = near_zero & varies;
+        const bool varies = field(moments, M2)[i] > 0; // a constant line must come out exact
+        const bool centred = is_near_zero(mean, rstd) & varies;
         const real rounded = (real)(centred ? 0 : mean);
         shift[i] = rounded;
         gain[i] = (real)rstd;

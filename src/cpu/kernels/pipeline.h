@@ -32,7 +32,7 @@ INLINE struct factors factors_from(const struct factors *factors, int64_t line) 
 // What `settle`, `finish_moments` and `set_factors` come to for STEP_LINES lines that are all
 // centred and in range. Returns whether they are.
 INLINE bool settle_at_zero(const struct factors *factors, const struct row_statistics *wanted,
-                           int64_t first, double count, double share, bool centred) {
+                           int64_t first, double count, double share, bool centred, bool few) {
     const struct records moments = records_from(wanted->moments, first);
     const struct factors step = factors_from(factors, first);
     const double least_m2 = wanted->eps * count;
@@ -47,11 +47,13 @@ INLINE bool settle_at_zero(const struct factors *factors, const struct row_stati
         const double rstd = find_rstd(count, m2, SIMD_F64 ? least_m2 + m2_low : least_m2);
         field(moments, MEAN)[i] = mean;
         field(moments, RSTD)[i] = rstd;
-        ((real *)step.shift)[i] = 0;
+        const real shift = (real)(!few || is_near_zero(mean, rstd) ? 0 : mean);
+        ((real *)step.shift)[i] = shift;
         ((real *)step.gain)[i] = (real)rstd;
-        ((real *)step.offset)[i] = (real)(-mean * rstd);
-        const bool near_zero = !centred || ((4 * excess < m2) & (fabs(mean * rstd) < 0.5));
-        unusual |= !(near_zero & (rstd >= least_rstd) & (rstd <= most_rstd));
+        ((real *)step.offset)[i] = (real)(-(mean - shift) * rstd);
+        const bool hits =
+            !centred || (few ? excess < m2 : (STRICTNESS * excess < m2) & is_near_zero(mean, rstd));
+        unusual |= !(hits & (rstd >= least_rstd) & (rstd <= most_rstd));
     }
     return !unusual;
 }
@@ -63,6 +65,7 @@ static __attribute__((noinline)) bool settle_off_centre(const struct tile *tile,
     const struct records moments = records_from(wanted->moments, first);
     const struct factors batch = factors_from(factors, first);
     const double count = (double)tile->columns;
+    memset(batch.shift, 0, (size_t)(end - first) * sizeof(real)); // as the sums had it
     if (settle(end - first, count, batch.shift, moments))
         measure_missed(sum_row_deviations, tile, factors, first, end, wanted->moments);
     finish_moments(moments, end - first, count, wanted->eps, NULL);
@@ -78,13 +81,21 @@ INLINE int64_t normalize_batches(const struct tile *tile, const struct factors *
         const int64_t end = least(first + batch, tile->rows);
         (centred ? sum_row_powers : sum_row_squares)(tile, factors, first, end,
                                                      RAW_SUMS(wanted->moments));
-        // Backwards, because a line that is summed again overwrites the raw sums after it.
+        // Backwards, because a line that is summed again overwrites the raw sums after it. Unusual
+        // steps wait for their neighbours, as short rows have many.
+        int64_t unsettled = end;
         for (int64_t line = first + ((end - first - 1) & -STEP_LINES); line >= first;
-             line -= STEP_LINES)
-            if (!settle_at_zero(factors, wanted, line, count, share, centred) &&
-                !(centred &&
-                  settle_off_centre(tile, factors, wanted, line, least(line + STEP_LINES, end))))
+             line -= STEP_LINES) {
+            const bool usual =
+                centred && count < FEW_VALUES
+                    ? settle_at_zero(factors, wanted, line, count, share, true, true)
+                    : settle_at_zero(factors, wanted, line, count, share, centred, false);
+            const int64_t from = usual ? line + STEP_LINES : line;
+            if ((usual || line == first) && from < unsettled &&
+                !(centred && settle_off_centre(tile, factors, wanted, from, unsettled)))
                 return first;
+            unsettled = usual ? line : unsettled;
+        }
         apply(tile, factors, first, end, NULL);
     }
     return tile->rows;

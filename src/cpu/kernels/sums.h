@@ -75,9 +75,10 @@ INLINE struct sums add_own_terms(struct sum_job job, struct sums sums, int64_t r
     }
 
     const bool along_lines = (job.direction == ACROSS) == (v.walk == ROWS);
-    if (along_lines && !activates(v))
-        lanes.offset = vec_splat(-(real)0);
-    vec normal = vec_first(v.type, load_normal(v, x, &lanes, n), n);
+    vec normal = along_lines && !activates(v) && !v.plain
+                     ? vec_mul(vec_sub(load_scaled(v, x, &lanes, n), lanes.shift), lanes.gain)
+                     : load_normal(v, x, &lanes, n);
+    normal = vec_first(v.type, normal, n);
     if (rounds(v) && !along_lines)
         normal = round_lanes(v.round_to, normal);
     const char *dy = address(v, tile->dy, row, column);
@@ -118,107 +119,105 @@ INLINE struct sums add_terms(struct sum_job job, struct sums sums, int64_t row, 
     return added;
 }
 
-// Adds the terms at a number of steps from (row, column) in the job's direction.
-INLINE struct sums add_step(struct sum_job job, struct sums sums, int64_t row, int64_t column,
-                            int64_t step, int n) {
-    return job.direction == DOWN ? add_terms(job, sums, row + step, column, n)
-                                 : add_terms(job, sums, row, column + step * ROW_LANES, n);
-}
-
-// Sums steps [first, end), of which there is at least one.
-INLINE struct sums sum_chain(struct sum_job job, int64_t row, int64_t column, int64_t first,
-                             int64_t end, int n) {
-    struct sums sums = add_step(job, no_sums(), row, column, first, n);
-#pragma GCC unroll 1
-    for (int64_t step = first + 1; step < end; step++)
-        sums = add_step(job, sums, row, column, step, n);
-    return sums;
-}
-
-// Two chains at once hide the latency of the additions. With three terms they would spill from
-// AVX2's 16 registers, and an activation has enough else to do.
-INLINE bool fits_two_chains(struct sum_job job) {
-    return !job.v.fused && (SIMD_REGISTER_BYTES != 32 || term_count(job) < SUMS);
-}
-
 // ---- Along rows ----
 
 _Static_assert(!SIMD_PAIRS || ROW_VECS == 2, "sum_row folds pairs from two vectors");
 
 // Constants, so that the loop over rows is tight where they are short.
-enum row_length { ONE_STEP, ONE_CHAIN, ANY_LENGTH };
+enum row_length { UNDER_A_STEP, ONE_STEP, ONE_CHAIN, ANY_LENGTH };
 
-// The sums in all of a row's lanes.
+// The sums in all of a row's lanes. In all terms but the first, a step's two halves are added
+// before they join the sum. That takes no more additions, and fits AVX2's 16 registers.
 struct row_sums {
-    struct sums at[ROW_VECS];
+    reg at[SUMS][ROW_REGS];
 };
 
-#define FOR_EACH_ROW_VEC(i) _Pragma("GCC unroll 4") for (int i = 0; i < ROW_VECS; i++)
+#define UNROLLED _Pragma("GCC unroll 8")
+#define FOR_EACH_ROW_SUM(job, term, i)                                                             \
+    UNROLLED for (int term = 0; term < SUMS; term++) if (term < term_count(job))                   \
+        UNROLLED for (int i = 0; i < ROW_REGS; i++) if (term == 0 || i < ROW_REGS / 2)
 
 INLINE struct row_sums no_row_sums(void) {
     struct row_sums sums;
-    FOR_EACH_ROW_VEC(i) { sums.at[i] = no_sums(); }
+    UNROLLED for (int term = 0; term < SUMS; term++) UNROLLED for (int i = 0; i < ROW_REGS; i++)
+        sums.at[term][i] = no_sums().first.lo;
     return sums;
 }
 
-INLINE struct row_sums add_row_sums(struct row_sums a, struct row_sums b) {
-    FOR_EACH_ROW_VEC(i) { a.at[i] = add_sums(a.at[i], b.at[i]); }
-    return a;
+// Leaves them in memory, or the compiler would spill the inner loop's sums instead.
+INLINE void set_aside(struct sum_job job, struct row_sums *into, const struct row_sums *sums,
+                      bool is_first) {
+    if (is_first) {
+        FOR_EACH_ROW_SUM(job, term, i) { into->at[term][i] = sums->at[term][i]; }
+    } else {
+        FOR_EACH_ROW_SUM(job, term, i) {
+            into->at[term][i] = reg_add(into->at[term][i], sums->at[term][i]);
+        }
+    }
+    __asm__("" : "+m"(*into));
 }
 
-// A row is read in order, as far as the registers allow, which hardware prefetchers repay.
-INLINE struct row_sums sum_row_chain(struct sum_job job, int64_t row, int64_t first, int64_t end) {
-    struct row_sums sums;
-    if (!fits_two_chains(job)) {
-        FOR_EACH_ROW_VEC(i) {
-            sums.at[i] = sum_chain(job, row, i * VEC_LANES, first, end, VEC_LANES);
+// Adds the terms of a step's first n elements.
+INLINE struct row_sums add_row_step(struct sum_job job, struct row_sums sums, int64_t row,
+                                    int64_t step, int n) {
+    reg terms[SUMS][ROW_REGS];
+    UNROLLED for (int i = 0; i < ROW_VECS; i++) {
+        struct sums own = no_sums();
+        own.first = (vec){sums.at[0][2 * i], sums.at[0][2 * i + 1]};
+        if (i * VEC_LANES < n)
+            own = add_terms(job, own, row, step * ROW_LANES + i * VEC_LANES,
+                            (int)least(n - i * VEC_LANES, VEC_LANES));
+        UNROLLED for (int term = 0; term < SUMS; term++) {
+            terms[term][2 * i] = sum_at(own, term).lo;
+            terms[term][2 * i + 1] = sum_at(own, term).hi;
         }
-        return sums;
     }
-    FOR_EACH_ROW_VEC(i) {
-        sums.at[i] = add_step(job, no_sums(), row, i * VEC_LANES, first, VEC_LANES);
+    FOR_EACH_ROW_SUM(job, term, i) {
+        sums.at[term][i] =
+            term == 0
+                ? terms[term][i]
+                : reg_add(sums.at[term][i], reg_add(terms[term][i], terms[term][i + ROW_REGS / 2]));
     }
+    return sums;
+}
+
+// Sums steps [first, end), of which there is at least one.
+INLINE struct row_sums sum_row_chain(struct sum_job job, int64_t row, int64_t first, int64_t end) {
+    struct row_sums sums = add_row_step(job, no_row_sums(), row, first, ROW_LANES);
 #pragma GCC unroll 1
     for (int64_t step = first + 1; step < end; step++)
-        FOR_EACH_ROW_VEC(i) {
-            sums.at[i] = add_step(job, sums.at[i], row, i * VEC_LANES, step, VEC_LANES);
-        }
+        sums = add_row_step(job, sums, row, step, ROW_LANES);
     return sums;
 }
 
-// Sums a block of at most 2 * CHAIN steps.
-INLINE struct row_sums sum_row_block(struct sum_job job, int64_t row, int64_t first,
-                                     int64_t steps) {
-    const struct row_sums sums = sum_row_chain(job, row, first, first + least(steps, CHAIN));
-    return steps <= CHAIN
-               ? sums
-               : add_row_sums(sums, sum_row_chain(job, row, first + CHAIN, first + steps));
+// Steps make chains, chains make blocks, and blocks the whole.
+INLINE struct row_sums sum_row_blocks(struct sum_job job, int64_t row, int64_t steps) {
+    struct row_sums block, whole;
+    for (int64_t first = 0; first < steps; first += CHAIN * CHAIN) {
+        const int64_t end = least(first + CHAIN * CHAIN, steps);
+#pragma GCC unroll 1
+        for (int64_t step = first; step < end; step += CHAIN) {
+            const struct row_sums chain = sum_row_chain(job, row, step, least(step + CHAIN, end));
+            set_aside(job, &block, &chain, step == first);
+        }
+        set_aside(job, &whole, &block, first == 0);
+    }
+    struct row_sums sums = no_row_sums();
+    FOR_EACH_ROW_SUM(job, term, i) { sums.at[term][i] = whole.at[term][i]; }
+    return sums;
 }
 
 INLINE struct row_sums sum_row_lanes(struct sum_job job, int64_t row, enum row_length length) {
     const int64_t columns = job.tile->columns, steps = (int64_t)((uint64_t)columns / ROW_LANES);
     struct row_sums sums = no_row_sums();
-    if (length != ANY_LENGTH) {
+    if (length == UNDER_A_STEP)
+        return add_row_step(job, sums, row, 0, (int)columns & (ROW_LANES - 1));
+    if (length != ANY_LENGTH)
         sums = sum_row_chain(job, row, 0, length == ONE_STEP ? 1 : steps);
-    } else {
-        const int64_t blocks = steps / (2 * CHAIN);
-        for (int64_t block = 0; block < blocks;) {
-            struct row_sums some = sum_row_block(job, row, block * 2 * CHAIN, 2 * CHAIN);
-            while (++block < blocks && block % CHAIN != 0)
-                some = add_row_sums(some, sum_row_block(job, row, block * 2 * CHAIN, 2 * CHAIN));
-            sums = add_row_sums(sums, some);
-        }
-        if (steps % (2 * CHAIN) != 0)
-            sums = add_row_sums(sums,
-                                sum_row_block(job, row, blocks * 2 * CHAIN, steps % (2 * CHAIN)));
-    }
-    FOR_EACH_ROW_VEC(i) {
-        const int64_t last = steps * ROW_LANES + i * VEC_LANES;
-        if (last < columns)
-            sums.at[i] =
-                add_terms(job, sums.at[i], row, last, (int)least(VEC_LANES, columns - last));
-    }
-    return sums;
+    else if (steps > 0)
+        sums = sum_row_blocks(job, row, steps);
+    const int rest = (int)columns & (ROW_LANES - 1);
+    return rest == 0 ? sums : add_row_step(job, sums, row, steps, rest);
 }
 
 // Halves `count` registers down to one by adding neighbouring lanes.
@@ -234,20 +233,14 @@ INLINE reg fold_registers(reg *regs, int count) {
 // Leaves one register for each term, `spacing` apart, whose lanes remain to be added.
 INLINE void sum_row(struct sum_job job, int64_t row, enum row_length length, reg *folded,
                     int spacing) {
-    reg regs[SUMS][ROW_REGS];
-    const struct row_sums sums = sum_row_lanes(job, row, length);
-    FOR_EACH_ROW_VEC(i) {
-        for (int term = 0; term < term_count(job); term++) {
-            regs[term][2 * i] = sum_at(sums.at[i], term).lo;
-            regs[term][2 * i + 1] = sum_at(sums.at[i], term).hi;
-        }
-    }
-    for (int term = 0; term < term_count(job); term++) {
-        for (int i = 0; i < ROW_REGS / 2; i++)
-            regs[term][i] = reg_add(regs[term][i], regs[term][i + ROW_REGS / 2]);
-        // In pairs, neighbouring elements already share a lane.
-        folded[term * spacing] = is_paired(job.v.type) ? reg_add(regs[term][0], regs[term][1])
-                                                       : fold_registers(regs[term], ROW_REGS / 2);
+    struct row_sums sums = sum_row_lanes(job, row, length);
+    UNROLLED for (int i = 0; i < ROW_REGS / 2; i++) sums.at[0][i] =
+        reg_add(sums.at[0][i], sums.at[0][i + ROW_REGS / 2]);
+    UNROLLED for (int term = 0; term < term_count(job); term++) {
+        reg *regs = sums.at[term];
+        folded[term * spacing] =
+            SIMD_PAIRS ? vec_start_total((vec){regs[0], regs[1]}, is_paired(job.v.type))
+                       : fold_registers(regs, ROW_REGS / 2);
     }
 }
 
@@ -270,12 +263,12 @@ INLINE reg add_few_lanes(reg *regs, int count) {
 }
 
 // Adds up the lanes of each of `count` <= REG_LANES registers. Later totals repeat earlier ones.
-INLINE void add_lanes(reg *regs, int count, double *totals) {
+INLINE void add_lanes(reg *regs, int count, bool paired, double *totals) {
     reg all;
-    if (count > REG_LANES / 2) {
+    if (SIMD_PAIRS || count > REG_LANES / 2) {
         for (int i = count; i < REG_LANES; i++)
             regs[i] = regs[0];
-        all = fold_registers(regs, REG_LANES);
+        all = SIMD_PAIRS ? reg_finish_totals(regs, paired) : fold_registers(regs, REG_LANES);
     } else {
         all = add_few_lanes(regs, count);
     }
@@ -293,7 +286,10 @@ INLINE void sum_rows(struct sum_job job, int64_t first, int64_t end, double *con
         reg folded[SUMS * REG_LANES];
         const int64_t steps = job.tile->columns / ROW_LANES;
         const bool specializes = !job.v.rescaled && !job.v.fused;
-        if (steps == 1 && specializes)
+        if (steps == 0 && specializes)
+            for (int i = 0; i < count; i++)
+                sum_row(job, row + i, UNDER_A_STEP, folded + i, REG_LANES);
+        else if (steps == 1 && specializes)
             for (int i = 0; i < count; i++)
                 sum_row(job, row + i, ONE_STEP, folded + i, REG_LANES);
         else if (steps > 1 && steps <= CHAIN && specializes)
@@ -303,7 +299,7 @@ INLINE void sum_rows(struct sum_job job, int64_t first, int64_t end, double *con
             for (int i = 0; i < count; i++)
                 sum_row(job, row + i, ANY_LENGTH, folded + i, REG_LANES);
         for (int term = 0; term < term_count(job); term++)
-            add_lanes(folded + term * REG_LANES, count, totals[term] + row);
+            add_lanes(folded + term * REG_LANES, count, is_paired(job.v.type), totals[term] + row);
     }
 }
 
@@ -311,78 +307,94 @@ INLINE void sum_rows(struct sum_job job, int64_t first, int64_t end, double *con
 
 #define PANEL ((int)(2048 / sizeof(real)))
 
+enum { ROWS_PER_CARRY = CHAIN * STRIP_ROWS };
+
+// Strips are added to `low`, which is carried into `high` before its error can grow.
 struct panel {
     _Alignas(64) real high[SUMS][PANEL], low[SUMS][PANEL];
+    paired_factor pairs[5];
 };
 
-// Kahan's summation: `low` keeps what `high` could not hold.
-INLINE void add_to_panel(struct sum_job job, struct sums sums, bool is_first, struct panel *panel,
-                         int64_t at) {
-    for (int term = 0; term < term_count(job); term++) {
-        vec high = sum_at(sums, term), low = vec_splat(0);
-        if (!is_first) {
-            const vec before = vec_load_all(REAL_TYPE, panel->high[term] + at);
-            const vec addend = vec_add(high, vec_load_all(REAL_TYPE, panel->low[term] + at));
-            high = vec_add(before, addend);
-            low = vec_sub(addend, vec_sub(high, before));
-        }
-        vec_store_all(REAL_TYPE, panel->high[term] + at, high, false);
-        vec_store_all(REAL_TYPE, panel->low[term] + at, low, false);
+// Adds the strips of rows [first, end) to `low`.
+INLINE void add_strips(struct sum_job job, int64_t first, int64_t end, int64_t column, int n,
+                       struct panel *panel, int64_t at) {
+    struct sums low = {vec_load_all(REAL_TYPE, panel->low[0] + at),
+                       vec_load_all(REAL_TYPE, panel->low[1] + at),
+                       vec_load_all(REAL_TYPE, panel->low[2] + at)};
+    const bool unrolls = __builtin_constant_p(n) && !job.v.fused && !job.v.rescaled;
+    for (; unrolls && first + STRIP_ROWS <= end; first += STRIP_ROWS) {
+        struct sums strip = no_sums();
+        UNROLLED for (int i = 0; i < STRIP_ROWS; i++) strip =
+            add_terms(job, strip, first + i, column, n);
+        low = add_sums(low, strip);
     }
+#pragma GCC unroll 1
+    for (; first < end; first += STRIP_ROWS) {
+        struct sums strip = no_sums();
+#pragma GCC unroll 1
+        for (int64_t row = first; row < least(first + STRIP_ROWS, end); row++)
+            strip = add_terms(job, strip, row, column, n);
+        low = add_sums(low, strip);
+    }
+    UNROLLED for (int term = 0; term < term_count(job); term++)
+        vec_store_all(REAL_TYPE, panel->low[term] + at, sum_at(low, term), false);
+}
+
+// Kahan's summation: `low` keeps what `high` could not hold.
+static void carry_panel(struct panel *panel, int terms, int64_t width) {
+    for (int term = 0; term < terms; term++)
+        for (int64_t at = 0; at < width; at += VEC_LANES) {
+            real *high = panel->high[term] + at, *low = panel->low[term] + at;
+            const vec before = vec_load_all(REAL_TYPE, high), addend = vec_load_all(REAL_TYPE, low);
+            const vec sum = vec_add(before, addend);
+            vec_store_all(REAL_TYPE, high, sum, false);
+            vec_store_all(REAL_TYPE, low, vec_sub(addend, vec_sub(sum, before)), false);
+        }
 }
 
 INLINE void unpair_lanes(real *lanes) {
     vec_store_all(REAL_TYPE, lanes, vec_from_pairs(vec_load_all(REAL_TYPE, lanes)), false);
 }
 
-// Sums at most 2 * CHAIN steps, and at least one.
-INLINE struct sums sum_chains_in_turn(struct sum_job job, int64_t row, int64_t column,
-                                      int64_t steps, int n) {
-    const struct sums sums = sum_chain(job, row, column, 0, least(steps, CHAIN), n);
-    return steps <= CHAIN ? sums : add_sums(sums, sum_chain(job, row, column, CHAIN, steps, n));
-}
-
-// The same for exactly 2 * CHAIN steps.
-INLINE struct sums sum_chains_at_once(struct sum_job job, int64_t row, int64_t column, int n) {
-    struct sums first = add_step(job, no_sums(), row, column, 0, n);
-    struct sums second = add_step(job, no_sums(), row, column, CHAIN, n);
-#pragma GCC unroll 1
-    for (int64_t step = 1; step < CHAIN; step++) {
-        first = add_step(job, first, row, column, step, n);
-        second = add_step(job, second, row, column, CHAIN + step, n);
+static void clear_panel(struct panel *panel, int terms, int64_t width) {
+    for (int term = 0; term < terms; term++) {
+        memset(panel->high[term], 0, (size_t)round_up(width, VEC_LANES) * sizeof(real));
+        memset(panel->low[term], 0, (size_t)round_up(width, VEC_LANES) * sizeof(real));
     }
-    return add_sums(first, second);
 }
 
-INLINE struct sums sum_strip(struct sum_job job, int64_t row, int64_t column, int n) {
-    const int64_t steps = job.tile->rows - row;
-    if (steps < 2 * CHAIN)
-        return sum_chains_in_turn(job, row, column, steps, n);
-    return fits_two_chains(job) ? sum_chains_at_once(job, row, column, n)
-                                : sum_chains_in_turn(job, row, column, 2 * CHAIN, n);
+static void read_panel(struct panel *panel, int term, bool paired, int64_t width, double *totals) {
+    real *high = panel->high[term], *low = panel->low[term];
+    for (int64_t at = 0; SIMD_PAIRS && paired && at < width; at += VEC_LANES) {
+        unpair_lanes(high + at);
+        unpair_lanes(low + at);
+    }
+    for (int64_t i = 0; i < width; i++)
+        totals[i] = (double)high[i] + low[i];
 }
 
 INLINE void sum_columns(struct sum_job job, int64_t first, int64_t end, double *const totals[SUMS],
                         struct panel *panel) {
     for (; first < end; first += PANEL) {
         const int64_t width = least(PANEL, end - first);
-        for (int64_t row = 0; row < job.tile->rows; row += 2 * CHAIN) {
+        clear_panel(panel, term_count(job), width);
+        const int64_t rows = job.tile->rows;
+        const int64_t depth = strip_depth(width * dtype_size(job.v.type));
+        for (int64_t row = 0; row < rows; row += depth) {
+            const int64_t last = least(row + depth, rows);
+            if (row > 0 && row % ROWS_PER_CARRY == 0)
+                carry_panel(panel, term_count(job), width);
             int64_t at = 0;
+            if (last - row == STRIP_ROWS && !job.v.fused && !job.v.rescaled)
+                for (; at + VEC_LANES <= width; at += VEC_LANES)
+                    add_strips(job, row, row + STRIP_ROWS, first + at, VEC_LANES, panel, at);
             for (; at + VEC_LANES <= width; at += VEC_LANES)
-                add_to_panel(job, sum_strip(job, row, first + at, VEC_LANES), row == 0, panel, at);
+                add_strips(job, row, last, first + at, VEC_LANES, panel, at);
             if (at < width)
-                add_to_panel(job, sum_strip(job, row, first + at, (int)(width % VEC_LANES)),
-                             row == 0, panel, at);
+                add_strips(job, row, last, first + at, (int)(width % VEC_LANES), panel, at);
         }
-        for (int term = 0; term < term_count(job); term++) {
-            real *high = panel->high[term], *low = panel->low[term];
-            for (int64_t at = 0; is_paired(job.v.type) && at < width; at += VEC_LANES) {
-                unpair_lanes(high + at);
-                unpair_lanes(low + at);
-            }
-            for (int64_t i = 0; i < width; i++)
-                totals[term][first + i] = (double)high[i] + low[i];
-        }
+        for (int term = 0; term < term_count(job); term++)
+            read_panel(panel, term, is_paired(job.v.type), width, totals[term] + first);
     }
 }
 
@@ -396,10 +408,14 @@ INLINE void sum_tile(struct sum_job job, int64_t first, int64_t end, double *con
                      struct panel *panel) {
     // Copies, so that the compiler need not fear the stores.
     const struct tile tile = *job.tile;
-    const struct factors factors = *job.factors;
+    struct factors factors = *job.factors;
     job.tile = &tile;
     job.factors = &factors;
     job.v = with_fusions(job.v, &factors);
+    pair_factors(job.v,
+                 (job.terms > POWERS ? SHIFT : 0) | (job.terms > DEVIATIONS ? GAIN : 0) |
+                     (activates(job.v) ? OFFSET | WEIGHT | BIAS : 0),
+                 end, &factors, panel->pairs);
     if (job.direction == ACROSS)
         sum_rows(job, first, end, totals);
     else
@@ -415,11 +431,11 @@ INLINE void sum_typed(normkit_dtype type, struct sum_job job, int64_t first, int
 }
 
 static __attribute__((noinline, cold)) void sum_rescaled(struct sum_job job, int64_t first,
-                                                         int64_t end, double *const totals[SUMS]) {
-    struct panel panel;
+                                                         int64_t end, double *const totals[SUMS],
+                                                         struct panel *panel) {
     job.v.type = SIMD_F64 ? REAL_TYPE : job.tile->type;
     job.v.rescaled = true;
-    sum_tile(job, first, end, totals, &panel);
+    sum_tile(job, first, end, totals, panel);
 }
 
 #define DEFINE_SUM(name, terms, direction, ...)                                                    \
@@ -429,7 +445,7 @@ static __attribute__((noinline, cold)) void sum_rescaled(struct sum_job job, int
         struct panel panel;                                                                        \
         if (factors->rescaled)                                                                     \
             sum_rescaled((struct sum_job){{__VA_ARGS__}, terms, direction, tile, factors}, first,  \
-                         end, totals);                                                             \
+                         end, totals, &panel);                                                     \
         else                                                                                       \
             WITH_CONSTANT_TYPE(tile->type, sum_typed, job, first, end, totals, &panel);            \
     }

@@ -46,9 +46,12 @@ INLINE reg reg_odds(reg a, reg b) {
     return (reg)order_quarters((__m256i)OP(shuffle)(a, b, ODD_LANES));
 }
 
+INLINE reg add_within_halves(reg a, reg b) {
+    return reg_add(OP(shuffle)(a, b, EVEN_LANES), OP(shuffle)(a, b, ODD_LANES));
+}
+
 INLINE reg reg_add_neighbours(reg a, reg b) {
-    return (reg)order_quarters(
-        (__m256i)reg_add(OP(shuffle)(a, b, EVEN_LANES), OP(shuffle)(a, b, ODD_LANES)));
+    return (reg)order_quarters((__m256i)add_within_halves(a, b));
 }
 
 // Selects the 32-bit words that lie wholly within the first `bytes`.
@@ -77,6 +80,23 @@ INLINE vec vec_to_pairs(vec a) {
 INLINE vec vec_from_pairs(vec a) {
     const reg low = _mm256_unpacklo_ps(a.lo, a.hi), high = _mm256_unpackhi_ps(a.lo, a.hi);
     return (vec){_mm256_permute2f128_ps(low, high, 0x20), _mm256_permute2f128_ps(low, high, 0x31)};
+}
+
+// The halves of a added, and then those of b.
+INLINE reg add_halves(reg a, reg b) {
+    return reg_add(_mm256_blend_ps(a, b, 0xf0), _mm256_permute2f128_ps(a, b, 0x21));
+}
+
+// These two add the same tree of neighbours as reg_add_neighbours would, but seldom cross halves.
+INLINE reg vec_start_total(vec a, bool paired) {
+    return paired ? reg_add(a.lo, a.hi) : add_within_halves(a.lo, a.hi);
+}
+
+INLINE reg reg_finish_totals(const reg r[8], bool paired) {
+    const reg a = add_within_halves(r[0], r[1]), b = add_within_halves(r[2], r[3]);
+    const reg c = add_within_halves(r[4], r[5]), d = add_within_halves(r[6], r[7]);
+    return paired ? add_halves(add_within_halves(a, b), add_within_halves(c, d))
+                  : add_within_halves(add_halves(a, c), add_halves(b, d));
 }
 
 INLINE reg widen_bf16(__m128i halves) {

@@ -49,7 +49,9 @@ typedef float real;
 #define VEC_LANES (2 * REG_LANES)
 
 // bf16 with its even elements in `lo` and its odd ones in `hi`, which takes fewer shuffles to load
-// and store. A header that offers it defines SIMD_PAIRS, vec_to_pairs and vec_from_pairs.
+// and store. A header that offers it defines SIMD_PAIRS, vec_to_pairs and vec_from_pairs,
+// and adds up a vector's lanes by itself: vec_start_total leaves a register, and reg_finish_totals
+// turns REG_LANES of those into a lane each.
 #define BF16_PAIRS ((normkit_dtype)-NORMKIT_BF16)
 
 #include SIMD_HEADER
@@ -58,6 +60,8 @@ typedef float real;
 #define SIMD_PAIRS 0
 INLINE vec vec_to_pairs(vec a) { __builtin_unreachable(); }
 INLINE vec vec_from_pairs(vec a) { __builtin_unreachable(); }
+INLINE reg vec_start_total(vec a, bool paired) { __builtin_unreachable(); }
+INLINE reg reg_finish_totals(const reg *regs, bool paired) { __builtin_unreachable(); }
 #endif
 
 INLINE bool is_paired(normkit_dtype type) { return SIMD_PAIRS && type == BF16_PAIRS; }
