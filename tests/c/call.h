@@ -19,12 +19,13 @@ struct setting {
 
     int isa;     // counted down from the best that the CPU has
     int threads; // 0: no context; 2: the bundled pool; otherwise a host that runs tasks in reverse
-    bool tiny_cache;       // so that outputs are streamed
-    bool workspace;        // of exactly the queried size
-    call_function *caller; // in place of try_call
+    bool tiny_cache; // so that outputs are streamed
+    bool workspace;  // of exactly the queried size
 
     bool reverse;  // the order of an emulated GPU's threads
     bool captured; // in a CUDA graph
+
+    call_function *caller; // in place of try_call
 };
 
 // Those that every problem goes through, beside the one of all zeros.

@@ -287,7 +287,7 @@ __global__ void __launch_bounds__(MOST_THREADS)
     };
     double sums[4];
     array<double, 4> share = {};
-    ROLLED_FOR (;; damping = DAMPING) {
+    ROLLED_FOR (;;) {
         tally tallies[4] = {};
         ROLLED_FOR (int64_t member = threadIdx.y; member < plan.pooled_lines;
                     member += blockDim.y) {
@@ -301,6 +301,7 @@ __global__ void __launch_bounds__(MOST_THREADS)
         sum_block(sums);
         if (sums[3] == 0 || damping < 1)
             break;
+        damping = DAMPING;
     }
     const slopes s = make_slopes(plan, f, damping, sums[0], sums[1], sums[2], job.schedule.share);
     put_for_lines(job, job.slopes, s);

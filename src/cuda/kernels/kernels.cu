@@ -9,7 +9,7 @@ namespace {
 
 // The schedule never asks for those that are left out.
 template <bool BACKWARD, walk WALK, bool BY_POSITION, form FORM, bool PACKED>
-constexpr auto kernel() -> void (*)(gpu_job) {
+constexpr auto kernel() noexcept -> void (*)(gpu_job) {
     using Tile = tile<BACKWARD, WALK, BY_POSITION, FORM, PACKED>;
     if constexpr (IS_F64 ? PACKED || FORM != GATHERING
                          : !PACKED && (FORM == FUSED || (FORM == GATHERING && IS_HALF)))

@@ -288,8 +288,8 @@ struct tile {
     // In the plain form weights and biases share a type, and `use` is compiled for each.
     template <typename Use>
     DEVICE void with_parameter_type(Use use) const {
-        if (!HAS_FUSIONS && BY_POSITION && IS_HALF &&
-            (job.plan.weight.data ? job.plan.weight.type : job.plan.bias.type) != NORMKIT_F32)
+        const vector &either = job.plan.weight.data ? job.plan.weight : job.plan.bias;
+        if (!HAS_FUSIONS && BY_POSITION && IS_HALF && (!either.data || either.type != NORMKIT_F32))
             use(DTYPE<stored>);
         else
             use(DTYPE<real>);

@@ -35,8 +35,8 @@ inline bool __syncthreads_or(bool vote, int line = __builtin_LINE()) {
 
 // All lanes take part, whatever the mask. It is called too often to be checked.
 template <typename T>
-[[gnu::no_sanitize("address", "undefined")]] T __shfl_xor_sync(unsigned mask, T value, int bits,
-                                                               int line = __builtin_LINE()) {
+__attribute__((no_sanitize("address", "undefined"))) T
+__shfl_xor_sync(unsigned mask, T value, int bits, int line = __builtin_LINE()) {
     const unsigned lane = (threadIdx.y * blockDim.x + threadIdx.x) % 32;
     uint64_t word = 0;
     memcpy(&word, &value, sizeof value);
