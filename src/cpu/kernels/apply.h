@@ -169,7 +169,7 @@ INLINE int64_t apply_groups(struct apply_job job, int group, int64_t size, int64
 INLINE int64_t longest_short_row(struct variant v) {
     if (SIMD_REGISTER_BYTES == 64)
         return 96;
-    return v.walk == COLUMNS ? 0 : !v.by_position ? 16 : v.type == REAL_TYPE ? 128 : 32;
+    return v.walk == COLUMNS ? 0 : !v.by_position ? 16 : 32;
 }
 
 INLINE void apply_rows(struct apply_job job, bool stream, int64_t first, int64_t end) {
@@ -197,9 +197,8 @@ INLINE void apply_rows(struct apply_job job, bool stream, int64_t first, int64_t
         apply_groups(job, MANY_ROWS, one_alignment || !stream ? size : 1, first, end);
         return;
     }
-    // Two rows share the loads and stores of dweight, where the registers allow.
-    if (sums_columns(job) && !stream && !job.v.fused &&
-        (SIMD_REGISTER_BYTES == 64 || (job.v.type == REAL_TYPE && one_alignment)))
+    // Two rows share the loads and stores of dweight, which pays only with 32 wide registers.
+    if (sums_columns(job) && SIMD_REGISTER_BYTES == 64 && !stream && !job.v.fused)
         first = apply_groups(job, 2, 2, first, end);
     apply_groups(job, 1, 1, first, end);
 }
