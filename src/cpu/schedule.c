@@ -86,6 +86,13 @@ static bool copies_tiles(const struct plan *plan, const struct schedule *s) {
            adds_residual(plan);
 }
 
+// Threads that took a few small planes of each sample would prefetch each other's output.
+static bool shares_by_samples(const struct plan *plan, const struct schedule *s) {
+    return plan->walk == ROWS && plan->position_span < plan->positions && plan->lines <= 16 &&
+           plan->position_span * dtype_size(s->tile_type) <= WINDOW_BYTES && s->workers > 1 &&
+           s->parts >= s->workers;
+}
+
 static void cut_rows(const struct plan *plan, struct schedule *s, bool transposed) {
     const bool by_position = plan->parameters_by_position;
     const int64_t size = dtype_size(s->tile_type), row_bytes = s->leaf_positions * size;
@@ -103,7 +110,9 @@ static void cut_rows(const struct plan *plan, struct schedule *s, bool transpose
                           most(BAND_BYTES / (plan->positions * size), TILE_BYTES / 4 / row_bytes));
         // Two rows at once share the loads and stores of dweight.
         lines = power_of_two_below(clamp(lines, plan->backward && by_position ? 2 : 1, MOST_ROWS));
-        if (!by_position)
+        if (shares_by_samples(plan, s))
+            lines = plan->lines;
+        else if (!by_position)
             lines = least(lines, most(plan->lines / (s->workers > 1 ? 4 * s->workers : 1), 1));
     }
     s->slice_lines = least(lines, plan->line_span);
@@ -186,7 +195,8 @@ static void share_work(const struct plan *plan, struct schedule *s) {
     // A split keeps some bytes for every line and part, which short lines would not repay.
     const bool affordable = plan->lines * (32 * s->parts + 80) <=
                             s->workers * BAND_BYTES + plan->lines * plan->positions / 16;
-    s->split = (pieces > 1 && unbalanced && affordable) || long_totals;
+    s->split =
+        (pieces > 1 && (unbalanced || shares_by_samples(plan, s)) && affordable) || long_totals;
     s->windows = sums_positions && !s->split && affordable ? count_windows(plan, s) : 1;
     if (s->windows > 1) // a band for each thread, at least
         s->band_lines = s->slice_lines = clamp(s->chunk_samples / s->windows, 1, s->band_lines);

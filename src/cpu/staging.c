@@ -86,7 +86,7 @@ static inline int64_t distance_ahead(const struct worker *worker, const struct o
     const struct plan *plan = worker->job->plan;
     const struct schedule *s = &worker->job->schedule;
     if (plan->walk == COLUMNS)
-        return stride * (writes ? 8 : column_depth(s));
+        return stride * least(column_depth(s), writes ? 8 : INT64_MAX);
     if (!s->stream)
         return 0;
     if (s->pipelined)
