@@ -189,11 +189,11 @@ INLINE void apply_rows(struct apply_job job, bool stream, int64_t first, int64_t
     // be small enough that memory is still written nearly in order: streams that lie a power of two
     // apart are several times slower than one.
     const bool one_alignment = tile.out.stride % CACHE_LINE == 0;
-    const bool is_short = !stream && !job.v.fused && tile.columns <= longest_short_row(job.v);
+    const bool is_short = !job.v.fused && tile.columns <= (stream ? 32 : longest_short_row(job.v));
     const bool is_narrow =
         job.v.walk == COLUMNS && tile.columns * dtype_size(job.v.type) <= NARROW_ROW;
     if (job.v.rescaled || is_narrow || is_short) {
-        const int64_t size = is_short ? 16 : is_paired(job.v.type) && !stream ? 8 : 4;
+        const int64_t size = stream ? 4 : is_short ? 16 : is_paired(job.v.type) ? 8 : 4;
         apply_groups(job, MANY_ROWS, one_alignment || !stream ? size : 1, first, end);
         return;
     }
