@@ -126,8 +126,8 @@ _Static_assert(!SIMD_PAIRS || ROW_VECS == 2, "sum_row folds pairs from two vecto
 // Constants, so that the loop over rows is tight where they are short.
 enum row_length { UNDER_A_STEP, ONE_STEP, ONE_CHAIN, ANY_LENGTH };
 
-// The sums in all of a row's lanes. In all terms but the first, a step's two halves are added
-// before they join the sum. That takes no more additions, and fits AVX2's 16 registers.
+// The sums in all of a row's lanes. In all terms but the first, the two halves of a step share
+// their lanes, so that three terms fit AVX2's 16 registers.
 struct row_sums {
     reg at[SUMS][ROW_REGS];
 };
@@ -160,23 +160,30 @@ INLINE void set_aside(struct sum_job job, struct row_sums *into, const struct ro
 // Adds the terms of a step's first n elements.
 INLINE struct row_sums add_row_step(struct sum_job job, struct row_sums sums, int64_t row,
                                     int64_t step, int n) {
-    reg terms[SUMS][ROW_REGS];
+    // Moments add the halves to each other first, which keeps their chains short.
+    const bool joins_halves = job.terms < GRADIENTS;
+    struct row_sums own = joins_halves ? no_row_sums() : sums;
     UNROLLED for (int i = 0; i < ROW_VECS; i++) {
-        struct sums own = no_sums();
-        own.first = (vec){sums.at[0][2 * i], sums.at[0][2 * i + 1]};
-        if (i * VEC_LANES < n)
-            own = add_terms(job, own, row, step * ROW_LANES + i * VEC_LANES,
-                            (int)least(n - i * VEC_LANES, VEC_LANES));
-        UNROLLED for (int term = 0; term < SUMS; term++) {
-            terms[term][2 * i] = sum_at(own, term).lo;
-            terms[term][2 * i + 1] = sum_at(own, term).hi;
+        if (i * VEC_LANES >= n)
+            break;
+        const struct sums terms = add_terms(
+            job,
+            (struct sums){
+                {sums.at[0][2 * i], sums.at[0][2 * i + 1]}, no_sums().second, no_sums().third},
+            row, step * ROW_LANES + i * VEC_LANES, (int)least(n - i * VEC_LANES, VEC_LANES));
+        sums.at[0][2 * i] = terms.first.lo;
+        sums.at[0][2 * i + 1] = terms.first.hi;
+        UNROLLED for (int term = 1; term < SUMS; term++) {
+            reg *lo = &own.at[term][2 * i % (ROW_REGS / 2)],
+                *hi = &own.at[term][(2 * i + 1) % (ROW_REGS / 2)];
+            *lo = reg_add(*lo, sum_at(terms, term).lo);
+            *hi = reg_add(*hi, sum_at(terms, term).hi);
         }
     }
     FOR_EACH_ROW_SUM(job, term, i) {
-        sums.at[term][i] =
-            term == 0
-                ? terms[term][i]
-                : reg_add(sums.at[term][i], reg_add(terms[term][i], terms[term][i + ROW_REGS / 2]));
+        if (term > 0)
+            sums.at[term][i] =
+                joins_halves ? reg_add(sums.at[term][i], own.at[term][i]) : own.at[term][i];
     }
     return sums;
 }
