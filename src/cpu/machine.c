@@ -33,7 +33,8 @@ static int count_isas(void) {
         return 1;
     const bool avx512 = __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
                         __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
-    return !avx512 ? 2 : __builtin_cpu_supports("avx512bf16") ? 4 : 3;
+    const bool bf16 = __builtin_cpu_supports("avx512bf16") && __builtin_cpu_supports("avx512vbmi");
+    return !avx512 ? 2 : bf16 ? 4 : 3;
 }
 
 // Not sysconf, which on AMD reports the sum of all the socket's caches.
@@ -67,7 +68,8 @@ static void detect(void) {
         if (strcmp(cap, isas[i].name) == 0)
             machine.isa = &isas[i];
     const int64_t cache_bytes = largest_cache();
-    machine.cache_bytes = cache_bytes > 0 ? cache_bytes : 32 << 20;
+    // A larger cache serves a whole socket: of one with 300 MiB, a call could keep about this much.
+    machine.cache_bytes = cache_bytes > 0 ? least(cache_bytes, 64 << 20) : 32 << 20;
 }
 
 struct machine *normkit_machine(void) {

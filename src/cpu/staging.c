@@ -216,7 +216,7 @@ void normkit_open_slice(struct worker *worker, int64_t line, struct range positi
                                        : staging_of(worker, OUT, slice);
     // Past a window lies another thread's output.
     tile->out.ahead = plan->walk == COLUMNS ? column_depth(s) / STRIP_ROWS * tile->out.stride
-                      : s->windows == 1     ? STORE_AHEAD
+                      : s->windows == 1     ? NEAR_AHEAD
                                             : 0;
     tile->repeatable = out != plan->x.data && out != plan->dy.data && out != plan->addend.data;
 }

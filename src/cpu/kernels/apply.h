@@ -41,7 +41,7 @@ INLINE const char *input_at(struct apply_job job, struct matrix matrix, int64_t 
                             int64_t column) {
     const char *at = address(job.v, matrix, row, column);
     if (job.stream)
-        prefetch(job.v, at, matrix.ahead);
+        prefetch(L2, job.v, at, matrix.ahead);
     return at;
 }
 
@@ -87,7 +87,7 @@ INLINE void apply_vector(struct apply_job job, struct lanes lanes, int64_t row, 
     }
     char *out = address(v, tile->out, row, column);
     if (!job.stream)
-        prefetch(v, out, tile->out.ahead);
+        prefetch(L1, v, out, tile->out.ahead);
     if (n == VEC_LANES)
         vec_store_all(v.type, out, result, job.stream);
     else

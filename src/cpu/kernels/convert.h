@@ -17,7 +17,7 @@ INLINE char *block_at(struct conversion job, int64_t row, int64_t column) {
 }
 
 INLINE void convert_vector(struct conversion job, char *stored, real *packed, int n) {
-    prefetch((struct variant){.type = job.type}, stored, STORE_AHEAD);
+    prefetch(L1, (struct variant){.type = job.type}, stored, NEAR_AHEAD);
     if (job.widens)
         vec_store(REAL_TYPE, packed, vec_load(job.type, stored, n), n);
     else

@@ -12,8 +12,9 @@ struct matrix {
     int64_t ahead; // to the data that will be needed next, for prefetching
 };
 
-// In a model, a new output is seldom in cache, and a store that misses holds up all others.
-enum { STORE_AHEAD = 2048 };
+// How far to prefetch into L1 along a row. Outputs need it most: in a model they are seldom in
+// cache, and a store that misses holds up all others.
+enum { NEAR_AHEAD = 2048 };
 
 // A block of lines and positions, with the same type in all operands.
 struct tile {

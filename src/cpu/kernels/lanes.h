@@ -62,11 +62,18 @@ INLINE char *address(struct variant v, struct matrix matrix, int64_t row, int64_
     return matrix.data + row * matrix.stride + column * dtype_size(v.type);
 }
 
+enum cache { L1, L2 };
+
 // Asks for the vector that lies `distance` bytes on, which may be outside the operand.
-INLINE void prefetch(struct variant v, const char *from, int64_t distance) {
-    for (int64_t byte = 0; byte < VEC_LANES * dtype_size(v.type); byte += 64)
+INLINE void prefetch(enum cache into, struct variant v, const char *from, int64_t distance) {
+    for (int64_t byte = 0; byte < VEC_LANES * dtype_size(v.type); byte += 64) {
         // NOLINTNEXTLINE(performance-no-int-to-ptr): pointer arithmetic would be undefined there
-        __builtin_prefetch((const void *)((uintptr_t)from + (uintptr_t)(distance + byte)));
+        const void *line = (const void *)((uintptr_t)from + (uintptr_t)(distance + byte));
+        if (into == L1)
+            __builtin_prefetch(line, 0, 3);
+        else
+            __builtin_prefetch(line, 0, 2);
+    }
 }
 
 // The factors of one vector of elements. The compiler drops those that a kernel does not use.

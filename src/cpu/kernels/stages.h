@@ -12,14 +12,14 @@ INLINE void add_vector(struct variant of_x, struct variant v, const struct addit
                        bool streams, int64_t row, int64_t column, int n) {
     const char *x = address(of_x, job->x, row, column);
     const char *residual = address(v, job->residual, row, column);
-    prefetch(of_x, x, job->x.ahead);
-    prefetch(v, residual, job->residual.ahead);
+    prefetch(L2, of_x, x, job->x.ahead);
+    prefetch(L2, v, residual, job->residual.ahead);
     vec sum = vec_add(vec_load(of_x.type, x, n), vec_load(v.type, residual, n));
     if (v.type == REAL_TYPE && __builtin_expect(job->round_to != 0, false))
         sum = round_lanes(job->round_to, sum);
     char *out = address(v, job->sum, row, column);
     if (!streams)
-        prefetch(v, out, STORE_AHEAD);
+        prefetch(L1, v, out, NEAR_AHEAD);
     vec_store(v.type, out, sum, n);
     if (streams)
         vec_store_all(v.type, address(v, job->streamed, row, column), sum, true);

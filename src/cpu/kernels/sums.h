@@ -1,8 +1,8 @@
 // Sums along a tile's rows or down its columns, in `real` lanes.
 //
-// A lane takes at most CHAIN addends before its sum joins a tree or a compensated total, so the
-// error does not grow with the length. The order of additions depends only on that length, never
-// on the register width or on the tile's other lines.
+// A lane takes CHAIN addends, or twice that, before its sum joins a tree or a compensated total, so
+// the error does not grow with the length. The order of additions depends only on that length,
+// never on the register width or on the tile's other lines.
 #ifndef NORMKIT_SUMS_H
 #define NORMKIT_SUMS_H
 
@@ -53,6 +53,18 @@ INLINE struct sums add_sums(struct sums a, struct sums b) {
                          vec_add(a.third, b.third)};
 }
 
+// The hardware does not foresee a walk down strips. Along rows it stops at each page, but only
+// wide vectors leave the time to help it.
+INLINE const char *summed_at(struct sum_job job, struct matrix matrix, int64_t row,
+                             int64_t column) {
+    const char *at = address(job.v, matrix, row, column);
+    if (job.direction == DOWN)
+        prefetch(L1, job.v, at, matrix.ahead);
+    else if (SIMD_REGISTER_BYTES == 64)
+        prefetch(L1, job.v, at, NEAR_AHEAD);
+    return at;
+}
+
 // Adds the terms of n elements of one row.
 INLINE struct sums add_own_terms(struct sum_job job, struct sums sums, int64_t row, int64_t column,
                                  int n) {
@@ -61,9 +73,7 @@ INLINE struct sums add_own_terms(struct sum_job job, struct sums sums, int64_t r
     struct lanes lanes = {0};
     fetch_statistics(v, job.factors, DOWN, row, n, &lanes);
     fetch_statistics(v, job.factors, ACROSS, column, n, &lanes);
-    const char *x = address(v, tile->x, row, column);
-    if (job.direction == DOWN) // the hardware does not foresee a walk down strips
-        prefetch(v, x, tile->x.ahead);
+    const char *x = summed_at(job, tile->x, row, column);
 
     // Lanes past n load as 0, but are not 0 once shifted.
     if (job.terms < GRADIENTS) {
@@ -81,10 +91,7 @@ INLINE struct sums add_own_terms(struct sum_job job, struct sums sums, int64_t r
     normal = vec_first(v.type, normal, n);
     if (rounds(v) && !along_lines)
         normal = round_lanes(v.round_to, normal);
-    const char *dy = address(v, tile->dy, row, column);
-    if (job.direction == DOWN)
-        prefetch(v, dy, tile->dy.ahead);
-    vec g = vec_load(v.type, dy, n);
+    vec g = vec_load(v.type, summed_at(job, tile->dy, row, column), n);
     if (activates(v)) {
         const enum direction lines = parameter_direction(v);
         const int64_t line = lines == DOWN ? row : column;

@@ -1,4 +1,4 @@
-// AVX-512 F, BW, DQ and VL, with or without BF16. vec.h describes the names.
+// AVX-512 F, BW, DQ and VL, with or without BF16 and VBMI. vec.h describes the names.
 #include <immintrin.h>
 
 #define SIMD_REGISTER_BYTES 64
@@ -57,15 +57,21 @@ INLINE __m512i word_indices(short step, short first) {
                             _mm512_set1_epi16(first));
 }
 
+INLINE reg widen_bf16(__m512i halves, short first) {
+#ifdef __AVX512VBMI__ // Intel permutes bytes in one step, and words in two
+    const __m512i byte_pairs = word_indices(0x101, (short)(0x202 * first - 1));
+    return (reg)_mm512_maskz_permutexvar_epi8(0xcccccccccccccccc, byte_pairs, halves);
+#else
+    const __m512i words = _mm512_srli_epi16(word_indices(1, (short)(2 * first)), 1);
+    return (reg)_mm512_maskz_permutexvar_epi16(0xaaaaaaaa, words, halves);
+#endif
+}
+
 INLINE vec widen_halves(normkit_dtype type, __m512i halves) {
     if (type == NORMKIT_F16)
         return (vec){_mm512_cvtph_ps(_mm512_castsi512_si256(halves)),
                      _mm512_cvtph_ps(_mm512_extracti64x4_epi64(halves, 1))};
-    const __mmask32 upper_words = 0xaaaaaaaa;
-    const __m512i lo = _mm512_srli_epi16(word_indices(1, 0), 1);
-    const __m512i hi = _mm512_srli_epi16(word_indices(1, 32), 1);
-    return (vec){_mm512_castsi512_ps(_mm512_maskz_permutexvar_epi16(upper_words, lo, halves)),
-                 _mm512_castsi512_ps(_mm512_maskz_permutexvar_epi16(upper_words, hi, halves))};
+    return (vec){widen_bf16(halves, 0), widen_bf16(halves, REG_LANES)};
 }
 
 INLINE __m512i narrow_to_halves(normkit_dtype type, vec a) {
