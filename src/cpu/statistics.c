@@ -125,7 +125,6 @@ static void load_moments(const struct worker *worker) {
             read_moments(&plan->moments, 0, worker->band.first + i);
         field(records, MEAN)[i] = given.mean;
         field(records, MEAN_LOW)[i] = given.mean_low;
-        field(records, M2)[i] = given.deviation; // only whether it is 0 matters
         field(records, RSTD)[i] = rstd_of(given, plan->eps);
     }
 }
@@ -238,7 +237,8 @@ static __attribute__((cold)) void rescale_band(struct worker *worker, bool measu
         }
     }
 
-    worker->job->kernels->set_factors(factors, moments, lines, 0, 0);
+    worker->job->kernels->set_factors(factors, moments, lines,
+                                      measured ? values_per_statistic(plan) : 0, 0, 0);
     for (int64_t i = 0; i < lines; i++) {
         const double scale = get_real(plan, factors->scale, i), gain = rstd[i];
         if (gain > limits->largest && isfinite(gain))
@@ -256,17 +256,16 @@ static __attribute__((cold)) void rescale_band(struct worker *worker, bool measu
 
 static inline void set_factors(struct worker *worker, bool measured) {
     const struct limits *limits = limits_of(worker->job->plan);
+    const double count = measured ? values_per_statistic(worker->job->plan) : 0;
     if (!worker->job->kernels->set_factors(&worker->factors, worker->band_records,
-                                           worker->band.count, limits->least_rstd,
+                                           worker->band.count, count, limits->least_rstd,
                                            limits->most_rstd))
         rescale_band(worker, measured);
 }
 
 // Sets the factors again, from no more than the saved statistics hold.
 static void set_factors_as_saved(struct worker *worker) {
-    const size_t bytes = (size_t)worker->band.count * sizeof(double);
-    memset(field(worker->band_records, MEAN_LOW), 0, bytes);
-    memset(field(worker->band_records, M2), 0, bytes);
+    memset(field(worker->band_records, MEAN_LOW), 0, (size_t)worker->band.count * sizeof(double));
     worker->factors.rescaled = false;
     set_factors(worker, false);
 }

@@ -78,6 +78,29 @@ TEST(constant_input_with_any_eps) {
         }
 }
 
+// The normalized values are then tiny, and dweight must be accurate beside them.
+TEST(a_deviation_far_below_both_the_mean_and_the_root_of_eps) {
+    for (int w = 0; w < COUNT(walks); w++)
+        for (int kind = 0; kind < 3; kind++) {
+            struct problem p = walks[w];
+            p.type = kind == 2 ? NORMKIT_F64 : NORMKIT_F32;
+            p.options |= kind == 1 && p.norm >= INSTANCE ? INFERENCE : 0;
+            p.options |= kind == 0 ? NO_SAVED_STATISTICS : 0;
+            p.activation = kind == 2 && p.norm > RMS ? NORMKIT_SILU : NORMKIT_NO_ACTIVATION;
+            p = complete(p);
+            struct inputs in = make_inputs(&p);
+            const double size = kind == 0 && w % 2 ? 0x1p-80 : 1; // so that squares underflow
+            for (int64_t i = 0; i < in.elements; i++)
+                in.x[i] = round_to(p.type, (0x1p-10 + in.x[i] * 0x1p-24) * size);
+            for (int64_t i = 0; i < in.parameters; i++)
+                in.running_mean[i] = 0x1p-10;
+            struct solution solution = verify_inputs(&p, &in);
+            free_solution(&solution);
+            free_inputs(&in);
+        }
+    print_worst_errors();
+}
+
 TEST(gradients_whose_sums_overflow) {
     for (int w = 0; w < COUNT(walks); w++)
         for (int t = 0; t < COUNT(types); t += 3) {

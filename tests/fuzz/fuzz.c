@@ -46,7 +46,7 @@ static struct problem choose_problem(void) {
     if (random_below(4) == 3)
         p.distribution = (enum distribution)random_below(DISTRIBUTIONS);
     p = random_below(2) ? with_random_fusions(p, random_below(2)) : p;
-    if (p.distribution == TINY_VALUES || p.distribution == SUBNORMAL) { // see docs/numerics.md
+    if (p.distribution == SUBNORMAL) { // see docs/numerics.md
         p.options |= NO_DWEIGHT;
         p.fusions &= ~(unsigned)SCALE;
     }

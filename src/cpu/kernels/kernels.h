@@ -136,9 +136,9 @@ struct kernels {
     void (*finish_moments)(struct records moments, int64_t lines, double count, double eps,
                            const void *scale);
     // Sets shift, gain and offset, and leaves in slope what gain lost in rounding. Returns false if
-    // an RSTD is outside [least, most], or a mean is huge.
-    bool (*set_factors)(const struct factors *, struct records moments, int64_t lines, double least,
-                        double most);
+    // an RSTD is outside [least, most], or a mean is huge. `count` is 0 unless M2 was measured.
+    bool (*set_factors)(const struct factors *, struct records moments, int64_t lines, double count,
+                        double least, double most);
     // Must precede `normalize` and `differentiate` if parameters vary by line, unless there is an
     // activation. Makes gain and rstd 1 and offset 0, and points the factors at new parameters.
     // Returns false if some line was too extreme for that: the factors must then become `rescaled`.

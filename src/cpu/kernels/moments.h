@@ -186,11 +186,14 @@ static void finish_moments(struct records moments, int64_t lines, double count, 
     }
 }
 
-// Then a shift of 0 spares the line a rounding.
-INLINE bool is_near_zero(double mean, double rstd) { return fabs(mean * rstd) < 0.5; }
+// Within half a deviation, where a shift of 0 spares the line a rounding. eps must not count:
+// dweight needs normalized values that are accurate even if they are all tiny.
+INLINE bool is_near_zero(double mean, double count, double m2) {
+    return STRICTNESS * count * mean * mean < m2;
+}
 
 static bool set_factors(const struct factors *factors, struct records moments, int64_t lines,
-                        double least_rstd, double most_rstd) {
+                        double count, double least_rstd, double most_rstd) {
     real *shift = factors->shift, *gain = factors->gain, *offset = factors->offset;
     real *gain_low = factors->slope;
     const double largest_mean = SIMD_F64 ? 0x1p997 : 0x1p101; // beyond it, x - mean may overflow
@@ -199,8 +202,7 @@ static bool set_factors(const struct factors *factors, struct records moments, i
     for (int64_t i = 0; i < lines; i++) {
         const double mean = field(moments, MEAN)[i], rstd = field(moments, RSTD)[i];
         const double mean_low = field(moments, MEAN_LOW)[i];
-        const bool varies = field(moments, M2)[i] > 0; // a constant line must come out exact
-        const bool centred = is_near_zero(mean, rstd) & varies;
+        const bool centred = is_near_zero(mean, count, field(moments, M2)[i]) & (count > 0);
         const real rounded = (real)(centred ? 0 : mean);
         shift[i] = rounded;
         gain[i] = (real)rstd;

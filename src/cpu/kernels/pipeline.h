@@ -47,12 +47,13 @@ INLINE bool settle_at_zero(const struct factors *factors, const struct row_stati
         const double rstd = find_rstd(count, m2, SIMD_F64 ? least_m2 + m2_low : least_m2);
         field(moments, MEAN)[i] = mean;
         field(moments, RSTD)[i] = rstd;
-        const real shift = (real)(!few || is_near_zero(mean, rstd) ? 0 : mean);
+        const real shift = (real)(!few || is_near_zero(mean, count, m2) ? 0 : mean);
         ((real *)step.shift)[i] = shift;
         ((real *)step.gain)[i] = (real)rstd;
         ((real *)step.offset)[i] = (real)(-(mean - shift) * rstd);
         const bool hits =
-            !centred || (few ? excess < m2 : (STRICTNESS * excess < m2) & is_near_zero(mean, rstd));
+            !centred ||
+            (few ? excess < m2 : (STRICTNESS * excess < m2) & is_near_zero(mean, count, m2));
         unusual |= !(hits & (rstd >= least_rstd) & (rstd <= most_rstd));
     }
     return !unusual;
@@ -69,7 +70,7 @@ static __attribute__((noinline)) bool settle_off_centre(const struct tile *tile,
     if (settle(end - first, count, batch.shift, moments))
         measure_missed(sum_row_deviations, tile, factors, first, end, wanted->moments);
     finish_moments(moments, end - first, count, wanted->eps, NULL);
-    return set_factors(&batch, moments, end - first, wanted->least_rstd, wanted->most_rstd);
+    return set_factors(&batch, moments, end - first, count, wanted->least_rstd, wanted->most_rstd);
 }
 
 INLINE int64_t normalize_batches(const struct tile *tile, const struct factors *factors,

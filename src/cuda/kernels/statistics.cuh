@@ -27,10 +27,10 @@ struct statistic {
     double scale, mean, mean_low, variance;
 };
 
-// A shift of 0 spares centred lines a rounding. It would make a constant line inexact.
+// A shift of 0 spares a rounding where the mean is within half a deviation of it.
 DEVICE factors make_factors(const statistic &s, double rstd) {
     const double mean = s.mean + s.mean_low;
-    const auto shift = static_cast<real>(s.variance > 0 && fabs(mean * rstd) < 0.5 ? 0 : mean);
+    const auto shift = static_cast<real>(4 * mean * mean < s.variance ? 0 : mean);
     // A gain past the largest multiplies only zeros.
     const auto gain = static_cast<real>(rstd > LARGEST && rstd <= DBL_MAX ? LARGEST : rstd);
     return {static_cast<real>(s.scale), shift, gain,
@@ -47,12 +47,12 @@ DEVICE statistic unscaled(const statistic &s) {
 }
 
 // Given statistics need no squares. Only the gain must fit, and x - mean.
-DEVICE factors given_factors(double mean, double rstd, double variance, double mean_low = 0) {
+DEVICE factors given_factors(double mean, double rstd, double mean_low = 0) {
     const bool wide = rstd < f64_or_f32(0x1p-480, 0x1p-60F);
     const bool narrow = rstd > LARGEST && mean * mean < LEAST_SQUARE;
     const bool far = fabs(mean) > LARGEST * 0x1p-26;
     const double scale = wide ? DOWN : narrow ? UP : far ? 0.5 : 1;
-    return make_factors({scale, mean * scale, mean_low == 0 ? 0 : mean_low * scale, variance},
+    return make_factors({scale, mean * scale, mean_low == 0 ? 0 : mean_low * scale, 0},
                         rstd * (scale == 0.5 ? 2 : inverse(scale)));
 }
 
@@ -76,7 +76,7 @@ DEVICE factors settle_statistic(bool dense, const gpu_job &job, statistic s, int
         put_line_totals(dense, job, index, mean * schedule.mean_share,
                         unscaled(s).variance * schedule.variance_share);
     }
-    return ACTIVATES && works_from_saved(&plan) ? given_factors(mean, rstd * s.scale, 0)
+    return ACTIVATES && works_from_saved(&plan) ? given_factors(mean, rstd * s.scale)
                                                 : make_factors(s, rstd);
 }
 
@@ -90,7 +90,7 @@ DEVICE factors load_factors(bool dense, const gpu_job &job, int64_t line) {
         const int64_t channel = channel_of(dense, job, line);
         const double mean = read(dense, plan.running_mean, channel),
                      variance = read(dense, plan.running_var, channel);
-        return given_factors(mean, rsqrt(variance + plan.eps), variance);
+        return given_factors(mean, rsqrt(variance + plan.eps));
     }
     const int64_t index = BY_POSITION ? line
                           : dense
@@ -104,7 +104,7 @@ DEVICE factors load_factors(bool dense, const gpu_job &job, int64_t line) {
             return {1, mean, rstd, 0}; // what given_factors would find, slowly
     }
     return given_factors(plan.mean.data ? read(dense, plan.mean, index) : 0,
-                         read(dense, plan.rstd, index), 0);
+                         read(dense, plan.rstd, index));
 }
 
 } // namespace

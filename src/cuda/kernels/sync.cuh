@@ -33,7 +33,7 @@ __global__ void __launch_bounds__(MOST_THREADS) settle_batch(const __grid_consta
     if (!job.factors)
         return;
     const channel_moments m = read_moments(&plan.moments, 0, channel);
-    const factors f = given_factors(m.mean, rstd_of(m, plan.eps), m.deviation, m.mean_low);
+    const factors f = given_factors(m.mean, rstd_of(m, plan.eps), m.mean_low);
     static_cast<factors *>(job.factors)[channel] = f;
     if (plan.gradient_sums.data)
         static_cast<slopes *>(job.slopes)[channel] = slopes_of_batch(plan, channel, f, m.count);
