@@ -49,7 +49,7 @@ static __attribute__((noinline)) void run_on_stack(const normkit_context *contex
     run_in(context, job, memory);
 }
 
-static normkit_status run_plan(const normkit_context *context, const struct plan *plan) {
+static normkit_status run_walk(const normkit_context *context, const struct plan *plan) {
     const struct machine *machine = normkit_machine();
     struct job job;
     job.plan = plan;
@@ -84,6 +84,17 @@ static normkit_status run_plan(const normkit_context *context, const struct plan
         free(memory);
     }
     return NORMKIT_OK;
+}
+
+static __attribute__((noinline)) normkit_status run_by_columns(const normkit_context *context,
+                                                               const struct plan *plan) {
+    struct plan turned = *plan;
+    turned.walk = COLUMNS;
+    return run_walk(context, &turned);
+}
+
+static normkit_status run_plan(const normkit_context *context, const struct plan *plan) {
+    return prefers_columns(plan) ? run_by_columns(context, plan) : run_walk(context, plan);
 }
 
 static __attribute__((noinline)) normkit_status

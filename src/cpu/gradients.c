@@ -3,40 +3,7 @@
 #include <string.h>
 
 #include "../sync.h"
-#include "exact.h"
 #include "worker.h"
-
-// Leaves each channel's dweight and dbias in the leaf records, and gives every line the weighted
-// sums of its whole statistic.
-static inline void weigh_channels(struct worker *worker, int64_t members, bool precise) {
-    const struct plan *plan = worker->job->plan;
-    const struct records sums = worker->band_records;
-    double *product = field(sums, SUM_PRODUCT), *dy = field(sums, SUM_DY);
-    double *normal = field(sums, SUM_NORMAL);
-    double *dweight = field(worker->leaf_records, 0), *dbias = field(worker->leaf_records, 1);
-    const double share = 1 / (double)(plan->positions * members);
-    const void *weights = worker->factors.weight;
-    for (int64_t first = 0, lines = worker->band.count; first < lines; first += members) {
-        struct tally products = {0}, gradients = {0}, normals = {0};
-        for (int64_t i = first; i < first + members; i++) {
-            const double weight =
-                precise ? ((const double *)weights)[i] : ((const float *)weights)[i];
-            tally_add(&products, product[i] * weight, precise);
-            tally_add(&gradients, dy[i] * weight, precise);
-            tally_add(&normals, normal[i], precise);
-        }
-        const double drift = has_foreign_statistics(plan) && !plan->activation
-                                 ? -get_real(plan, worker->factors.offset, first)
-                                 : normals.sum * share;
-        for (int64_t i = first; i < first + members; i++) {
-            dweight[i] = product[i] - drift * dy[i];
-            dbias[i] = dy[i];
-            product[i] = products.sum;
-            dy[i] = gradients.sum;
-            normal[i] = normals.sum;
-        }
-    }
-}
 
 // Whether the offset is right already, and there is no drift to measure.
 static bool keeps_offset(const struct plan *plan) {
@@ -60,6 +27,7 @@ static void read_batch_sums(struct worker *worker) {
     }
 }
 
+// Leaves each channel's dweight and dbias in the leaf records.
 static void project_band(struct worker *worker, bool stored) {
     const struct plan *plan = worker->job->plan;
     if (plan->gradient_sums.data)
@@ -72,12 +40,11 @@ static void project_band(struct worker *worker, bool stored) {
     if (plan->parameters_by_position || plan->gradient_sums.data)
         return;
     normkit_load_parameters(worker, (struct range){0, 0});
-    if (plan->arithmetic == NORMKIT_F64)
-        weigh_channels(worker, plan->pooled_lines, true);
-    else if (plan->pooled_lines == 1)
-        weigh_channels(worker, 1, false);
-    else
-        weigh_channels(worker, plan->pooled_lines, false);
+    worker->job->kernels->weigh_channels(
+        &worker->factors,
+        &(struct weighing){worker->band_records, worker->leaf_records, worker->band.count,
+                           plan->pooled_lines, (double)(plan->positions * plan->pooled_lines),
+                           has_foreign_statistics(plan) && !plan->activation});
 }
 
 // Huge gradients may overflow in their sums, or times the weight, although dx fits.

@@ -2,6 +2,7 @@
 // into the whole, always in the same order.
 #include <string.h>
 
+#include "exact.h"
 #include "worker.h"
 
 static int field_count(const struct worker *worker, enum reduction reduction) {
@@ -25,6 +26,23 @@ static void join_replicas(const struct worker *worker, enum reduction reduction,
     }
 }
 
+static void join_columns(const struct worker *worker, enum reduction reduction,
+                         const struct slice *slice, struct records into) {
+    const struct plan *plan = worker->job->plan;
+    const int64_t lines = slice->lines.count, pixels = worker->job->schedule.line_columns;
+    if (reduction == MOMENTS)
+        worker->job->kernels->pool_moments(into, worker->column_records, lines, pixels,
+                                           (double)slice->tile.rows);
+    for (int term = 0; reduction == PROJECTIONS && term < field_count(worker, reduction); term++)
+        for (int64_t line = 0; line < lines; line++) {
+            const double *sums = field(worker->column_records, term) + line * pixels;
+            struct tally tally = {0};
+            for (int64_t i = 0; i < pixels; i++)
+                tally_add(&tally, sums[i], plan->arithmetic == NORMKIT_F64);
+            field(into, term)[line] = tally.sum;
+        }
+}
+
 // `so_far`, if given, holds the means of the leaves before this one.
 static void reduce_leaf(struct worker *worker, enum reduction reduction, struct range leaf,
                         const double *so_far, struct records records) {
@@ -33,15 +51,19 @@ static void reduce_leaf(struct worker *worker, enum reduction reduction, struct 
         normkit_load_parameters(worker, leaf);
     struct slice slice;
     for (int64_t line = 0; line < worker->band.count; line += slice.lines.count) {
-        const struct records into = records_from(records, line);
+        const bool joins = job->schedule.line_columns > 1;
+        const struct records into = joins ? worker->column_records : records_from(records, line);
         normkit_open_slice(worker, line, leaf, reduction == MOMENTS ? DY : ADDEND, &slice);
         if (reduction == MOMENTS)
             job->kernels->measure(&slice.tile, slice.factors, job->plan->centred,
-                                  so_far && slice.replicas == 1 ? so_far + line : NULL, into);
+                                  so_far && slice.replicas == 1 && !joins ? so_far + line : NULL,
+                                  into);
         else
             job->kernels->project(&slice.tile, slice.factors, into);
         if (slice.replicas > 1)
             join_replicas(worker, reduction, &slice, into);
+        if (joins)
+            join_columns(worker, reduction, &slice, records);
     }
 }
 
@@ -112,4 +134,25 @@ void normkit_reduce_band(struct worker *worker, enum reduction reduction, bool s
               stored ? stored_part(worker, part) : worker->part_records,
               last.first + last.count - done, part == 1);
     }
+}
+
+void normkit_measure_groups(struct worker *worker, void *scales, bool stored) {
+    const struct job *job = worker->job;
+    const int64_t members = job->plan->pooled_lines, positions = job->plan->positions;
+    const int64_t groups = worker->band.count / members;
+    if (!job->schedule.joins_groups) {
+        normkit_reduce_band(worker, MOMENTS, stored);
+        job->kernels->pool_moments(worker->part_records, worker->band_records, groups, members,
+                                   (double)positions);
+        return;
+    }
+    struct slice slice;
+    normkit_open_slice(worker, 0, (struct range){0, positions}, DY, &slice);
+    struct factors factors = worker->factors;
+    factors.scale = scales;
+    slice.tile.walk = ROWS;
+    slice.tile.rows = groups;
+    slice.tile.columns = members * positions;
+    slice.tile.x.stride = slice.tile.columns * dtype_size(slice.tile.type);
+    job->kernels->measure(&slice.tile, &factors, true, NULL, worker->part_records);
 }

@@ -18,7 +18,13 @@ enum {
 static void cut_positions(const struct plan *plan, struct schedule *s) {
     int64_t replicas = 1, longest = LONGEST_ROW / dtype_size(plan->arithmetic);
     int64_t grain = WIDEST_VECTOR, shortest_part = 8192;
-    if (plan->walk == COLUMNS) {
+    s->span = plan->walk == COLUMNS ? plan->positions : plan->position_span;
+    s->line_columns = s->span > plan->position_span ? plan->position_span : 1;
+    if (s->line_columns > 1) {
+        longest = s->line_columns * COLUMN_LEAF_ROWS;
+        grain = 16 * s->line_columns;
+        shortest_part = longest / 2 + 1;
+    } else if (plan->walk == COLUMNS) {
         const int64_t lines = plan->line_span;
         if (!plan->parameters_by_position && lines < 2 * WIDEST_VECTOR)
             while (replicas * lines % WIDEST_VECTOR != 0 &&
@@ -30,18 +36,24 @@ static void cut_positions(const struct plan *plan, struct schedule *s) {
         shortest_part = longest / 2 + 1;
     }
 
-    const int64_t left_over = plan->position_span & (replicas - 1);
-    const int64_t length = plan->position_span - left_over;
+    const int64_t left_over = s->span & (replicas - 1);
+    const int64_t length = s->span - left_over;
     s->replicas = replicas;
     s->leaf_positions =
         length <= longest ? length : round_up(divide_up(length, divide_up(length, longest)), grain);
     s->leaves_per_span = divide_up(length, s->leaf_positions);
-    s->leaves =
-        s->leaves_per_span * divide_up(plan->positions, plan->position_span) + (left_over > 0);
+    s->leaves = s->leaves_per_span * divide_up(plan->positions, s->span) + (left_over > 0);
     s->leaves_per_part = s->leaves == 1 ? 1
                                         : most(divide_up(s->leaves, MOST_PIECES),
                                                divide_up(shortest_part, s->leaf_positions));
     s->parts = divide_up(s->leaves, s->leaves_per_part);
+}
+
+static bool joins_groups(const struct plan *plan) {
+    const int64_t members = plan->pooled_lines, positions = plan->positions;
+    return members > 1 && needs_moments(plan) &&
+           (plan->walk == ROWS ? positions <= 100 && members * positions <= LONGEST_ROW / 8
+                               : positions == 1 && members <= WIDEST_COLUMNS);
 }
 
 // Whether every tile of the operand is evenly spaced rows of adjacent elements.
@@ -51,8 +63,14 @@ static bool fits_walk(const struct plan *plan, const struct schedule *s,
     const struct axes *lines = &operand->lines, *positions = &operand->positions;
     if (positions->rank > 1 && positions->at[0].extent % plan->position_span != 0)
         return false;
+    const bool packed = lines->at[0].stride == plan->position_span * size &&
+                        lines->at[0].extent % plan->line_span == 0;
+    if (s->line_columns > 1)
+        return positions->at[0].stride == size && positions->rank == 2 &&
+               positions->at[0].extent == s->line_columns && packed;
     if (plan->walk == ROWS)
-        return positions->at[0].stride == size;
+        return positions->at[0].stride == size &&
+               (packed || !s->joins_groups || operand != &plan->x);
     return lines->at[0].stride == size && lines->at[0].extent % plan->line_span == 0 &&
            (s->replicas == 1 || positions->at[0].stride == plan->line_span * size);
 }
@@ -119,6 +137,14 @@ static void cut_rows(const struct plan *plan, struct schedule *s, bool transpose
     s->band_lines = plan->pooled_lines == 1
                         ? s->slice_lines
                         : most(s->slice_lines / plan->pooled_lines, 1) * plan->pooled_lines;
+    s->slice_lines = s->joins_groups ? s->band_lines : s->slice_lines;
+}
+
+static void cut_planes(const struct plan *plan, struct schedule *s) {
+    const int64_t widest = WIDEST_COLUMNS / s->line_columns;
+    const int64_t shares = s->parts < s->workers ? least(s->workers, plan->lines / 4) : 1;
+    const int64_t lines = divide_up(plan->lines, most(divide_up(plan->lines, widest), shares));
+    s->band_lines = s->slice_lines = lines;
 }
 
 static void cut_columns(const struct plan *plan, struct schedule *s) {
@@ -142,6 +168,9 @@ static void cut_columns(const struct plan *plan, struct schedule *s) {
     s->slice_lines = least(s->band_lines, copies_tiles(plan, s) && !plan->parameters_by_position
                                               ? WIDEST_VECTOR
                                               : WIDEST_COLUMNS);
+    if (s->joins_groups)
+        s->band_lines = s->slice_lines =
+            least(s->band_lines, WIDEST_COLUMNS / plan->pooled_lines * plan->pooled_lines);
 }
 
 // The chunks of a call with totals depend on its shape alone, since they fix the order of
@@ -231,9 +260,8 @@ static bool should_stream(const struct plan *plan, const struct schedule *s,
         return false;
 
     // The ragged ends of a row are stored through the cache, and slowly, so they must be rare.
-    const int64_t row_bytes =
-        size * (plan->walk == ROWS ? s->leaf_positions : s->slice_lines * s->replicas);
-    const int64_t stride = (plan->walk == ROWS ? out->lines : out->positions).at[0].stride;
+    const int64_t row_bytes = size * (plan->walk == ROWS ? s->leaf_positions : slice_columns(s));
+    const int64_t stride = row_stride(plan, s, out);
     const uintptr_t misalignment =
         (uintptr_t)out->data | (uintptr_t)(row_bytes | stride * s->replicas);
     if (index == SUM) // the copy of it must serve every pass
@@ -250,10 +278,13 @@ void normkit_schedule(const struct plan *plan, int64_t threads, int64_t cache_by
     s->pipelined = false;
     s->has_totals = has_totals(plan) || has_sample_totals(plan) ||
                     (plan->backward && plan->parameters_by_position && plan->walk == ROWS);
+    s->joins_groups = joins_groups(plan);
     cut_positions(plan, s);
     const bool transposed = choose_staging(plan, s);
     if (plan->walk == ROWS)
         cut_rows(plan, s, transposed);
+    else if (s->line_columns > 1)
+        cut_planes(plan, s);
     else
         cut_columns(plan, s);
     cut_samples(plan, s);

@@ -18,13 +18,26 @@ static inline bool is_plain(const struct plan *plan) {
            !plan->modulated && !plan->round_to && !plan->from_output;
 }
 
+// Whether rows would be too short to repay their horizontal sums, so that a column walk is faster.
+// LayerNorm's are then transposed. BatchNorm's samples become the rows, in which a line has as many
+// neighbouring columns as a plane has pixels.
+static inline bool prefers_columns(const struct plan *plan) {
+    const int64_t length = plan->position_span;
+    if (plan->walk != ROWS || length > 32)
+        return false;
+    return plan->parameters_by_position ? length <= 4 && plan->centred && !plan->modulated
+                                        : length > 1 && plan->positions >= 2 * length * length;
+}
+
 enum { WIDEST_VECTOR = 32 }; // in elements; cuts fall on its multiples where they can
 
 struct schedule {
+    int64_t span; // of positions, which no leaf crosses
     int64_t leaf_positions, leaves_per_span, leaves, leaves_per_part, parts;
     // A column walk over few lines reads this many positions as one row, to fill the vectors. The
     // positions that are left over make the last leaf.
     int64_t replicas;
+    int64_t line_columns; // 1, unless planes are small
 
     int64_t band_lines, slice_lines, slices;
     // A region is one of `slots` bands in each sample of a chunk. With parameters by position there
@@ -40,7 +53,8 @@ struct schedule {
     // by bands, to find the factors, and then by windows of positions, which changes no sum.
     int64_t windows;
 
-    bool pipelined; // a band is one tile of complete rows, which one kernel call can finish
+    bool pipelined;    // a band is one tile of complete rows, which one kernel call can finish
+    bool joins_groups; // a group's lines are so short that they are measured as one row
 
     bool has_totals, merges_totals;
     bool carries; // otherwise a chunk is so short that `low` holds all of its totals
@@ -57,16 +71,28 @@ struct schedule {
 void normkit_schedule(const struct plan *plan, int64_t threads, int64_t cache_bytes,
                       struct schedule *schedule);
 
+// Of a column walk.
+static inline int64_t slice_columns(const struct schedule *s) {
+    return s->slice_lines * s->replicas * s->line_columns;
+}
+
+// Of an operand that fits the walk, without replicas.
+static inline int64_t row_stride(const struct plan *plan, const struct schedule *s,
+                                 const struct operand *operand) {
+    return plan->walk == ROWS ? operand->lines.at[0].stride
+                              : operand->positions.at[s->line_columns > 1].stride;
+}
+
 static inline struct range leaf_range(const struct plan *plan, const struct schedule *schedule,
                                       int64_t leaf) {
     if (schedule->leaves == 1)
         return (struct range){0, plan->positions};
-    const int64_t length = plan->position_span - plan->position_span % schedule->replicas;
+    const int64_t length = schedule->span - schedule->span % schedule->replicas;
     const int64_t span = leaf / schedule->leaves_per_span;
     const int64_t first = leaf % schedule->leaves_per_span * schedule->leaf_positions;
-    if (span * plan->position_span == plan->positions)
+    if (span * schedule->span == plan->positions)
         return (struct range){length, plan->positions - length};
-    return (struct range){span * plan->position_span + first,
+    return (struct range){span * schedule->span + first,
                           least(schedule->leaf_positions, length - first)};
 }
 

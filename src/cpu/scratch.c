@@ -18,6 +18,11 @@ static inline void place_worker(struct worker *worker, const struct job *job, st
     char *factors = take(arena, ALL_FACTORS * pitch * real);
     if (factors)
         point_factors(&worker->factors, factors, pitch * real);
+    if (s->line_columns > 1) {
+        const int64_t columns = round_up(slice_columns(s), 16) + SPARE_LINES;
+        worker->column_records = take_records(arena, MOMENT_FIELDS, columns);
+        worker->column_factors = take(arena, (ALL_FACTORS + 2) * columns * real);
+    }
 
     // Backward has two more uses for a tile: zeros in place of x, and a dx that nobody wants.
     const int64_t tile_bytes = s->slice_lines * s->leaf_positions * dtype_size(s->tile_type);

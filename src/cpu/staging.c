@@ -45,19 +45,14 @@ void normkit_replicate_factors(struct worker *worker) {
 
 // ---- Tiles ----
 
-// Between an operand and a copy in the arithmetic type.
-static void copy_tile(const struct worker *worker, enum operand_index index,
-                      const struct slice *slice, struct matrix copy, bool stores) {
-    const struct job *job = worker->job;
-    const struct operand *operand = operand_at(job->plan, index);
-    const bool by_rows = job->plan->walk == ROWS;
+// Between part of an operand and rows of the arithmetic type, `pitch` elements apart.
+static void copy_blocks(const struct job *job, const struct operand *operand, struct range lines,
+                        struct range positions, char *copy, int64_t pitch, bool stores) {
+    const bool by_rows = job->plan->walk == ROWS || job->schedule.line_columns > 1;
     const struct axes *down = by_rows ? &operand->lines : &operand->positions;
     const struct axes *across = by_rows ? &operand->positions : &operand->lines;
-    const struct range rows = by_rows ? slice->lines : slice->positions;
-    const struct range columns = by_rows ? slice->positions : slice->lines;
-
-    const int64_t real = dtype_size(job->plan->arithmetic),
-                  pitch = copy.stride / (real * slice->replicas);
+    const struct range rows = by_rows ? lines : positions, columns = by_rows ? positions : lines;
+    const int64_t real = dtype_size(job->plan->arithmetic);
     struct block block = {.type = operand->type,
                           .row_stride = down->at[0].stride,
                           .column_stride = across->at[0].stride};
@@ -67,7 +62,7 @@ static void copy_tile(const struct worker *worker, enum operand_index index,
             block.columns = least(axes_run(across, columns.first + column), columns.count - column);
             block.data = operand->data + axes_offset(down, rows.first + row) +
                          axes_offset(across, columns.first + column);
-            char *packed = copy.data + (row * pitch + column) * real;
+            char *packed = copy + (row * pitch + column) * real;
             if (stores)
                 job->kernels->narrow(&block, packed, pitch);
             else
@@ -76,8 +71,22 @@ static void copy_tile(const struct worker *worker, enum operand_index index,
     }
 }
 
+static void copy_tile(const struct worker *worker, enum operand_index index,
+                      const struct slice *slice, struct matrix copy, bool stores) {
+    const struct job *job = worker->job;
+    const struct operand *operand = operand_at(job->plan, index);
+    const int64_t pixels = job->schedule.line_columns;
+    if (pixels == 1)
+        copy_blocks(job, operand, slice->lines, slice->positions, copy.data,
+                    copy.stride / (dtype_size(job->plan->arithmetic) * slice->replicas), stores);
+    for (int64_t sample = 0; pixels > 1 && sample < slice->tile.rows; sample++)
+        copy_blocks(job, operand, slice->lines,
+                    (struct range){slice->positions.first + sample * pixels, pixels},
+                    copy.data + sample * copy.stride, pixels, stores);
+}
+
 static inline int64_t column_depth(const struct schedule *s) {
-    return strip_depth(s->slice_lines * s->replicas * dtype_size(s->tile_type));
+    return strip_depth(slice_columns(s) * dtype_size(s->tile_type));
 }
 
 // How far ahead of its loads a kernel should prefetch: to its next block of rows.
@@ -105,8 +114,7 @@ static inline struct matrix in_place(const struct worker *worker, enum operand_i
                                      const struct slice *slice, bool writes) {
     const struct plan *plan = worker->job->plan;
     const struct operand *operand = operand_at(plan, index);
-    const int64_t stride = plan->walk == ROWS ? operand->lines.at[0].stride
-                                              : operand->positions.at[0].stride * slice->replicas;
+    const int64_t stride = row_stride(plan, &worker->job->schedule, operand) * slice->replicas;
     return (struct matrix){operand->data + axes_offset(&operand->lines, slice->lines.first) +
                                axes_offset(&operand->positions, slice->positions.first),
                            stride, distance_ahead(worker, operand, stride, writes)};
@@ -183,6 +191,29 @@ static void move_factors(const struct worker *worker, int64_t line, struct facto
         moved->bias = (const char *)moved->bias + line * real;
 }
 
+// Gives each column the factors of its line. Such a band is one slice.
+static void spread_factors(const struct worker *worker, enum operand_index end,
+                           struct factors *spread) {
+    const struct job *job = worker->job;
+    const struct factors *own = &worker->factors;
+    const int64_t real = dtype_size(job->plan->arithmetic), lines = worker->band.count;
+    const int64_t spacing = worker->column_records.pitch * real,
+                  pixels = job->schedule.line_columns;
+    char *weight = worker->column_factors + ALL_FACTORS * spacing, *bias = weight + spacing;
+    *spread = *own;
+    point_factors(spread, worker->column_factors, spacing);
+    spread->weight = weight;
+    spread->bias = bias;
+    for (int i = 0; i < (own->rescaled ? ALL_FACTORS : end > DY ? USUAL_FACTORS : 0); i++)
+        job->kernels->spread(worker->column_factors + i * spacing,
+                             (char *)own->shift + i * worker->pitch * real, lines, pixels);
+    if (end == OPERANDS || (end > DY && own->activation)) {
+        job->kernels->spread(weight, own->weight, lines, pixels);
+        if (reads_bias(job->plan))
+            job->kernels->spread(bias, own->bias, lines, pixels);
+    }
+}
+
 void normkit_open_slice(struct worker *worker, int64_t line, struct range positions,
                         enum operand_index end, struct slice *slice) {
     const struct plan *plan = worker->job->plan;
@@ -191,17 +222,22 @@ void normkit_open_slice(struct worker *worker, int64_t line, struct range positi
         (struct range){worker->band.first + line, least(s->slice_lines, worker->band.count - line)};
     slice->positions = positions;
     slice->replicas = positions.count >= s->replicas ? s->replicas : 1;
-    slice->factors = line == 0 ? &worker->factors : &slice->moved_factors;
-    if (line > 0)
+    slice->factors = &slice->moved_factors;
+    if (s->line_columns > 1)
+        spread_factors(worker, end, &slice->moved_factors);
+    else if (line > 0)
         move_factors(worker, line, &slice->moved_factors);
+    else
+        slice->factors = &worker->factors;
 
     struct tile *tile = &slice->tile;
     const bool writes = end == OPERANDS;
     tile->type = s->tile_type;
     tile->walk = plan->walk;
     tile->stream = s->stream;
-    tile->rows = plan->walk == ROWS ? slice->lines.count : positions.count / slice->replicas;
-    tile->columns = plan->walk == ROWS ? positions.count : slice->lines.count * slice->replicas;
+    const int64_t row_positions = slice->replicas * s->line_columns;
+    tile->rows = plan->walk == ROWS ? slice->lines.count : positions.count / row_positions;
+    tile->columns = plan->walk == ROWS ? positions.count : slice->lines.count * row_positions;
     open_x(worker, slice, writes);
     if (end > DY && plan->backward && s->staged[DY])
         stage_input(worker, DY, slice);

@@ -4,7 +4,6 @@
 #include <math.h>
 
 #include "../sync.h"
-#include "exact.h"
 #include "worker.h"
 
 // With rstd in [least_rstd, most_rstd], squares neither overflow nor lose digits that matter.
@@ -25,41 +24,29 @@ static double values_per_statistic(const struct plan *plan) {
 }
 
 // Gives every line of a group the moments of the whole group.
-static inline void pool_lines(const struct worker *worker, bool precise) {
-    const struct records moments = worker->band_records;
-    double *mean = field(moments, MEAN), *mean_low = field(moments, MEAN_LOW);
-    double *m2 = field(moments, M2), *m2_low = field(moments, M2_LOW);
-    const int64_t members = worker->job->plan->pooled_lines;
-    const double share = 1 / (double)members, count = (double)worker->job->plan->positions;
-    for (int64_t first = 0; first < worker->band.count; first += members) {
-        double distance = 0;
-        for (int64_t i = first; i < first + members; i++)
-            distance += (mean[i] - mean[first]) + mean_low[i];
-        const double centre = mean[first] + distance * share;
-
-        struct tally gaps = {0}, squares = {0};
-        for (int64_t i = first; i < first + members; i++) {
-            const double gap = (mean[i] - centre) + mean_low[i];
-            tally_add(&gaps, gap, precise);
-            tally_add(&squares, m2[i] + (m2_low[i] + gap * gap * count), precise);
-        }
-        for (int64_t i = first; i < first + members; i++) {
-            mean[i] = centre;
-            mean_low[i] = gaps.sum * share;
-            m2[i] = squares.sum - gaps.sum * mean_low[i] * count;
-            m2_low[i] = 0;
-        }
-    }
+static void measure_groups(struct worker *worker, bool stored) {
+    const struct job *job = worker->job;
+    const struct plan *plan = job->plan;
+    const int64_t members = plan->pooled_lines, groups = worker->band.count / members;
+    void *scales = worker->factors.rescaled ? worker->factors.level : NULL; // which is not yet set
+    for (int64_t i = 0; scales && i < groups; i++)
+        set_real(plan, scales, i, get_real(plan, worker->factors.scale, i * members));
+    normkit_measure_groups(worker, scales, stored);
+    job->kernels->finish_moments(worker->part_records, groups, values_per_statistic(plan),
+                                 plan->eps, scales);
+    for (int index = 0; index <= RSTD; index++)
+        job->f64_kernels->spread(field(worker->band_records, index),
+                                 field(worker->part_records, index), groups, members);
 }
 
 static void measure_band(struct worker *worker, bool stored) {
     const struct plan *plan = worker->job->plan;
+    if (plan->pooled_lines > 1) {
+        measure_groups(worker, stored);
+        return;
+    }
     normkit_reduce_band(worker, MOMENTS, stored);
     worker->summed = true;
-    if (plan->pooled_lines > 1 && plan->arithmetic == NORMKIT_F64)
-        pool_lines(worker, true);
-    else if (plan->pooled_lines > 1)
-        pool_lines(worker, false);
     worker->job->kernels->finish_moments(worker->band_records, worker->band.count,
                                          values_per_statistic(plan), plan->eps,
                                          worker->factors.rescaled ? worker->factors.scale : NULL);
@@ -77,10 +64,10 @@ static struct range band_statistics(const struct worker *worker) {
 static void read_saved(const struct worker *worker, const struct vector *saved, double *values) {
     const struct range statistics = band_statistics(worker);
     const int64_t members = worker->job->plan->pooled_lines;
-    normkit_read_vector(worker->job->f64_kernels, saved, statistics, values);
-    for (int64_t i = statistics.count; members > 1 && i-- > 0;)
-        for (int64_t member = members; member-- > 0;)
-            values[i * members + member] = values[i];
+    double *firsts = members > 1 ? worker->leaf_records.data : values;
+    normkit_read_vector(worker->job->f64_kernels, saved, statistics, firsts);
+    if (members > 1)
+        worker->job->f64_kernels->spread(values, firsts, statistics.count, members);
 }
 
 static void write_saved(const struct worker *worker, const struct vector *saved,

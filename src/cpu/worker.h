@@ -45,6 +45,9 @@ struct worker {
     int64_t pitch; // of the per-line arrays
     struct records band_records, part_records, leaf_records;
     struct factors factors;
+    // The same for each column, where a line has several. The parameters follow the factors.
+    struct records column_records;
+    char *column_factors;
 
     char *staging[OPERANDS];
     // The last tile's x and dy, so that a second pass over it need not copy them again.
@@ -141,6 +144,8 @@ void normkit_load_parameters(struct worker *worker, struct range positions);
 void normkit_store_part(struct worker *worker, enum reduction reduction, int64_t part);
 // Reduces all of each line into the band's records, from stored parts if `stored`.
 void normkit_reduce_band(struct worker *worker, enum reduction reduction, bool stored);
+// Finds the moments of each of the band's groups, in the part records. `scales` has one for each.
+void normkit_measure_groups(struct worker *worker, void *scales, bool stored);
 
 // ---- statistics.c ----
 

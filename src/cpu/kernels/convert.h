@@ -124,4 +124,12 @@ static void narrow(const struct block *to, const void *from, int64_t pitch) {
     convert((struct conversion){to->type, false, *to, (real *)from, pitch});
 }
 
+static void spread(void *to, const void *from, int64_t count, int64_t copies) {
+    for (int64_t i = 0; i < count; i++) {
+        const reg value = reg_splat(((const real *)from)[i]);
+        for (int64_t at = 0; at < copies; at += REG_LANES)
+            memcpy((real *)to + i * copies + at, &value, sizeof value);
+    }
+}
+
 #endif

@@ -105,6 +105,15 @@ struct column_totals {
     int64_t lines_before; // in the chunk, before the tile
 };
 
+// Finds each channel's dweight and dbias from its sums, and then gives every line the weighted sums
+// of its whole statistic.
+struct weighing {
+    struct records sums, totals;
+    int64_t lines, members;
+    double count;     // of a statistic's values
+    bool adds_offset; // the statistics are not x's own, so the factors' offset stands for the drift
+};
+
 // sum = x + residual. x has the others' type, or else they have the arithmetic's.
 struct addition {
     int64_t rows, columns;
@@ -132,6 +141,9 @@ struct kernels {
     // Joins the moments of `count` more values to those of `into_count`.
     void (*merge_moments)(struct records into, double into_count, struct records from, double count,
                           int64_t lines);
+    // Joins each run of `members` records, of `count` values each, into one.
+    void (*pool_moments)(struct records into, struct records from, int64_t runs, int64_t members,
+                         double count);
     // Sets RSTD, and makes MEAN the nearest double. `scale`, if given, is what x was multiplied by.
     void (*finish_moments)(struct records moments, int64_t lines, double count, double eps,
                            const void *scale);
@@ -150,6 +162,7 @@ struct kernels {
     void (*project)(const struct tile *, const struct factors *, struct records sums);
     // Sums dy and dy * normal across the lines of a column walk, for each position.
     void (*project_positions)(const struct tile *, const struct factors *, struct records sums);
+    void (*weigh_channels)(const struct factors *, const struct weighing *);
     // From the sums of g, sets offset, level and slope. Returns false if sums are too large.
     bool (*set_gradient_factors)(const struct factors *, struct records sums, int64_t lines,
                                  double count, bool centred);
@@ -177,6 +190,8 @@ struct kernels {
     // Convert between a block and packed rows, `pitch` elements apart, of the arithmetic type.
     void (*widen)(void *to, int64_t pitch, const struct block *from);
     void (*narrow)(const struct block *to, const void *from, int64_t pitch);
+    // Writes each of `count` values `copies` times in a row, and up to SPARE_LINES more.
+    void (*spread)(void *to, const void *from, int64_t count, int64_t copies);
 
     // Must follow a thread's last streamed tile.
     void (*fence)(void);

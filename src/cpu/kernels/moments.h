@@ -80,25 +80,29 @@ static bool measure_lines(sum_function *sum, const struct tile *tile, const stru
                   records_from(moments, first));
 }
 
+INLINE bool any_moved(const real *shift, const double *used, int64_t first, int64_t end) {
+    int64_t moved = 0;
+    for (int64_t i = first; i < end; i++)
+        moved |= shift[i] != used[i];
+    return moved;
+}
+
 // Measures again the lines whose shift has moved. Their neighbours come out the same if included.
 static void measure_missed(sum_function *sum, const struct tile *tile,
                            const struct factors *factors, int64_t first_line, int64_t end_line,
                            struct records moments) {
-    const real *shift = factors->shift;
-    const double *used = field(moments, MEAN);
-    const int64_t reach = tile->walk == ROWS ? 1 + 256 / tile->columns : VEC_LANES;
+    const int64_t grain = tile->walk == ROWS ? clamp(256 / tile->columns, 1, 16) : VEC_LANES;
     bool missed = true;
     for (int repeat = 0; missed && repeat < MOST_REPEATS; repeat++) {
         missed = false;
-        for (int64_t first = first_line; first < end_line; first++) {
-            if (shift[first] == used[first])
-                continue;
-            int64_t end = first + 1;
-            for (int64_t i = end; i < least(end_line, end + reach); i++)
-                end = shift[i] == used[i] ? end : i + 1;
-            first -= tile->walk == COLUMNS ? first % VEC_LANES : 0;
-            missed |= measure_lines(sum, tile, factors, first, end, moments);
-            first = end - 1;
+        for (int64_t first = first_line; first < end_line;) {
+            int64_t end = first;
+            while (
+                any_moved(factors->shift, field(moments, MEAN), end, least(end + grain, end_line)))
+                end = least(end + grain, end_line);
+            if (end > first)
+                missed |= measure_lines(sum, tile, factors, first, end, moments);
+            first = end + grain;
         }
     }
 }
@@ -171,6 +175,30 @@ static void merge_moments(struct records into, double into_count, struct records
         const double more = field(from, M2)[i] + gap * step * into_count;
         *mean = add_exactly(*mean, *mean_low + step, mean_low);
         *m2 = add_exactly(*m2, (*m2_low + field(from, M2_LOW)[i]) + more, m2_low);
+    }
+}
+
+static void pool_moments(struct records into, struct records from, int64_t runs, int64_t members,
+                         double count) {
+    const double *mean = field(from, MEAN), *mean_low = field(from, MEAN_LOW);
+    const double *m2 = field(from, M2), *m2_low = field(from, M2_LOW);
+    const double share = 1 / (double)members;
+    for (int64_t run = 0, first = 0; run < runs; run++, first += members) {
+        double distance = 0;
+        for (int64_t i = first; i < first + members; i++)
+            distance += (mean[i] - mean[first]) + mean_low[i];
+        const double centre = mean[first] + distance * share;
+
+        struct tally gaps = {0}, squares = {0};
+        for (int64_t i = first; i < first + members; i++) {
+            const double gap = (mean[i] - centre) + mean_low[i];
+            tally_add(&gaps, gap, SIMD_F64);
+            tally_add(&squares, m2[i] + (m2_low[i] + gap * gap * count), SIMD_F64);
+        }
+        field(into, MEAN)[run] = centre;
+        field(into, MEAN_LOW)[run] = gaps.sum * share;
+        field(into, M2)[run] = squares.sum - gaps.sum * (gaps.sum * share) * count;
+        field(into, M2_LOW)[run] = 0;
     }
 }
 

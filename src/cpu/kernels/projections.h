@@ -9,6 +9,7 @@
 
 #include <math.h>
 
+#include "exact.h"
 #include "sums.h"
 
 #define PROJECTION_SUMS(sums)                                                                      \
@@ -30,6 +31,41 @@ static void project(const struct tile *tile, const struct factors *factors, stru
 static void project_positions(const struct tile *tile, const struct factors *factors,
                               struct records sums) {
     sum_across_lines(tile, factors, 0, tile->rows, PROJECTION_SUMS(sums));
+}
+
+INLINE void weigh_statistic(const real *weights, const real *offsets, struct weighing job,
+                            int64_t first) {
+    double *product = field(job.sums, SUM_PRODUCT), *dy = field(job.sums, SUM_DY);
+    double *normal = field(job.sums, SUM_NORMAL);
+    struct tally products = {0}, gradients = {0}, normals = {0};
+    for (int64_t i = 0; i < job.members; i++) {
+        tally_add(&products, product[first + i] * weights[first + i], SIMD_F64);
+        tally_add(&gradients, dy[first + i] * weights[first + i], SIMD_F64);
+        tally_add(&normals, normal[first + i], SIMD_F64);
+    }
+    const double offset = offsets[first];
+    const double drift = job.adds_offset ? -offset : normals.sum * (1 / job.count);
+    for (int64_t i = 0; i < job.members; i++) {
+        field(job.totals, 0)[first + i] = product[first + i] - drift * dy[first + i];
+        field(job.totals, 1)[first + i] = dy[first + i];
+        product[first + i] = products.sum;
+        dy[first + i] = gradients.sum;
+        normal[first + i] = normals.sum;
+    }
+}
+
+static void weigh_channels(const struct factors *factors, const struct weighing *weighing) {
+    const real *weights = factors->weight, *offsets = factors->offset;
+    struct weighing job = *weighing;
+    if (job.members > 1) {
+        for (int64_t first = 0; first < job.lines; first += job.members)
+            weigh_statistic(weights, offsets, job, first);
+        return;
+    }
+    job.members = 1; // as a constant
+    INDEPENDENT_ITERATIONS
+    for (int64_t line = 0; line < job.lines; line++)
+        weigh_statistic(weights, offsets, job, line);
 }
 
 INLINE bool set_slopes(const struct factors *factors, struct records sums, int64_t lines,
