@@ -141,10 +141,10 @@ static void cut_rows(const struct plan *plan, struct schedule *s, bool transpose
 }
 
 static void cut_planes(const struct plan *plan, struct schedule *s) {
-    const int64_t widest = WIDEST_COLUMNS / s->line_columns;
-    const int64_t shares = s->parts < s->workers ? least(s->workers, plan->lines / 4) : 1;
-    const int64_t lines = divide_up(plan->lines, most(divide_up(plan->lines, widest), shares));
-    s->band_lines = s->slice_lines = lines;
+    const int64_t needed = divide_up(plan->lines, WIDEST_COLUMNS / s->line_columns);
+    const int64_t wanted =
+        least(divide_up(s->workers, s->parts), plan->lines * s->line_columns / WIDEST_VECTOR);
+    s->band_lines = s->slice_lines = divide_up(plan->lines, most(needed, wanted));
 }
 
 static void cut_columns(const struct plan *plan, struct schedule *s) {

@@ -197,8 +197,8 @@ static void spread_factors(const struct worker *worker, enum operand_index end,
     const struct job *job = worker->job;
     const struct factors *own = &worker->factors;
     const int64_t real = dtype_size(job->plan->arithmetic), lines = worker->band.count;
-    const int64_t spacing = worker->column_records.pitch * real,
-                  pixels = job->schedule.line_columns;
+    const int64_t spacing = worker->column_records.pitch * real;
+    const int64_t pixels = job->schedule.line_columns;
     char *weight = worker->column_factors + ALL_FACTORS * spacing, *bias = weight + spacing;
     *spread = *own;
     point_factors(spread, worker->column_factors, spacing);

@@ -52,6 +52,17 @@ TEST(channels_per_group) {
     print_worst_errors();
 }
 
+TEST(small_planes_in_many_samples) {
+    static const int64_t planes[] = {2, 7, 16, 32, 33};
+    for (int i = 0; i < COUNT(planes); i++)
+        for (int mixed = 0; mixed < 2; mixed++)
+            verify((struct problem){BATCH, SHAPE(2 * planes[i] + mixed, 600 / planes[i], planes[i]),
+                                    .type = types[i % COUNT(types)],
+                                    .out_type = types[(i + mixed) % COUNT(types)],
+                                    .distribution = RECTIFIED, .options = RUNNING});
+    print_worst_errors();
+}
+
 TEST(hard_distributions_on_every_walk) {
     for (enum distribution d = 0; d < DISTRIBUTIONS; d++)
         for (int w = 0; w < COUNT(walks); w++)
