@@ -120,7 +120,7 @@ gpu-bench: gpu-build
 	$(GPU_PYTHON) -m bench.gpu $(BUILD)/gpu/bench/libnormkit_bench.so $(ARGS)
 
 gpu-bench-%:
-	$(MAKE) gpu-bench ARGS="--tables $*"
+	$(MAKE) gpu-bench ARGS="--tables $* $(ARGS)"
 
 gpu-models: gpu-package
 	PYTHONPATH=$(BUILD)/gpu-package $(GPU_PYTHON) -m bench.models --device cuda $(ARGS)

@@ -126,9 +126,9 @@ typedef enum normkit_backend {
 // A NULL context runs on the calling thread and allocates any scratch memory that it needs.
 //
 // On a CPU, scratch memory is at most 4 MiB a thread plus a quarter of x's size, and usually far
-// less: a forward LayerNorm of packed f32 rows takes a few KiB a thread. GroupNorm adds 320 bytes a
-// thread for each channel of a group, and a modulated backward 16 for each element of scale. Calls
-// use up to 80 KiB of stack.
+// less: a forward LayerNorm of packed f32 rows takes under 128 KiB a thread. GroupNorm adds 320
+// bytes a thread for each channel of a group, and a modulated backward 16 for each element of
+// scale. Calls use up to 80 KiB of stack.
 typedef struct normkit_context {
     size_t size;                       // sizeof(normkit_context)
     normkit_parallel_for parallel_for; // NULL: the calling thread does all the work
@@ -217,7 +217,7 @@ typedef enum normkit_flags {
 } normkit_flags;
 
 // Fusions do a neighbour's work in the norm's own pass over memory. Any of a norm's may be
-// combined. Backward must be given the same inputs and options as forward.
+// combined. Backward must be given the same inputs and options as forward, but may omit round_to.
 //
 //     layer, rms                s = x + residual, rounded to sum's type
 //                               n = (s - mean) * rstd, rounded to round_to

@@ -47,6 +47,11 @@ static void project_band(struct worker *worker, bool stored) {
                            has_foreign_statistics(plan) && !plan->activation});
 }
 
+static bool has_finite_totals(const struct worker *worker, int64_t line) {
+    return isfinite(field(worker->leaf_records, 0)[line]) &&
+           isfinite(field(worker->leaf_records, 1)[line]);
+}
+
 // Huge gradients may overflow in their sums, or times the weight, although dx fits.
 static __attribute__((cold)) void project_damped(struct worker *worker) {
     const struct plan *plan = worker->job->plan;
@@ -58,16 +63,31 @@ static __attribute__((cold)) void project_damped(struct worker *worker) {
     for (int64_t i = 0; i < lines; i++) {
         const double size =
             fabs(field(sums, SUM_PRODUCT)[i]) + (plan->centred ? fabs(field(sums, SUM_DY)[i]) : 0);
-        if (size <= largest_gradient_sum(plan->arithmetic))
+        if (plan->inference ? has_finite_totals(worker, i)
+                            : size <= largest_gradient_sum(plan->arithmetic))
             continue;
         set_real(plan, factors->damping, i, damping);
-        set_real(plan, factors->rstd, i, get_real(plan, factors->rstd, i) / damping);
+        if (!plan->inference)
+            set_real(plan, factors->rstd, i, get_real(plan, factors->rstd, i) / damping);
     }
     normkit_replicate_factors(worker);
     project_band(worker, false);
     for (int64_t i = 0; has_totals(plan) && !plan->parameters_by_position && i < lines; i++)
         for (int total = 0; total < TOTALS; total++)
             field(worker->leaf_records, total)[i] /= get_real(plan, worker->factors.damping, i);
+}
+
+// In inference the normalized values have no bound either, so their products with dy may overflow.
+// dx needs no sums, and stays undamped.
+static void rescue_inference_totals(struct worker *worker) {
+    bool finite = true;
+    for (int64_t i = 0; i < worker->band.count; i++)
+        finite &= has_finite_totals(worker, i);
+    if (finite)
+        return;
+    project_damped(worker);
+    for (int64_t i = 0; i < worker->band.count; i++)
+        set_real(worker->job->plan, worker->factors.damping, i, 1);
 }
 
 static bool set_gradient_factors(struct worker *worker) {
@@ -87,6 +107,8 @@ void normkit_find_gradients(struct worker *worker) {
     if (needs_projections(job) || plan->gradient_sums.data)
         project_band(worker, job->schedule.split);
     if (plan->inference) { // dx = dy * weight * rstd
+        if (needs_projections(job))
+            rescue_inference_totals(worker);
         void *unused[] = {factors->level, factors->slope, factors->shift, factors->offset};
         for (int i = 0; i < (ignores_x(plan) ? 4 : 2); i++)
             memset(unused[i], 0, (size_t)(worker->band.count * dtype_size(plan->arithmetic)));

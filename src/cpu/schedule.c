@@ -141,7 +141,8 @@ static void cut_rows(const struct plan *plan, struct schedule *s, bool transpose
 }
 
 static void cut_planes(const struct plan *plan, struct schedule *s) {
-    const int64_t needed = divide_up(plan->lines, WIDEST_COLUMNS / s->line_columns);
+    const int64_t widest = copies_tiles(plan, s) ? 4 * WIDEST_VECTOR : WIDEST_COLUMNS;
+    const int64_t needed = divide_up(plan->lines, widest / s->line_columns);
     const int64_t wanted =
         least(divide_up(s->workers, s->parts), plan->lines * s->line_columns / WIDEST_VECTOR);
     s->band_lines = s->slice_lines = divide_up(plan->lines, most(needed, wanted));

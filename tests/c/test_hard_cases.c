@@ -1,7 +1,7 @@
 // Small inputs that other libraries get wrong, with values worked out by hand.
 #include <stdlib.h>
 
-#include "verify.h"
+#include "sweeps.h"
 
 // Values that repeat to fill an array.
 struct pattern {
@@ -194,6 +194,28 @@ TEST(inference_gradient_that_overflows_before_rstd_brings_it_back) {
     in.running_var[0] = 0x1p14;
     struct solution solution = verify_inputs(&p, &in);
     CHECK(solution.results[DX][0] == 0x1p123);
+    free_solution(&solution);
+    free_inputs(&in);
+}
+
+TEST(inference_dweight_whose_terms_overflow_before_they_cancel) {
+    for (int w = 0; w < COUNT(walks); w++)
+        for (int t = 0; walks[w].norm == BATCH && t < COUNT(types); t += 3) {
+            struct problem p = walks[w];
+            p.type = types[t];
+            p.distribution = LARGEST;
+            p.options = INFERENCE;
+            verify(p);
+        }
+    const struct problem p = complete((struct problem){BATCH, SHAPE(4, 1), .eps = ZERO_EPS,
+                                                       .options = INFERENCE | NO_WEIGHT | NO_BIAS});
+    struct inputs in = make_inputs(&p);
+    fill(in.x, 4, REPEAT(0x1p127), 0);
+    fill(in.dy, 4, REPEAT(1, 1, -1.5, 0x1p-100), 0);
+    in.running_mean[0] = 0;
+    in.running_var[0] = 1;
+    struct solution solution = verify_inputs(&p, &in);
+    CHECK(solution.results[DWEIGHT][0] == 0x1p126 && solution.results[DX][3] == 0x1p-100);
     free_solution(&solution);
     free_inputs(&in);
 }

@@ -11,13 +11,13 @@ static normkit_tensor elsewhere(int place, normkit_tensor view) {
 }
 
 // Of a problem of rank 3 with one axis in `axes`. `x` has its strides, and so has dy unless the
-// problem has an out_type.
+// problem's out_layout is PACKED.
 static int64_t scratch_for(struct problem p, normkit_tensor x, bool is_backward, int64_t threads) {
     const int64_t width = x.shape[__builtin_ctz(p.axes)];
     const normkit_tensor absent = {0}, vector = NORMKIT_TENSOR(NORMKIT_F32, NULL, width);
     const normkit_tensor by_sample = NORMKIT_TENSOR(NORMKIT_F32, NULL, x.shape[0], width);
-    const normkit_tensor y =
-        p.out_type ? normkit_make_tensor(p.out_type, NULL, 3, x.shape, NULL) : x;
+    const normkit_tensor y = normkit_make_tensor(p.out_type ? p.out_type : p.type, NULL, 3, x.shape,
+                                                 p.out_layout == PACKED ? NULL : x.strides);
     const normkit_forward_args forward = {
         .size = sizeof forward,
         .axes = p.axes,
@@ -68,10 +68,13 @@ TEST(scratch_memory_stays_within_the_stated_bound) {
         const int fastest = (int)random_below(3), axis = p.norm <= RMS ? 1 + i / 2 % 2 : 1;
         for (int a = 0; a < 3; a++)
             p.shape[a] = 1 + random_below(INT64_C(1) << random_below(a == fastest ? 23 : 14));
+        for (int a = 0; i % 3 == 0 && a < 3; a++) // these fill their tiles
+            p.shape[a] = power_of_two_below(p.shape[a]);
         p.axes = NORMKIT_AXIS(axis);
         p.groups = p.norm != GROUP ? 0 : random_below(2) ? 1 : p.shape[1];
         p.type = types[random_below(COUNT(types))];
         p.out_type = sometimes_a_type();
+        p.out_layout = random_below(3) ? SAME_AS_X : PACKED;
         p.fusions = p.norm <= RMS ? (unsigned)random_bits() & (RESIDUAL | SCALE) : 0;
         p.activation = p.norm <= RMS ? 0 : (normkit_activation)random_below(2);
 
@@ -88,7 +91,7 @@ TEST(scratch_memory_stays_within_the_stated_bound) {
     }
 }
 
-// The benchmark's, as samples, channels and pixels.
+// Mostly the benchmark's, as samples, channels and pixels.
 static const struct problem workloads[] = {
     {LAYER, SHAPE(1, 768, 1)},
     {LAYER, SHAPE(128, 768, 1)},
@@ -103,6 +106,7 @@ static const struct problem workloads[] = {
     {BATCH, SHAPE(32, 64, 56 * 56)},
     {BATCH, SHAPE(32, 512, 7 * 7)},
     {BATCH, SHAPE(4096, 256, 1)},
+    {BATCH, SHAPE(128, 512, 2 * 2)},
     {GROUP, SHAPE(2, 320, 64 * 64), .groups = 32},
     {INSTANCE, SHAPE(1, 128, 128 * 128)},
     {GROUP, SHAPE(1, 128, 256 * 256), .groups = 32},
@@ -160,6 +164,7 @@ static int64_t workers_of_64(enum norm norm, int64_t groups, normkit_tensor x, b
     if ((is_backward ? normkit_plan_backward(norm, &backward, &plan)
                      : normkit_plan_forward(norm, &forward, &plan)) != NORMKIT_OK)
         return 0;
+    plan.walk = prefers_columns(&plan) ? COLUMNS : plan.walk;
     normkit_schedule(&plan, 64, 32 << 20, &schedule);
     return schedule.workers;
 }
