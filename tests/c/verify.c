@@ -47,6 +47,11 @@ static wide error_at(const struct judge *judge, enum result result, int64_t i) {
                                    isinf(round_to(type, value * 1.01)))
                    ? 0
                    : INFINITY;
+    if (isinf(value) && format_of(type).precision < format_of(judge->arithmetic).precision) {
+        const double top = power_of_two(1 - format_of(type).least_exponent);
+        const double least_to_overflow = 2 * top - spacing_at(type, top) / 2;
+        return fabsl(copysign(least_to_overflow, value) - exact);
+    }
     const wide allowed = (type == judge->arithmetic ? 0 : spacing_at(type, value) / 2) +
                          (wide)spacing_at(judge->arithmetic, 0);
     return isfinite(value) ? fmaxl(fabsl(value - exact) - allowed, 0) : INFINITY;
