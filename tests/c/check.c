@@ -1,4 +1,4 @@
-// Usage: normkit_tests [--digest] [--seed N] [--skip NAME] [part of the names of the tests to run]
+// Usage: normkit_tests [--digest] [--quick] [--seed N] [--skip NAME] [part of the tests' names]
 #include "check.h"
 
 #include <inttypes.h>
@@ -14,7 +14,7 @@ static struct {
 } tests[128];
 static int test_count, failures;
 static uint64_t digest;
-bool digest_only;
+bool digest_only, quick;
 
 void register_test(const char *name, void (*test)(void)) {
     tests[test_count].name = name;
@@ -53,6 +53,8 @@ int main(int argc, char **argv) {
     for (int i = 1; i < argc; i++)
         if (strcmp(argv[i], "--digest") == 0)
             digest_only = true;
+        else if (strcmp(argv[i], "--quick") == 0)
+            quick = true;
         else if (strcmp(argv[i], "--seed") == 0 && i + 1 < argc)
             seed = strtoull(argv[++i], NULL, 10);
         else if (strcmp(argv[i], "--skip") == 0 && i + 1 < argc)

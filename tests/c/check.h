@@ -38,4 +38,7 @@ static inline void *allocate(int64_t count, size_t size) {
 extern bool digest_only;
 void add_to_digest(const double *values, int64_t count);
 
+// With --quick, the longest sweeps are sampled, for builds that run slowly.
+extern bool quick;
+
 #endif

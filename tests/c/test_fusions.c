@@ -30,7 +30,7 @@ TEST(fusions_on_hard_distributions) {
             p.distribution = d;
             p.type = p.residual_type ? NORMKIT_BF16 : random_below(3) ? NORMKIT_F32 : NORMKIT_F64;
             p.eps = d >= TINY_VALUES || d == OUTLIER ? ZERO_EPS : 0;
-            verify(p);
+            verify_one_of_many(p);
         }
     print_worst_errors();
 }
@@ -190,6 +190,6 @@ TEST(a_few_long_rows_with_any_fusions) {
 
 TEST(random_fused_problems) {
     for (int i = 0; i < 200; i++)
-        verify(with_random_fusions(random_problem(), i % 2));
+        verify_one_of_many(with_random_fusions(random_problem(), i % 2));
     print_worst_errors();
 }

@@ -73,7 +73,7 @@ TEST(hard_distributions_on_every_walk) {
                 problem.eps = d >= TINY_VALUES || d == OUTLIER ? ZERO_EPS : 0;
                 problem.options |= (w + t) % 3 == 0 ? NO_SAVED_STATISTICS : 0;
                 problem.statistic_type = (w + t) % 3 == 1 ? NORMKIT_F64 : 0;
-                verify(problem);
+                verify_one_of_many(problem);
             }
     print_worst_errors();
 }
@@ -222,6 +222,6 @@ TEST(a_nan_or_infinity_spoils_only_its_own_statistic) {
 
 TEST(random_problems) {
     for (int i = 0; i < 600; i++)
-        verify(random_problem());
+        verify_one_of_many(random_problem());
     print_worst_errors();
 }

@@ -263,6 +263,11 @@ void verify(struct problem problem) {
     free_inputs(&inputs);
 }
 
+void verify_one_of_many(struct problem problem) {
+    if (!quick || random_bits() % 4 == 0)
+        verify(problem);
+}
+
 void verify_setting(struct problem problem, struct setting setting) {
     problem = complete(problem);
     struct inputs inputs = make_inputs(&problem);

@@ -6,6 +6,8 @@
 
 // Checks the accuracy bounds, and equal bits in every setting and for a sample alone.
 void verify(struct problem problem);
+// The same in a long sweep, of which a quick run takes a seeded quarter.
+void verify_one_of_many(struct problem problem);
 // The same on given inputs, for a completed problem. Returns the results.
 struct solution verify_inputs(const struct problem *problem, const struct inputs *inputs);
 
