@@ -14,7 +14,7 @@ static struct {
 } tests[128];
 static int test_count, failures;
 static uint64_t digest;
-bool digest_only, quick;
+bool digest_only;
 
 void register_test(const char *name, void (*test)(void)) {
     tests[test_count].name = name;

@@ -263,6 +263,8 @@ void verify(struct problem problem) {
     free_inputs(&inputs);
 }
 
+bool quick;
+
 void verify_one_of_many(struct problem problem) {
     if (!quick || random_bits() % 4 == 0)
         verify(problem);
