@@ -10,6 +10,7 @@ static const normkit_dtype types[] = {NORMKIT_F32, NORMKIT_BF16, NORMKIT_F16, NO
 static const struct problem walks[] = {
     {LAYER, SHAPE(70, 45)},
     {LAYER, SHAPE(7, 1001)},
+    {LAYER, SHAPE(600, 3)},
     {LAYER, SHAPE(3, 20000)},
     {RMS, SHAPE(19, 200), .options = NO_BIAS},
     {RMS, SHAPE(3, 9000), .options = NO_BIAS},
@@ -22,11 +23,8 @@ static const struct problem walks[] = {
     {INSTANCE, SHAPE(2, 3, 45, 45), .layout = CHANNELS_LAST},
     {BATCH, SHAPE(9, 20, 7, 7)},
     {BATCH, SHAPE(1100, 35)},
-#ifndef ON_GPU // which has no ways of its own for short rows
-    {LAYER, SHAPE(600, 3)},
     {BATCH, SHAPE(260, 5, 2, 3)},
     {GROUP, SHAPE(3, 600), .groups = 12},
-#endif
 };
 
 enum { MODULATION = SCALE | SHIFT };

@@ -111,7 +111,9 @@ TEST(an_infinite_input_has_a_finite_gradient_in_inference) {
 }
 
 TEST(backward_from_the_output_survives_zero_weights) {
-    for (int w = 0; walks[w].norm <= RMS; w++) {
+    for (int w = 0; w < COUNT(walks); w++) {
+        if (walks[w].norm > RMS)
+            continue;
         struct problem p = walks[w];
         p.fusions = FROM_OUTPUT;
         p.type = types[w % 2];
