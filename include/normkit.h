@@ -214,6 +214,10 @@ typedef enum normkit_flags {
     NORMKIT_BIASED_RUNNING_VAR = 1 << 2,
     // Layer and RMS: multiply by 1 + weight, as Gemma does.
     NORMKIT_ZERO_CENTERED = 1 << 3,
+    // Backward: forward had no bias, or no shift. A backward that needs one of them is refused
+    // unless it has that operand or its flag. Any call without the operand may set the flag.
+    NORMKIT_NO_BIAS = 1 << 4,
+    NORMKIT_NO_SHIFT = 1 << 5,
 } normkit_flags;
 
 // Fusions do a neighbour's work in the norm's own pass over memory. Any of a norm's may be
@@ -289,6 +293,7 @@ typedef struct normkit_backward_args {
     normkit_tensor running_var;
 
     // Fusions, as in forward. bias is needed with an activation, dscale or y, and shift with y.
+    // If forward had none, say so with NORMKIT_NO_BIAS or NORMKIT_NO_SHIFT.
     normkit_tensor bias;
     normkit_tensor scale;
     normkit_tensor shift;

@@ -197,11 +197,16 @@ static normkit_status check_options(enum norm norm, bool backward, const struct 
     const char *running_name = args->running_mean->data ? "running_mean" : "running_var";
     if (!(args->eps >= 0) || isinf(args->eps))
         return REFUSE("eps is %g, but must be finite and not negative", args->eps);
-    if (args->flags & ~(running_flags | NORMKIT_ACCUMULATE | NORMKIT_ZERO_CENTERED))
+    if (args->flags & ~(running_flags | NORMKIT_ACCUMULATE | NORMKIT_ZERO_CENTERED |
+                        NORMKIT_NO_BIAS | NORMKIT_NO_SHIFT))
         return FAIL(NORMKIT_UNSUPPORTED, "flags is 0x%x, with bits that this version does not know",
                     args->flags);
     if (args->flags & NORMKIT_ACCUMULATE && !backward)
         return REFUSE("flags has NORMKIT_ACCUMULATE, which is for backward only");
+    if (args->flags & NORMKIT_NO_BIAS && args->bias->data)
+        return REFUSE("bias is given, but flags has NORMKIT_NO_BIAS");
+    if (args->flags & NORMKIT_NO_SHIFT && args->shift->data)
+        return REFUSE("shift is given, but flags has NORMKIT_NO_SHIFT");
     if (args->groups != 0 && norm != GROUP_NORM)
         return REFUSE("groups is set, but only group norm has groups");
     if (args->mean->data && norm == RMS_NORM)

@@ -83,16 +83,36 @@ normkit_status normkit_plan_forward_fusions(struct planner *planner,
     return NORMKIT_OK;
 }
 
+// An absent operand could be one that was forgotten, so its absence has to be stated.
+static normkit_status require_stated(const struct plan *plan, const char *name, bool stated,
+                                     const char *flag, const char *needed_by) {
+    if (stated || plan->lines * plan->positions == 0) // an empty operand may have no data
+        return NORMKIT_OK;
+    return REFUSE("%s is required with %s: give forward's, or set %s if it had none", name,
+                  needed_by, flag);
+}
+
+static normkit_status require_bias(const struct plan *plan, const normkit_backward_args *args,
+                                   const char *needed_by) {
+    return require_stated(plan, "bias", args->bias.data || args->flags & NORMKIT_NO_BIAS,
+                          "NORMKIT_NO_BIAS", needed_by);
+}
+
 normkit_status normkit_plan_backward_fusions(struct planner *planner,
                                              const struct common_args *common,
                                              const normkit_backward_args *args) {
     struct plan *plan = planner->plan;
     TRY(plan_fusions(planner, common));
+    if (plan->activation)
+        TRY(require_bias(plan, args, "an activation"));
     if (!args->y.data)
         return NORMKIT_OK;
     TRY(check_layer_fusion(planner, "y"));
     if (!args->rstd.data && plan->statistics > 0)
         return REFUSE("rstd is required when y takes the place of x");
+    TRY(require_bias(plan, args, "y"));
+    TRY(require_stated(plan, "shift", args->shift.data || args->flags & NORMKIT_NO_SHIFT,
+                       "NORMKIT_NO_SHIFT", "y"));
     plan->from_output = true;
     plan->mean.data = NULL;
     plan->round_to = 0; // y has been through it
@@ -108,5 +128,7 @@ normkit_status normkit_plan_fused_gradients(struct planner *planner,
                                  &plan->sum));
     }
     TRY(plan_modulation(planner, "dscale", &args->dscale, WRITE, &plan->sample_totals[0]));
+    if (args->dscale.data)
+        TRY(require_bias(plan, args, "dscale"));
     return plan_modulation(planner, "dshift", &args->dshift, WRITE, &plan->sample_totals[1]);
 }

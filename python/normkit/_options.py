@@ -8,6 +8,7 @@ from typing import Literal, NamedTuple
 #: By name, so that neither ml_dtypes nor PyTorch need be imported.
 DTYPE_CODES = {"float32": 1, "float16": 2, "bfloat16": 3, "float64": 4}
 ACCUMULATE, INFERENCE, BIASED_RUNNING_VAR, ZERO_CENTERED = 1, 2, 4, 8
+NO_BIAS, NO_SHIFT = 16, 32
 
 Activation = Literal["relu", "leaky_relu", "silu"] | None
 ACTIVATIONS: tuple[Activation, ...] = (None, "relu", "leaky_relu", "silu")

@@ -153,7 +153,9 @@ struct solution solve(const struct problem *p, const struct inputs *in, struct s
         .size = sizeof backward,
         .eps = p->eps,
         .axes = p->axes,
-        .flags = flags | (accumulates ? NORMKIT_ACCUMULATE : 0),
+        .flags = flags | (accumulates ? NORMKIT_ACCUMULATE : 0) |
+                 (options & NO_BIAS ? NORMKIT_NO_BIAS : 0) |
+                 (p->fusions & SHIFT ? 0 : NORMKIT_NO_SHIFT),
         .groups = p->groups,
         .x = (from_output ? &absent : x)->tensor,
         .dy = dy->tensor,

@@ -151,6 +151,24 @@ TEST(misplaced_fusions_are_refused) {
             a.scale = a.dscale = F32(memory.a, 2, 4));
 }
 
+TEST(a_forgotten_bias_or_shift_is_refused) {
+    const normkit_tensor rstd = F32(memory.b, 12), samples = F32(memory.a, 2, 4);
+    REFUSES(backward, group_norm_backward, "bias is required with an activation", a.groups = 2,
+            a.activation = NORMKIT_SILU);
+    REFUSES(backward, instance_norm_backward, "NORMKIT_NO_BIAS", a.activation = NORMKIT_RELU);
+    REFUSES(backward, batch_norm_backward, "NORMKIT_NO_BIAS", a.activation = NORMKIT_RELU);
+    REFUSES(backward, batch_norm_gradient_sums, "NORMKIT_NO_BIAS", a.activation = NORMKIT_RELU);
+    REFUSES(backward, layer_norm_backward, "bias is required with dscale", a.dscale = samples);
+    REFUSES(backward, rms_norm_backward, "bias is required with y", a.y = a.x, a.x.data = NULL,
+            a.rstd = rstd, a.flags = NORMKIT_NO_SHIFT);
+    REFUSES(backward, layer_norm_backward, "shift is required with y", a.y = a.x, a.x.data = NULL,
+            a.rstd = rstd, a.flags = NORMKIT_NO_BIAS);
+    REFUSES(backward, layer_norm_backward, "bias is given, but flags has NORMKIT_NO_BIAS",
+            a.bias = F32(memory.a, 4), a.flags = NORMKIT_NO_BIAS);
+    REFUSES(backward, layer_norm_backward, "shift is given, but flags has NORMKIT_NO_SHIFT",
+            a.shift = samples, a.flags = NORMKIT_NO_SHIFT);
+}
+
 #define F64(data, ...) NORMKIT_TENSOR(NORMKIT_F64, data, __VA_ARGS__)
 
 TEST(wrong_steps_across_processes_are_refused) {

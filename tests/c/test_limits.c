@@ -32,6 +32,7 @@ static int64_t scratch_for(struct problem p, normkit_tensor x, bool is_backward,
         .scale = p.fusions & SCALE ? elsewhere(6, by_sample) : absent};
     const normkit_backward_args backward = {.size = sizeof backward,
                                             .axes = p.axes,
+                                            .flags = NORMKIT_NO_BIAS,
                                             .groups = p.groups,
                                             .activation = p.activation,
                                             .x = forward.x,
