@@ -39,9 +39,9 @@ normkit_add_isa(portable -DSIMD_UNSPECIALIZED)
 
 normkit_add_objects(normkit_core
     src/api.c src/error.c src/plan.c src/plan_fusions.c src/plan_sync.c src/views.c
-    src/cpu/apply.c src/cpu/cpu.c src/cpu/gradients.c src/cpu/machine.c src/cpu/parameters.c
-    src/cpu/passes.c src/cpu/pool.c src/cpu/reduce.c src/cpu/schedule.c src/cpu/scratch.c
-    src/cpu/staging.c src/cpu/statistics.c src/cpu/sync.c src/cpu/totals.c)
+    src/cpu/apply.c src/cpu/cpu.c src/cpu/cpus.c src/cpu/gradients.c src/cpu/machine.c
+    src/cpu/parameters.c src/cpu/passes.c src/cpu/pool.c src/cpu/reduce.c src/cpu/schedule.c
+    src/cpu/scratch.c src/cpu/staging.c src/cpu/statistics.c src/cpu/sync.c src/cpu/totals.c)
 set(cpu_objects ${objects})
 
 set(cuda_host_sources devices.c gpu.c schedule.c)

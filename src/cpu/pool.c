@@ -1,5 +1,4 @@
 // The bundled thread pool. It is our own because libgomp hangs in a forked child.
-#define _GNU_SOURCE // NOLINT: asks for sched_getaffinity
 #include <pthread.h>
 #include <sched.h>
 #include <signal.h>
@@ -7,8 +6,8 @@
 #include <stdbool.h>
 #include <stdlib.h>
 #include <time.h>
-#include <unistd.h>
 
+#include "cpus.h"
 #include "integers.h"
 #include "normkit.h"
 
@@ -93,16 +92,27 @@ static void wake_helpers(normkit_pool *pool) {
     pthread_mutex_unlock(&pool->mutex);
 }
 
-// If a thread cannot start, the others do its work. Signals are left to the host's threads.
+// Signals are left to the host's threads, except those that a thread raises by its own doing. If
+// one of those is blocked, the process is killed instead of the host's handler being called.
+static sigset_t signals_to_block(void) {
+    static const int faults[] = {SIGSEGV, SIGBUS, SIGFPE, SIGILL, SIGTRAP, SIGSYS};
+    sigset_t signals;
+    sigfillset(&signals);
+    for (size_t i = 0; i < sizeof faults / sizeof *faults; i++)
+        sigdelset(&signals, faults[i]);
+    return signals;
+}
+
+// If a thread cannot start, the others do its work.
 static void start_helpers(normkit_pool *pool, int64_t wanted) {
     if (pool->started >= wanted)
         return;
-    sigset_t all, before;
-    sigfillset(&all);
-    pthread_sigmask(SIG_SETMASK, &all, &before);
+    const sigset_t blocked = signals_to_block();
+    sigset_t before;
+    pthread_sigmask(SIG_SETMASK, &blocked, &before);
     while (pool->started < wanted &&
            pthread_create(&pool->helpers[pool->started], NULL, help, pool) == 0)
-        pool->started++;
+        normkit_unpin(pool->helpers[pool->started++]);
     pthread_sigmask(SIG_SETMASK, &before, NULL);
 }
 
@@ -148,22 +158,13 @@ void normkit_pool_run(void *host, int64_t count, normkit_task task, void *arg) {
     pool->owner--;
 }
 
-static int64_t usable_cpus(void) {
-#ifdef __linux__
-    cpu_set_t allowed;
-    if (sched_getaffinity(0, sizeof allowed, &allowed) == 0)
-        return CPU_COUNT(&allowed);
-#endif
-    return most(sysconf(_SC_NPROCESSORS_ONLN), 1);
-}
-
 normkit_pool *normkit_pool_create(int64_t threads) {
     enum { MOST_THREADS = 4096 };
     static pthread_once_t once = PTHREAD_ONCE_INIT;
     if (threads < 0)
         return NULL;
     pthread_once(&once, watch_forks);
-    threads = least(threads > 0 ? threads : usable_cpus(), MOST_THREADS);
+    threads = least(threads > 0 ? threads : normkit_default_threads(""), MOST_THREADS);
     const int64_t size = (int64_t)sizeof(normkit_pool) + threads * (int64_t)sizeof(pthread_t);
     normkit_pool *pool = aligned_alloc(64, (size_t)round_up(size, 64));
     if (pool)

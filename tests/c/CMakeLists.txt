@@ -33,5 +33,11 @@ target_compile_options(fast_math_host PRIVATE -Ofast -fopenmp)
 target_link_libraries(fast_math_host PRIVATE normkit::shared -Ofast -fopenmp)
 add_test(NAME fast_math_host COMMAND fast_math_host)
 
+add_executable(bound_host callers/bound_host.c)
+target_compile_options(bound_host PRIVATE -fopenmp)
+target_link_libraries(bound_host PRIVATE normkit::static -fopenmp)
+add_test(NAME bound_host COMMAND bound_host)
+set_tests_properties(bound_host PROPERTIES ENVIRONMENT OMP_PROC_BIND=true)
+
 add_test(NAME exports COMMAND sh ${CMAKE_CURRENT_SOURCE_DIR}/exports.sh
     ${PROJECT_SOURCE_DIR}/include/normkit.h $<TARGET_FILE:normkit_static> $<TARGET_FILE:normkit_shared>)
