@@ -65,6 +65,7 @@ static normkit_status backward(const normkit_context *context, const struct work
     normkit_backward_args args = {.size = sizeof args,
                                   .eps = w->eps,
                                   .axes = NORMKIT_AXIS(w->axis),
+                                  .flags = w->bias ? 0 : NORMKIT_NO_BIAS,
                                   .groups = w->groups,
                                   .x = like_x(w, w->sum_dtype, w->sum ? w->sum : w->x),
                                   .dy = like_x(w, w->dtype, w->dy),

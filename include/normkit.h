@@ -128,7 +128,7 @@ typedef enum normkit_backend {
 // On a CPU, scratch memory is at most 4 MiB a thread plus a quarter of x's size, and usually far
 // less: a forward LayerNorm of packed f32 rows takes under 128 KiB a thread. GroupNorm adds 320
 // bytes a thread for each channel of a group, and a modulated backward 16 for each element of
-// scale. Calls use up to 80 KiB of stack.
+// scale. Calls use up to 50 KiB of stack, and so fit a thread that has 64.
 typedef struct normkit_context {
     size_t size;                       // sizeof(normkit_context)
     normkit_parallel_for parallel_for; // NULL: the calling thread does all the work
@@ -171,8 +171,9 @@ static inline normkit_context normkit_make_cuda_context(void *stream, void *work
 // one caller, others do their work on their own threads.
 typedef struct normkit_pool normkit_pool;
 
-// `threads` counts the caller; 0 means one for each CPU that the process may use. Returns NULL if
-// `threads` is negative or memory is short. Threads start when a call first needs them.
+// `threads` counts the caller; 0 means OMP_NUM_THREADS, or else one for each CPU that the process
+// may use, within its cgroup's quota. Returns NULL if `threads` is negative or memory is short.
+// Threads start when a call first needs them, and are not pinned as that caller may be.
 NORMKIT_API normkit_pool *normkit_pool_create(int64_t threads);
 NORMKIT_API void normkit_pool_destroy(normkit_pool *pool);          // ignores NULL
 NORMKIT_API int64_t normkit_pool_threads(const normkit_pool *pool); // 1 for NULL
@@ -198,8 +199,9 @@ static inline normkit_context normkit_make_pool_context(normkit_pool *pool) {
 // image may be given as (N, H, W, C) with NORMKIT_AXIS(3), or as (N, C, H, W) with its strides.
 //
 // Overlap. An output of x's shape may be the very same view as an input of that shape: y as x, sum
-// as residual, dx as dy. Otherwise no output may share memory with itself or another operand, and
-// the call checks that. Slices of one buffer may interleave, as two blocks of columns do.
+// as residual, dx as dy. Otherwise no output may share memory with itself or another operand, nor
+// may the workspace, and the call checks that. Slices of one buffer may interleave, as two blocks
+// of columns do.
 //
 // A statistic of no values has mean 0 and variance 0, and leaves running statistics as they were.
 
@@ -257,7 +259,7 @@ typedef struct normkit_forward_args {
     //     running = (1 - momentum) * running + momentum * (this batch's, averaged over instances).
     normkit_tensor running_mean;
     normkit_tensor running_var;
-    double momentum; // 0 leaves them as they are; PyTorch's default is 0.1
+    double momentum; // 0 leaves them as they are, and 1 replaces them; PyTorch's default is 0.1
 
     // Fusions, each optional.
     normkit_tensor residual;
@@ -305,7 +307,8 @@ typedef struct normkit_backward_args {
     normkit_tensor dshift;    // optional output
 
     // Layer and RMS: forward's output, given in place of x, so that x need not be kept. It needs
-    // rstd, and no mean. Gradients are finite, but only as accurate as (y - bias) / weight.
+    // rstd, and no mean. Gradients are as accurate as (y - bias) / weight, so keep x instead if a
+    // weight may be 0, or tiny beside its bias.
     normkit_tensor y;
 
     // Optional; see "BatchNorm across processes".

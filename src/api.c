@@ -5,7 +5,9 @@
 #include "cpu/cpu.h"
 #include "cuda/gpu.h"
 #include "error.h"
+#include "float_mode.h"
 #include "plan.h"
+#include "views.h"
 
 // Past this, `size` is far more likely to be uninitialized than to come from a newer header.
 enum { LARGEST_STRUCT = 1 << 16 };
@@ -26,15 +28,26 @@ static normkit_status convert_struct(const char *name, const void *given, size_t
     return NORMKIT_OK;
 }
 
-static normkit_status run(const normkit_context *given, const struct plan *plan) {
+// Scheduling for a GPU divides on the host, whose rounding mode must not reach the results.
+static normkit_status run_on_gpu(const normkit_context *context, const struct plan *plan) {
+    const uint64_t float_mode = enter_default_float_mode();
+    const normkit_status status = normkit_gpu_run(context, plan);
+    restore_float_mode(float_mode);
+    return status;
+}
+
+static normkit_status run(const normkit_context *given, const struct plan *plan,
+                          const struct views *views) {
     normkit_context context = normkit_make_context(NULL, NULL, 1);
     if (given && given->size == sizeof context)
         context = *given;
     else if (given)
         TRY(convert_struct("context", given, given->size, offsetof(normkit_context, workspace),
                            &context, sizeof context));
+    if (context.workspace && !context.workspace_query)
+        TRY(normkit_check_workspace(views, context.workspace, context.workspace_size));
     if (context.backend == NORMKIT_CUDA)
-        return normkit_gpu_run(&context, plan);
+        return run_on_gpu(&context, plan);
     if (context.backend != NORMKIT_CPU)
         return FAIL(NORMKIT_UNSUPPORTED,
                     "context->backend is %" PRId64 ", which this version does not know",
@@ -63,18 +76,20 @@ static normkit_status forward(enum norm norm, const normkit_context *context,
                               const normkit_forward_args *args) {
     normkit_forward_args converted;
     struct plan plan;
+    struct views views;
     ADMIT_ARGS(normkit_forward_args, args, converted);
-    TRY(normkit_plan_forward(norm, args, &plan));
-    return run(context, &plan);
+    TRY(normkit_plan_forward(norm, args, &plan, &views));
+    return run(context, &plan, &views);
 }
 
 static normkit_status backward(enum norm norm, const normkit_context *context,
                                const normkit_backward_args *args) {
     normkit_backward_args converted;
     struct plan plan;
+    struct views views;
     ADMIT_ARGS(normkit_backward_args, args, converted);
-    TRY(normkit_plan_backward(norm, args, &plan));
-    return run(context, &plan);
+    TRY(normkit_plan_backward(norm, args, &plan, &views));
+    return run(context, &plan, &views);
 }
 
 normkit_status normkit_layer_norm(const normkit_context *context,
@@ -130,28 +145,31 @@ normkit_status normkit_batch_norm_moments(const normkit_context *context,
                                           const normkit_forward_args *args) {
     normkit_forward_args converted;
     struct plan plan;
+    struct views views;
     ADMIT_ARGS(normkit_forward_args, args, converted);
-    TRY(normkit_plan_moments(args, &plan));
-    return run(context, &plan);
+    TRY(normkit_plan_moments(args, &plan, &views));
+    return run(context, &plan, &views);
 }
 
 normkit_status normkit_batch_norm_merge_moments(const normkit_context *context,
                                                 const normkit_tensor *parts,
                                                 const normkit_tensor *moments) {
     struct plan plan;
+    struct views views;
     if (!parts || !moments)
         return REFUSE("%s is NULL", parts ? "moments" : "parts");
-    TRY(normkit_plan_merge(parts, moments, &plan));
-    return run(context, &plan);
+    TRY(normkit_plan_merge(parts, moments, &plan, &views));
+    return run(context, &plan, &views);
 }
 
 normkit_status normkit_batch_norm_gradient_sums(const normkit_context *context,
                                                 const normkit_backward_args *args) {
     normkit_backward_args converted;
     struct plan plan;
+    struct views views;
     ADMIT_ARGS(normkit_backward_args, args, converted);
-    TRY(normkit_plan_gradient_sums(args, &plan));
-    return run(context, &plan);
+    TRY(normkit_plan_gradient_sums(args, &plan, &views));
+    return run(context, &plan, &views);
 }
 
 const char *normkit_version(void) { return NORMKIT_VERSION; }

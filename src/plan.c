@@ -118,7 +118,7 @@ normkit_status normkit_plan_operand(struct planner *planner, const char *name,
                                     struct operand *operand) {
     const normkit_tensor *x = planner->x;
     if (tensor != x) {
-        TRY(normkit_admit_view(&planner->views, name, tensor, access));
+        TRY(normkit_admit_view(planner->views, name, tensor, access));
         bool same = tensor->rank == x->rank;
         for (int axis = 0; same && axis < x->rank; axis++)
             same = tensor->shape[axis] == x->shape[axis];
@@ -155,7 +155,7 @@ static bool fits_shape(const normkit_tensor *tensor, const struct shape *shape) 
 normkit_status normkit_plan_vector(struct planner *planner, const char *name,
                                    const normkit_tensor *tensor, enum access access,
                                    const struct shape *shape, struct vector *vector) {
-    TRY(normkit_admit_view(&planner->views, name, tensor, access));
+    TRY(normkit_admit_view(planner->views, name, tensor, access));
     if (!fits_shape(tensor, shape))
         return REFUSE("%s has shape %s, but %s of shape %s needs %s", name,
                       normkit_shape_text(tensor->rank, tensor->shape).text, planner->x_name,
@@ -170,7 +170,7 @@ normkit_status normkit_plan_vector(struct planner *planner, const char *name,
 normkit_status normkit_plan_sample_vectors(struct planner *planner, const char *name,
                                            const normkit_tensor *tensor, enum access access,
                                            struct sample_vectors *vectors) {
-    TRY(normkit_admit_view(&planner->views, name, tensor, access));
+    TRY(normkit_admit_view(planner->views, name, tensor, access));
     const int64_t samples = planner->x->shape[0];
     const bool has_samples = tensor->rank > 0 && tensor->shape[0] == samples;
     normkit_tensor first = *tensor;
@@ -234,8 +234,8 @@ normkit_status normkit_plan_common(struct planner *planner, struct plan *plan, e
     planner->norm = norm;
     planner->x = x;
     planner->x_name = args->x_name;
-    planner->views.count = 0;
-    TRY(normkit_admit_view(&planner->views, args->x_name, x, READ_ELEMENTWISE));
+    planner->views->count = 0;
+    TRY(normkit_admit_view(planner->views, args->x_name, x, READ_ELEMENTWISE));
     if (args->axes & ~all_axes(x))
         return REFUSE("axes names axis %d, but x has rank %d", 31 - __builtin_clz(args->axes),
                       x->rank);
@@ -256,7 +256,7 @@ normkit_status normkit_plan_common(struct planner *planner, struct plan *plan, e
     plan->weight.data = plan->bias.data = plan->mean.data = plan->rstd.data = NULL;
     plan->running_mean.data = plan->running_var.data = NULL;
     plan->totals[0].data = plan->totals[1].data = NULL;
-    plan->zero_centred = plan->modulated = plan->from_output = false;
+    plan->accumulates = plan->zero_centred = plan->modulated = plan->from_output = false;
     plan->sum_type = plan->round_to = 0;
     plan->activation = NORMKIT_NO_ACTIVATION;
     plan->negative_slope = 0;
@@ -294,8 +294,7 @@ static normkit_status plan_running_update(struct planner *planner,
         return REFUSE("running_var needs more than one value for each statistic, to be unbiased, "
                       "but x has shape %s",
                       normkit_shape_text(args->x.rank, args->x.shape).text);
-    plan->totals_keep = 1 - args->momentum;
-    plan->totals_gain = args->momentum;
+    plan->momentum = args->momentum;
     TRY(plan_vector(planner, "running_mean", &args->running_mean, WRITE, &planner->parameters,
                     &plan->totals[0]));
     return plan_vector(planner, "running_var", &args->running_var, WRITE, &planner->parameters,
@@ -303,8 +302,9 @@ static normkit_status plan_running_update(struct planner *planner,
 }
 
 normkit_status normkit_plan_forward(enum norm norm, const normkit_forward_args *args,
-                                    struct plan *plan) {
+                                    struct plan *plan, struct views *views) {
     struct planner planner;
+    planner.views = views;
     const struct common_args common = COMMON_ARGS(args);
     const bool fused = has_fusions(&common) || args->residual.data || args->sum.data;
     TRY(normkit_plan_common(&planner, plan, norm, false, &common));
@@ -332,16 +332,15 @@ normkit_status normkit_plan_backward_inputs(struct planner *planner, struct plan
     TRY(normkit_plan_operand(planner, "dy", &args->dy, READ_ELEMENTWISE, &plan->dy));
     TRY(plan_vector(planner, "mean", &args->mean, READ, &planner->statistics, &plan->mean));
     TRY(plan_vector(planner, "rstd", &args->rstd, READ, &planner->statistics, &plan->rstd));
-    plan->totals_keep = 0;
-    plan->totals_gain = 1;
     return has_fusions(&common) || args->y.data
                ? normkit_plan_backward_fusions(planner, &common, args)
                : NORMKIT_OK;
 }
 
 normkit_status normkit_plan_backward(enum norm norm, const normkit_backward_args *args,
-                                     struct plan *plan) {
+                                     struct plan *plan, struct views *views) {
     struct planner planner;
+    planner.views = views;
     TRY(normkit_plan_backward_inputs(&planner, plan, norm, args));
     if (args->moments.data || args->gradient_sums.data)
         TRY(normkit_plan_given_sums(&planner, &args->gradient_sums));
@@ -359,7 +358,7 @@ normkit_status normkit_plan_backward(enum norm norm, const normkit_backward_args
         TRY(normkit_plan_fused_gradients(&planner, args));
     if (plan->activation && !works_from_saved(plan))
         plan->mean.data = plan->rstd.data = NULL;
-    plan->totals_keep = args->flags & NORMKIT_ACCUMULATE ? 1 : 0;
+    plan->accumulates = args->flags & NORMKIT_ACCUMULATE;
     TRY(plan_vector(&planner, "dweight", &args->dweight, WRITE, &planner.parameters,
                     &plan->totals[0]));
     return plan_vector(&planner, "dbias", &args->dbias, WRITE, &planner.parameters,

@@ -100,10 +100,10 @@ struct plan {
     struct vector weight, bias, mean, rstd, running_mean, running_var;
 
     // Sums over all samples, one for each parameter: dweight and dbias in backward, the running
-    // mean and variance in forward. Each becomes keep * itself + gain * sum.
+    // mean and variance in forward. updated_total() says what each becomes.
     struct vector totals[TOTALS];
-    double totals_keep, totals_gain;
-    bool unbiased_variance;
+    double momentum;
+    bool accumulates, unbiased_variance;
 
     // Fusions. A type is 0 if there is no such rounding.
     bool zero_centred, modulated;
@@ -130,6 +130,15 @@ EVERYWHERE const struct operand *operand_at(const struct plan *plan, enum operan
 
 EVERYWHERE bool has_totals(const struct plan *plan) {
     return plan->totals[0].data || plan->totals[1].data;
+}
+
+// A term whose share is 0 is left out, because 0 times a NaN or an infinity would spoil the rest.
+EVERYWHERE double updated_total(const struct plan *plan, double before, double sum) {
+    if (plan->backward)
+        return plan->accumulates ? before + sum : sum;
+    return plan->momentum == 0   ? before
+           : plan->momentum == 1 ? sum
+                                 : (1 - plan->momentum) * before + plan->momentum * sum;
 }
 
 EVERYWHERE bool has_sample_totals(const struct plan *plan) {
@@ -160,14 +169,18 @@ EVERYWHERE bool works_from_saved(const struct plan *plan) {
 
 enum norm { LAYER_NORM, RMS_NORM, GROUP_NORM, INSTANCE_NORM, BATCH_NORM };
 
+// Each also leaves the operands in `views`, for a workspace to be checked against.
+struct views;
 normkit_status normkit_plan_forward(enum norm norm, const normkit_forward_args *args,
-                                    struct plan *plan);
+                                    struct plan *plan, struct views *views);
 normkit_status normkit_plan_backward(enum norm norm, const normkit_backward_args *args,
-                                     struct plan *plan);
+                                     struct plan *plan, struct views *views);
 
-normkit_status normkit_plan_moments(const normkit_forward_args *args, struct plan *plan);
+normkit_status normkit_plan_moments(const normkit_forward_args *args, struct plan *plan,
+                                    struct views *views);
 normkit_status normkit_plan_merge(const normkit_tensor *parts, const normkit_tensor *moments,
-                                  struct plan *plan);
-normkit_status normkit_plan_gradient_sums(const normkit_backward_args *args, struct plan *plan);
+                                  struct plan *plan, struct views *views);
+normkit_status normkit_plan_gradient_sums(const normkit_backward_args *args, struct plan *plan,
+                                          struct views *views);
 
 #endif

@@ -30,7 +30,7 @@ static normkit_status plan_own_table(struct planner *planner, const char *name,
                                      struct table *table) {
     if (planner->norm != BATCH_NORM)
         return REFUSE("%s is given, but only batch norm has it", name);
-    return plan_table(&planner->views, name, tensor, access, false, rows, planner->plan->parameters,
+    return plan_table(planner->views, name, tensor, access, false, rows, planner->plan->parameters,
                       table);
 }
 
@@ -56,10 +56,12 @@ normkit_status normkit_plan_given_sums(struct planner *planner, const normkit_te
     return plan_sums(planner, sums, READ, &planner->plan->gradient_sums);
 }
 
-normkit_status normkit_plan_moments(const normkit_forward_args *args, struct plan *plan) {
+normkit_status normkit_plan_moments(const normkit_forward_args *args, struct plan *plan,
+                                    struct views *views) {
     const normkit_forward_args used = {.axes = args->axes, .x = args->x};
     const struct common_args common = COMMON_ARGS(&used);
     struct planner planner;
+    planner.views = views;
     TRY(normkit_plan_common(&planner, plan, BATCH_NORM, false, &common));
     if (args->y.dtype == NORMKIT_F64)
         plan->arithmetic = NORMKIT_F64;
@@ -68,20 +70,21 @@ normkit_status normkit_plan_moments(const normkit_forward_args *args, struct pla
 }
 
 normkit_status normkit_plan_merge(const normkit_tensor *parts, const normkit_tensor *moments,
-                                  struct plan *plan) {
-    struct views views;
-    views.count = 0;
+                                  struct plan *plan, struct views *views) {
+    views->count = 0;
     const bool has_axes = parts->rank > 0 && parts->rank <= NORMKIT_MAX_RANK;
     *plan = (struct plan){.parameters = has_axes ? parts->shape[parts->rank - 1] : 0};
-    TRY(plan_table(&views, "parts", parts, READ, true, MOMENT_ROWS, plan->parameters,
+    TRY(plan_table(views, "parts", parts, READ, true, MOMENT_ROWS, plan->parameters,
                    &plan->moments));
-    return plan_table(&views, "moments", moments, WRITE, false, MOMENT_ROWS, plan->parameters,
+    return plan_table(views, "moments", moments, WRITE, false, MOMENT_ROWS, plan->parameters,
                       &plan->moments_out);
 }
 
 // The sums are dweight and dbias, with statistics that do not depend on x.
-normkit_status normkit_plan_gradient_sums(const normkit_backward_args *args, struct plan *plan) {
+normkit_status normkit_plan_gradient_sums(const normkit_backward_args *args, struct plan *plan,
+                                          struct views *views) {
     struct planner planner;
+    planner.views = views;
     struct table sums;
     TRY(normkit_plan_backward_inputs(&planner, plan, BATCH_NORM, args));
     TRY(plan_sums(&planner, &args->gradient_sums, WRITE, &sums));

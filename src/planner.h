@@ -19,7 +19,7 @@ struct planner {
     const char *x_name;
     uint32_t line_axes; // the rest are positions
     struct shape parameters, statistics;
-    struct views views;
+    struct views *views;
 };
 
 // The arguments that forward and backward share.
@@ -49,7 +49,8 @@ static inline bool has_fusions(const struct common_args *args) {
 
 // ---- plan.c ----
 
-// Starts the planner, and plans all inputs of `args` but the statistics and fusions.
+// Starts the planner, whose `views` must be set, and plans all inputs of `args` but the statistics
+// and fusions.
 normkit_status normkit_plan_common(struct planner *planner, struct plan *plan, enum norm norm,
                                    bool backward, const struct common_args *args);
 // The same for all of backward's inputs but dx_addend and gradient_sums.

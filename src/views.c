@@ -146,3 +146,17 @@ normkit_status normkit_admit_view(struct views *views, const char *name,
     views->count++;
     return NORMKIT_OK;
 }
+
+normkit_status normkit_check_workspace(const struct views *views, const void *workspace,
+                                       size_t size) {
+    if (size > LARGEST_SIZE)
+        return REFUSE("context->workspace_size is %zu, which is more than any memory holds", size);
+    // As a view, it may lie in the gaps of another. An odd last byte is never used.
+    const normkit_tensor halves = NORMKIT_TENSOR(NORMKIT_F16, workspace, (int64_t)size / 2);
+    const struct view view = {&halves, NULL, WRITE, (uintptr_t)workspace,
+                              (uintptr_t)workspace + size / 2 * 2};
+    for (int i = 0; view.begin != view.end && i < views->count; i++)
+        if (may_overwrite(&view, &views->at[i]))
+            return REFUSE("context->workspace overlaps %s", views->at[i].name);
+    return NORMKIT_OK;
+}

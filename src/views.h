@@ -29,4 +29,8 @@ struct views {
 normkit_status normkit_admit_view(struct views *views, const char *name,
                                   const normkit_tensor *tensor, enum access access);
 
+// Checks that the workspace shares no byte with an admitted view.
+normkit_status normkit_check_workspace(const struct views *views, const void *workspace,
+                                       size_t size);
+
 #endif

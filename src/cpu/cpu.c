@@ -11,8 +11,11 @@
 #include "machine.h"
 #include "passes.h"
 
-// Enough that a small call, such as one token's, never reaches the allocator.
-enum { STACK_SCRATCH = 36 << 10 };
+// Enough that a small call, such as one token's, never reaches the allocator. Column kernels and a
+// modulated merge keep 24 KiB on the stack themselves, and the whole call must fit a small thread.
+static size_t stack_scratch(const struct plan *plan) {
+    return plan->walk == COLUMNS || (plan->backward && plan->modulated) ? 12 << 10 : 36 << 10;
+}
 
 static void fill(const struct kernels *f64_kernels, const struct vector *vector, int64_t count,
                  double value) {
@@ -26,7 +29,7 @@ static __attribute__((noinline)) void finish_empty(const struct kernels *f64_ker
         fill(f64_kernels, &plan->mean, plan->statistics, 0);
         fill(f64_kernels, &plan->rstd, plan->statistics, 1 / sqrt(plan->eps));
     }
-    for (int total = 0; plan->backward && plan->totals_keep == 0 && total < TOTALS; total++) {
+    for (int total = 0; plan->backward && !plan->accumulates && total < TOTALS; total++) {
         fill(f64_kernels, &plan->totals[total], plan->parameters, 0);
         const bool by_sample = plan->sample_totals[total].first.data && plan->parameters > 0;
         for (int64_t sample = 0; by_sample && sample < plan->modulations; sample++) {
@@ -43,10 +46,9 @@ static void run_in(const normkit_context *context, struct job *job, char *memory
     normkit_run_passes(context, job);
 }
 
-static __attribute__((noinline)) void run_on_stack(const normkit_context *context,
-                                                   struct job *job) {
-    char memory[STACK_SCRATCH];
-    run_in(context, job, memory);
+static __attribute__((noinline)) void run_on_stack(const normkit_context *context, struct job *job,
+                                                   size_t bytes) {
+    run_in(context, job, __builtin_alloca(bytes));
 }
 
 static normkit_status run_walk(const normkit_context *context, const struct plan *plan) {
@@ -63,13 +65,13 @@ static normkit_status run_walk(const normkit_context *context, const struct plan
     }
 
     if (context->workspace_query) {
-        *context->workspace_query = bytes <= STACK_SCRATCH ? 0 : bytes;
+        *context->workspace_query = bytes <= stack_scratch(plan) ? 0 : bytes;
     } else if (empty) {
         const uint64_t float_mode = enter_default_float_mode();
         finish_empty(job.f64_kernels, plan);
         restore_float_mode(float_mode);
-    } else if (bytes <= STACK_SCRATCH) {
-        run_on_stack(context, &job);
+    } else if (bytes <= stack_scratch(plan)) {
+        run_on_stack(context, &job, bytes);
     } else if (context->workspace) {
         if (context->workspace_size < bytes)
             return REFUSE("context->workspace_size is %zu, but this call needs %zu",

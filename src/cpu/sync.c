@@ -10,10 +10,9 @@ static void write_batch_total(const struct kernels *f64_kernels, const struct pl
     double values[WINDOW];
     normkit_read_vector(f64_kernels, &plan->totals[total], channels, values);
     for (int64_t i = 0; i < channels.count; i++) {
-        const bool overwrites = plan->backward && plan->totals_keep == 0;
         double sum;
         if (find_batch_total(plan, total, channels.first + i, &sum))
-            values[i] = overwrites ? sum : plan->totals_keep * values[i] + plan->totals_gain * sum;
+            values[i] = updated_total(plan, values[i], sum);
     }
     normkit_write_vector(f64_kernels, &plan->totals[total], channels, values);
 }

@@ -52,13 +52,12 @@ static void write_total(struct worker *worker, int total) {
     void *sums = worker->totals.high[total], *before = worker->totals.low[total];
     if (!result->data)
         return;
-    if (!plan->backward || plan->totals_keep != 0) {
+    if (!plan->backward || plan->accumulates) {
         normkit_read_vector(kernels, result, window, before);
         if (plan->backward)
             kernels->carry(sums, before, NULL, window.count);
         for (int64_t i = 0; !plan->backward && i < window.count; i++)
-            ((double *)sums)[i] =
-                plan->totals_keep * ((double *)before)[i] + plan->totals_gain * ((double *)sums)[i];
+            ((double *)sums)[i] = updated_total(plan, ((double *)before)[i], ((double *)sums)[i]);
     }
     normkit_write_vector(kernels, result, window, sums);
 }
@@ -90,20 +89,27 @@ struct merge {
     struct range window;
 };
 
-static void read_window(struct merge merge, const struct vector *vector, double if_absent,
-                        double *values) {
+static double as_arithmetic(const struct plan *plan, double value) {
+    return plan->arithmetic == NORMKIT_F64 ? value : (float)value;
+}
+
+// Rounded as forward saw it, or the gradients would be those of another function.
+static void read_parameter(struct merge merge, const struct vector *vector, double if_absent,
+                           double *values) {
     for (int64_t i = 0; !vector->data && i < merge.window.count; i++)
         values[i] = if_absent;
     if (vector->data)
         normkit_read_vector(merge.job->f64_kernels, vector, merge.window, values);
+    for (int64_t i = 0; vector->data && vector->type == NORMKIT_F64 && i < merge.window.count; i++)
+        values[i] = as_arithmetic(merge.job->plan, values[i]);
 }
 
 static void write_window(struct merge merge, const struct vector *vector, double *values) {
     if (!vector->data)
         return;
     double before[WIDEST_MERGE];
-    if (merge.job->plan->totals_keep != 0) {
-        read_window(merge, vector, 0, before);
+    if (merge.job->plan->accumulates) {
+        normkit_read_vector(merge.job->f64_kernels, vector, merge.window, before);
         merge.job->f64_kernels->carry(values, before, NULL, merge.window.count);
     }
     normkit_write_vector(merge.job->f64_kernels, vector, merge.window, values);
@@ -118,13 +124,15 @@ static void merge_modulated(struct worker *worker) {
     double weight[WIDEST_MERGE], bias[WIDEST_MERGE], scale[WIDEST_MERGE], terms[WIDEST_MERGE];
     double sums[TOTALS][WIDEST_MERGE], high[TOTALS][WIDEST_MERGE] = {0},
                                        low[TOTALS][WIDEST_MERGE] = {0};
-    read_window(merge, &plan->weight, 1, weight);
-    read_window(merge, &plan->bias, 0, bias);
+    read_parameter(merge, &plan->weight, 1, weight);
+    for (int64_t i = 0; plan->zero_centred && i < count; i++)
+        weight[i] = as_arithmetic(plan, 1 + weight[i]);
+    read_parameter(merge, &plan->bias, 0, bias);
     for (int64_t sample = 0; sample < plan->modulations; sample++) {
         const struct vector own_scale = of_sample(&plan->scale, sample);
         const struct vector dscale = of_sample(&plan->sample_totals[0], sample);
         const struct vector dshift = of_sample(&plan->sample_totals[1], sample);
-        read_window(merge, &own_scale, 0, scale);
+        read_parameter(merge, &own_scale, 0, scale);
         for (int total = 0; total < TOTALS; total++) {
             add_chunks(worker, total, (struct range){sample * chunks, chunks});
             job->f64_kernels->widen(sums[total], 0,
@@ -136,7 +144,7 @@ static void merge_modulated(struct worker *worker) {
             job->f64_kernels->carry(high[total], low[total], terms, count);
         }
         for (int64_t i = 0; i < count; i++)
-            terms[i] = (weight[i] + plan->zero_centred) * sums[0][i] + bias[i] * sums[1][i];
+            terms[i] = weight[i] * sums[0][i] + bias[i] * sums[1][i];
         write_window(merge, &dscale, terms);
         write_window(merge, &dshift, sums[1]);
     }

@@ -261,11 +261,31 @@ TEST(a_short_workspace_is_refused) {
     size_t needed = 0;
     normkit_context context = {.size = sizeof context, .workspace_query = &needed};
     CHECK(normkit_layer_norm(&context, &a) == NORMKIT_OK && needed > 0);
-    context =
-        (normkit_context){.size = sizeof context, .workspace = data, .workspace_size = needed - 1};
+    context = (normkit_context){.size = sizeof context,
+                                .workspace = allocate((int64_t)needed, 1),
+                                .workspace_size = needed - 1};
     CHECK(normkit_layer_norm(&context, &a) == NORMKIT_INVALID_ARGUMENT);
     CHECK(strstr(normkit_last_error(), "workspace_size") && data[0] == 1);
+    free(context.workspace);
     free(data);
+}
+
+TEST(a_workspace_that_overlaps_an_operand_is_refused) {
+    normkit_backward_args backward = backward_args();
+    normkit_forward_args forward = forward_args();
+    backward.dweight = F32(memory.a + 4, PIXELS);
+    normkit_context context = {.size = sizeof context, .workspace = memory.x, .workspace_size = 64};
+    check_refused(__LINE__, normkit_rms_norm(&context, &forward), "workspace overlaps x");
+    context.backend = NORMKIT_CUDA;
+    check_refused(__LINE__, normkit_batch_norm(&context, &forward), "workspace overlaps x");
+    context =
+        (normkit_context){.size = sizeof context, .workspace = memory.a, .workspace_size = 20};
+    check_refused(__LINE__, normkit_layer_norm_backward(&context, &backward),
+                  "workspace overlaps dweight");
+    context.workspace_size = SIZE_MAX;
+    check_refused(__LINE__, normkit_layer_norm_backward(&context, &backward), "workspace_size is");
+    context.workspace_size = 16;
+    CHECK(normkit_layer_norm_backward(&context, &backward) == NORMKIT_OK);
 }
 
 TEST(the_version_agrees_with_its_numbers) {

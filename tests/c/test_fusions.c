@@ -48,6 +48,30 @@ TEST(modulation_of_few_and_many_tokens) {
     print_worst_errors();
 }
 
+TEST(f64_parameters_are_rounded_to_the_arithmetic_type) {
+    for (int w = 0; w < COUNT(walks); w += 2) {
+        struct problem p = walks[w];
+        p.parameter_type = NORMKIT_F64;
+        p.fusions = p.norm <= RMS ? MODULATION : 0;
+        p = complete(p);
+        struct inputs in = make_inputs(&p);
+        struct solution rounded = solve(&p, &in, (struct setting){0});
+        for (int64_t i = 0; i < in.modulations; i++) {
+            in.scale[i] *= 1 + 0x1p-30;
+            in.shift[i] *= 1 + 0x1p-30;
+        }
+        for (int64_t i = 0; i < in.parameters; i++) {
+            in.weight[i] *= 1 + 0x1p-30;
+            in.bias[i] *= 1 + 0x1p-30;
+        }
+        struct solution precise = solve(&p, &in, (struct setting){0});
+        check_same(&p, &in, &rounded, &precise, "digits past f32's");
+        free_solution(&rounded);
+        free_solution(&precise);
+        free_inputs(&in);
+    }
+}
+
 // Half of each channel's values are put on a ReLU's corner, where the last bit picks the side.
 TEST(backward_finds_the_side_that_forward_took) {
     for (int i = 0; i < 12; i++) {

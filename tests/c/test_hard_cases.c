@@ -1,4 +1,5 @@
 // Small inputs that other libraries get wrong, with values worked out by hand.
+#include <fenv.h>
 #include <stdlib.h>
 
 #include "sweeps.h"
@@ -239,4 +240,50 @@ TEST(awkward_widths_and_many_rows) {
         verify((struct problem){i % 2 ? RMS : LAYER, SHAPE(3, widths[i]), .layout = PADDED});
     check_example((struct problem){LAYER, SHAPE(65536, 2)},
                   (struct example){REPEAT(1, 3), .results[Y] = REPEAT(-0.999995, 0.999995)});
+}
+
+// ---- Running statistics ----
+
+struct running {
+    double mean, variance;
+};
+
+enum way { BY_BATCH, BY_INSTANCE, BY_MOMENTS, WAYS };
+
+// For one channel that holds -1 and `second`.
+static struct running updated(enum way way, double second, struct running running,
+                              double momentum) {
+    const double x[] = {-1, second};
+    double y[2] = {0}, moments[4] = {0};
+    normkit_forward_args args = normkit_make_forward_args(1e-5);
+    args.x = NORMKIT_TENSOR(NORMKIT_F64, x, 1, 1, 2);
+    args.y = NORMKIT_TENSOR(NORMKIT_F64, y, 1, 1, 2);
+    args.running_mean = NORMKIT_TENSOR(NORMKIT_F64, &running.mean, 1);
+    args.running_var = NORMKIT_TENSOR(NORMKIT_F64, &running.variance, 1);
+    args.momentum = momentum;
+    if (way == BY_MOMENTS) {
+        args.moments = NORMKIT_TENSOR(NORMKIT_F64, moments, 4, 1);
+        call(&(struct problem){BATCH, .step = OWN_PART}, (struct setting){0}, &args, NULL);
+    }
+    call(&(struct problem){way == BY_INSTANCE ? INSTANCE : BATCH}, (struct setting){0}, &args,
+         NULL);
+    return running;
+}
+
+TEST(a_momentum_of_0_or_1_ignores_the_other_term) {
+    for (enum way way = 0; way < WAYS; way++) {
+        const struct running kept = updated(way, NAN, (struct running){3, 4}, 0);
+        const struct running replaced = updated(way, 5, (struct running){NAN, INFINITY}, 1);
+        CHECK(kept.mean == 3 && kept.variance == 4);
+        CHECK(replaced.mean == 2 && replaced.variance == 18);
+    }
+}
+
+TEST(the_hosts_rounding_mode_does_not_reach_running_statistics) {
+    for (enum way way = 0; way < WAYS; way++) {
+        fesetround(FE_DOWNWARD);
+        const struct running running = updated(way, 1, (struct running){1, 1}, 0.1);
+        fesetround(FE_TONEAREST);
+        CHECK(running.mean == 0.9);
+    }
 }

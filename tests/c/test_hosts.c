@@ -7,7 +7,7 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
-#include "cpu/float_mode.h"
+#include "float_mode.h"
 #include "sweeps.h"
 
 enum { ROWS = 256, COLUMNS = 512, CALLERS = 4 };

@@ -3,6 +3,7 @@
 
 #include "cpu/schedule.h"
 #include "sweeps.h"
+#include "views.h"
 
 // Queries touch no data, so the tensors need not exist.
 static normkit_tensor elsewhere(int place, normkit_tensor view) {
@@ -161,9 +162,10 @@ static int64_t workers_of_64(enum norm norm, int64_t groups, normkit_tensor x, b
         .dx = forward.y,
         .dweight = elsewhere(3, NORMKIT_TENSOR(NORMKIT_F32, NULL, x.shape[1]))};
     struct plan plan;
+    struct views views;
     struct schedule schedule;
-    if ((is_backward ? normkit_plan_backward(norm, &backward, &plan)
-                     : normkit_plan_forward(norm, &forward, &plan)) != NORMKIT_OK)
+    if ((is_backward ? normkit_plan_backward(norm, &backward, &plan, &views)
+                     : normkit_plan_forward(norm, &forward, &plan, &views)) != NORMKIT_OK)
         return 0;
     plan.walk = prefers_columns(&plan) ? COLUMNS : plan.walk;
     normkit_schedule(&plan, 64, 32 << 20, &schedule);
@@ -223,7 +225,7 @@ static normkit_status call_on_painted_stack(const normkit_context *context, cons
     return errand.status;
 }
 
-TEST(slow_calls_use_at_most_80_kib_of_stack) {
+TEST(slow_calls_use_at_most_50_kib_of_stack) {
     memset(stack, PAINT, sizeof stack);
     for (int i = 0; i < 600; i++) {
         struct problem p = random_problem();
@@ -240,6 +242,6 @@ TEST(slow_calls_use_at_most_80_kib_of_stack) {
     const unsigned char *deepest = stack;
     while (*deepest == PAINT)
         deepest++;
-    CHECK_THAT(stack_top - deepest <= 80 << 10, "a call used %td bytes", stack_top - deepest);
+    CHECK_THAT(stack_top - deepest <= 50 << 10, "a call used %td bytes", stack_top - deepest);
 }
 #endif

@@ -228,6 +228,7 @@ TEST(the_workspace_stays_within_the_stated_bound) {
                                                 .dx = forward.y,
                                                 .dweight = imagine(3, type, 1, &shape[axis])};
         normkit_backward_args modulated = backward;
+        modulated.flags = NORMKIT_NO_BIAS;
         modulated.dscale = imagine(4, type, 2, (int64_t[]){shape[0], shape[axis]});
         CHECK(p.norm > RMS || workspace_for(&p, NULL, &modulated) <=
                                   bound + (size_t)(elements * format_of(type).bytes / 8 +

@@ -429,7 +429,7 @@ INLINE void sum_tile(struct sum_job job, int64_t first, int64_t end, double *con
     pair_factors(job.v,
                  (job.terms > POWERS ? SHIFT : 0) | (job.terms > DEVIATIONS ? GAIN : 0) |
                      (activates(job.v) ? OFFSET | WEIGHT | BIAS : 0),
-                 end, &factors, panel->pairs);
+                 end, &factors, panel ? panel->pairs : NULL);
     if (job.direction == ACROSS)
         sum_rows(job, first, end, totals);
     else
@@ -452,16 +452,18 @@ static __attribute__((noinline, cold)) void sum_rescaled(struct sum_job job, int
     sum_tile(job, first, end, totals, panel);
 }
 
+// A row walk gets no panel, so that the compiler can leave it off the stack.
 #define DEFINE_SUM(name, terms, direction, ...)                                                    \
     static void name(const struct tile *tile, const struct factors *factors, int64_t first,        \
                      int64_t end, double *const totals[SUMS]) {                                    \
         const struct sum_job job = {{__VA_ARGS__}, terms, direction, tile, factors};               \
-        struct panel panel;                                                                        \
+        struct panel storage;                                                                      \
+        struct panel *panel = job.v.walk == COLUMNS ? &storage : NULL;                             \
         if (factors->rescaled)                                                                     \
             sum_rescaled((struct sum_job){{__VA_ARGS__}, terms, direction, tile, factors}, first,  \
-                         end, totals, &panel);                                                     \
+                         end, totals, panel);                                                      \
         else                                                                                       \
-            WITH_CONSTANT_TYPE(tile->type, sum_typed, job, first, end, totals, &panel);            \
+            WITH_CONSTANT_TYPE(tile->type, sum_typed, job, first, end, totals, panel);             \
     }
 
 DEFINE_SUM(sum_row_squares, POWERS, ACROSS, .walk = ROWS, .by_position = true, .plain = true)

@@ -12,9 +12,9 @@ DEVICE void write_total(bool dense, const plan &plan, const vector &result, int6
                         double sum, int64_t offset = 0) {
     if (!result.data)
         return;
-    const bool overwrites = plan.backward && plan.totals_keep == 0;
-    const double kept = overwrites ? 0 : plan.totals_keep * read(dense, result, parameter, offset);
-    write(dense, result, parameter, kept + plan.totals_gain * sum, offset);
+    const bool overwrites = plan.backward && !plan.accumulates;
+    const double before = overwrites ? 0 : read(dense, result, parameter, offset);
+    write(dense, result, parameter, updated_total(&plan, before, sum), offset);
 }
 
 template <typename T>
@@ -82,8 +82,8 @@ __global__ void __launch_bounds__(MOST_THREADS)
     const int64_t parameter = int64_t{blockIdx.x} * blockDim.x + threadIdx.x;
     const int64_t samples = parameter < plan.parameters ? plan.modulations : 0;
     const int64_t runs = job.schedule.runs_per_modulation;
-    const auto value_of = [&](const vector &v, double if_absent, int64_t offset = 0) {
-        return v.data ? read(false, v, parameter, offset) : if_absent;
+    const auto value_of = [&](const vector &v, real if_absent, int64_t offset = 0) {
+        return v.data ? read<real>(false, v, parameter, offset) : if_absent;
     };
     tally tallies[TOTALS] = {};
     for (int64_t sample = threadIdx.y; sample < samples; sample += blockDim.y) {
@@ -91,7 +91,7 @@ __global__ void __launch_bounds__(MOST_THREADS)
         for (int64_t row = sample * runs; row < (sample + 1) * runs; row++)
             UNROLLED_FOR (int total = 0; total < TOTALS; total++)
                 tally_add(&own[total], partial<real>(job, row, total, parameter), IS_F64);
-        const double scale = 1 + value_of(plan.scale.first, 0, sample * plan.scale.stride);
+        const double scale = 1.0 + value_of(plan.scale.first, 0, sample * plan.scale.stride);
         const double dscale = (value_of(plan.weight, 1) + plan.zero_centred) * own[0].sum +
                               value_of(plan.bias, 0) * own[1].sum;
         UNROLLED_FOR (int total = 0; total < TOTALS; total++) {
@@ -121,7 +121,7 @@ __global__ void __launch_bounds__(MOST_THREADS, 1)
     if (!plan.backward) {
         fill(plan.mean, plan.statistics, 0);
         fill(plan.rstd, plan.statistics, rsqrt(plan.eps));
-    } else if (plan.totals_keep == 0) {
+    } else if (!plan.accumulates) {
         UNROLLED_FOR (int total = 0; total < TOTALS; total++) {
             const sample_vectors &by_sample = plan.sample_totals[total];
             fill(plan.totals[total], plan.parameters, 0);
