@@ -1,7 +1,11 @@
 // Calls the library on objects that have the buffer protocol.
 #include "module.h"
 
+#include "dlpack.h"
 #include "request.h"
+
+// threadpoolctl knows a library by a symbol that it exports.
+Py_EXPORTED_SYMBOL const char normkit_extension = 0;
 
 static const char POOL_NAME[] = "normkit.pool";
 
@@ -23,6 +27,36 @@ PyObject *make_pool(PyObject *module, PyObject *args) {
         return NULL;
     }
     return Py_BuildValue("NL", capsule, (long long)normkit_pool_threads(pool));
+}
+
+// What a DLPack capsule points to, since version 1. Before that, the tensor came first.
+struct dlpack_versioned {
+    uint32_t major_version, minor_version;
+    void *unused[2];
+    uint64_t flags;
+    struct dlpack_tensor tensor;
+};
+
+static struct dlpack_tensor *open_capsule(PyObject *capsule) {
+    if (!PyCapsule_IsValid(capsule, "dltensor_versioned"))
+        return PyCapsule_GetPointer(capsule, "dltensor");
+    struct dlpack_versioned *contents = PyCapsule_GetPointer(capsule, "dltensor_versioned");
+    if (contents->major_version == DLPACK_MAJOR_VERSION)
+        return &contents->tensor;
+    PyErr_Format(PyExc_BufferError, "its DLPack has version %u", contents->major_version);
+    return NULL;
+}
+
+// Relabels bfloat16 as 16-bit integers, and returns whether it did.
+PyObject *prepare_for_numpy(PyObject *module, PyObject *capsule) {
+    enum { UNSIGNED_KIND = 1 };
+    struct dlpack_tensor *tensor = open_capsule(capsule);
+    if (!tensor)
+        return NULL;
+    const bool is_bfloat16 = tensor->kind == DLPACK_BFLOAT && tensor->bits == 16;
+    if (is_bfloat16)
+        tensor->kind = UNSIGNED_KIND;
+    return PyBool_FromLong(is_bfloat16);
 }
 
 struct buffers {

@@ -22,6 +22,7 @@ static PyMethodDef methods[] = {
     {"version", version, METH_NOARGS, NULL},
     {"check_cuda", check_cuda, METH_NOARGS, NULL},
     {"make_pool", make_pool, METH_VARARGS, NULL},
+    {"prepare_for_numpy", prepare_for_numpy, METH_O, NULL},
     {"run", run_on_arrays, METH_VARARGS, NULL},
     {"torch_bind", torch_bind, METH_VARARGS, NULL},
     {"torch_signature", torch_signature, METH_O, NULL},

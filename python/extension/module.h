@@ -6,6 +6,7 @@
 #include <stdbool.h>
 
 PyObject *make_pool(PyObject *module, PyObject *args);
+PyObject *prepare_for_numpy(PyObject *module, PyObject *capsule);
 PyObject *run_on_arrays(PyObject *module, PyObject *args);
 
 // Loads PyTorch's C interface, or sets a Python error.

@@ -3,12 +3,11 @@
 from typing import Any
 
 import numpy as np
-from numpy.typing import ArrayLike, DTypeLike, NDArray
+from numpy.typing import DTypeLike
 
-from . import _core, _runtime
-from ._options import ACCUMULATE, DTYPE_CODES, Norm, Options, as_index, as_real
-
-Array = NDArray[Any]
+from . import _core, _runtime, _statistics
+from ._arrays import Array, Input, Output, as_input, as_output
+from ._options import DTYPE_CODES, Norm, Options, as_index, as_real
 
 
 def dtype_code(name: str, dtype: np.dtype[Any]) -> int:
@@ -28,12 +27,13 @@ class Call:
     parameter_shape: tuple[int, ...]
     statistic_shape: tuple[int, ...]
 
-    def __init__(self, norm: Norm, x: ArrayLike, eps: float, x_name: str = "x") -> None:
+    def __init__(self, norm: Norm, x: Input, eps: float, x_name: str = "x") -> None:
         self.norm, self.eps = norm, as_real("eps", eps)
         self.axes = self.flags = self.groups = self.round_to = self.activation = 0
         self.momentum = self.negative_slope = 0.0
+        self.settings: dict[str, object] = {}  # that forward and backward must agree on
         self.names: dict[str, str] = {}  # of the arguments that the library calls otherwise
-        self.operands: dict[str, tuple[Any, int]] = {}
+        self.operands: dict[str, tuple[Array, int]] = {}
         self.x = self.read_data(x_name, x)
 
     def axis_index(self, name: str, axis: int) -> int:
@@ -41,24 +41,26 @@ class Call:
             raise np.exceptions.AxisError(axis, self.x.ndim, name)
         return int(axis) % self.x.ndim
 
-    def read_data(self, name: str, value: ArrayLike) -> Array:
-        array = np.asarray(value)
+    def array(self, field: str) -> Array | None:
+        return self.operands[field][0] if field in self.operands else None
+
+    def read_data(self, name: str, value: Input) -> Array:
+        array = as_input(name, value)
         code = dtype_code(name, array.dtype)
         if not is_addressable(array):
             array = array.astype(array.dtype.newbyteorder("="))
         self.operands[name] = array, code
         return array
 
-    def read(self, **values: ArrayLike | None) -> None:
+    def read(self, **values: Input | None) -> None:
         """Adds optional small inputs, which may also hold integers."""
         for name, value in values.items():
             if value is not None:
-                array = np.asarray(value)
+                array = as_input(name, value)
                 self.read_data(name, array.astype(float) if array.dtype.kind in "biu" else array)
 
-    def write(self, field: str, name: str, array: Array) -> Array:
-        if not isinstance(array, np.ndarray):
-            raise TypeError(f"{name} is written in place, so it must be a NumPy array")
+    def write(self, field: str, name: str, value: Output) -> Array:
+        array = as_output(name, value)
         self.names[field] = name
         self.operands[field] = array, dtype_code(name, array.dtype)
         if not array.flags.writeable:
@@ -67,11 +69,7 @@ class Call:
             raise ValueError(f"{name} must have native byte order and strides of whole elements")
         return array
 
-    def create(self, field: str, shape: tuple[int, ...], dtype: DTypeLike) -> Array:
-        # Zeros, because the call may add to it.
-        return self.write(field, field, np.zeros(shape, dtype))
-
-    def write_like_x(self, field: str, out: Array | None) -> Array:
+    def write_like_x(self, field: str, out: Output | None) -> Array:
         return self.write(field, "out", np.empty_like(self.x) if out is None else out)
 
     def arithmetic_dtype(self) -> DTypeLike:
@@ -88,34 +86,30 @@ class Call:
             first, _, rest = str(error).partition(" ")
             raise ValueError(f"{self.names.get(first, first)} {rest}") from None
 
-    def forward(self, out: Array | None, return_stats: bool, *more: Array) -> Any:
-        results = [self.write_like_x("y", out), *more]
-        names = () if not return_stats else ("rstd",) if self.norm == Norm.RMS else ("mean", "rstd")
-        dtype = np.float64 if self.activation else self.arithmetic_dtype()
-        results += [self.create(name, self.statistic_shape, dtype) for name in names]
+    def forward(self, out: Output | None, return_stats: bool, *more: Array) -> Any:
+        y = self.write_like_x("y", out)
+        if return_stats:
+            return y, *more, *self.run_with_statistics(y)
         self.run(backward=False)
-        return tuple(results) if len(results) > 1 else results[0]
+        return (y, *more) if more else y
 
-    def backward(
-        self, dy: ArrayLike, out: Array | None, accumulate: bool, **gradients: Array | None
-    ) -> Any:
-        self.read_data("dy", dy)
-        results = [self.write_like_x("dx", out)]
-        for name, given in gradients.items():
-            if given is not None:
-                results.append(self.write(name, name, given))
-            elif name in ("dscale", "dshift"):
-                like = self.operands[name[1:]][0]
-                results.append(self.create(name, like.shape, like.dtype))
-            else:
-                weight = self.operands.get("weight")
-                dtype = weight[0].dtype if weight else self.arithmetic_dtype()
-                results.append(self.create(name, self.parameter_shape, dtype))
-        if accumulate:
-            self.flags |= ACCUMULATE
-        if accumulate and out is not None:
-            if "dx_addend" in self.operands:
-                raise ValueError("dsum is given, but dx already adds to out")
-            self.operands["dx_addend"] = self.operands["dx"]
-        self.run(backward=True)
-        return tuple(results)
+    def run_with_statistics(self, y: Array) -> list[Array]:
+        dtype = np.float64 if self.activation else self.arithmetic_dtype()
+        statistics = [
+            self.write(name, name, _statistics.new_statistics(self.statistic_shape, dtype))
+            for name in (("rstd",) if self.norm == Norm.RMS else ("mean", "rstd"))
+        ]
+        x_start = _statistics.start_of(self.x)  # now, since y may replace x
+        self.run(backward=False)
+        forward = _statistics.Forward(
+            self.norm,
+            self.eps,
+            self.x.shape,
+            self.settings,
+            frozenset(self.operands),
+            x_start,
+            _statistics.start_of(y),
+        )
+        for each in statistics:
+            _statistics.remember(each, forward)
+        return statistics

@@ -1,14 +1,14 @@
 """GroupNorm, InstanceNorm and BatchNorm. Samples lie along axis 0.
 
 Each can apply an `activation` to its result: "relu", "leaky_relu" or "silu". Backward then needs
-the same activation and forward's `bias` too, and the statistics are float64.
+the same activation and forward's `bias`, or `bias=None`, and the statistics are float64.
 """
 
-from typing import Any, Literal, TypedDict, Unpack, cast, overload
+from typing import Any, Literal, TypedDict, Unpack, overload
 
-from numpy.typing import ArrayLike
-
-from ._call import Array, Call
+from ._arrays import Array, Input, Output
+from ._backward import UNSTATED, Unstated, backward
+from ._call import Call
 from ._options import (
     BIASED_RUNNING_VAR,
     INFERENCE,
@@ -23,14 +23,14 @@ from ._options import (
 class GroupOptions(TypedDict, total=False):
     channel_axis: int
     eps: float
-    out: Array | None
+    out: Output | None
     activation: Activation
     negative_slope: float
 
 
 class TrackingOptions(GroupOptions, total=False):
-    running_mean: Array | None
-    running_var: Array | None
+    running_mean: Output | None
+    running_var: Output | None
     training: bool
     momentum: float
     unbiased: bool
@@ -38,12 +38,13 @@ class TrackingOptions(GroupOptions, total=False):
 
 class ChannelCall(Call):
     def __init__(
-        self, norm: Norm, x: ArrayLike, channel_axis: int, eps: float, groups: int = 0
+        self, norm: Norm, x: Input, channel_axis: int, eps: float, groups: int = 0
     ) -> None:
         super().__init__(norm, x, eps)
         axis = self.axis_index("channel_axis", channel_axis)
         samples, channels = self.x.shape[0], self.x.shape[axis]
         self.axes, self.groups = 1 << axis, as_index("groups", groups)
+        self.settings["channel_axis"] = axis
         self.parameter_shape = (channels,)
         # Clamped, so that the library gets to refuse a wrong number of groups.
         per_sample = min(max(groups, 0), channels or groups) if norm == Norm.GROUP else channels
@@ -52,52 +53,75 @@ class ChannelCall(Call):
     def activate(self, activation: Activation, negative_slope: float) -> None:
         slope = as_real("negative_slope", negative_slope)
         self.activation, self.negative_slope = activation_options(activation, slope)
+        self.settings |= {"activation": activation, "negative_slope": self.negative_slope}
 
-    def use_running(self, mean: ArrayLike | None, var: ArrayLike | None, training: bool) -> None:
+    def use_running(self, mean: Input | None, var: Input | None, training: bool) -> None:
         if not training:
             self.flags |= INFERENCE
             self.read(running_mean=mean, running_var=var)
+        elif mean is not None or var is not None:
+            raise ValueError(
+                f"{'running_var' if mean is None else 'running_mean'} is given, but training is "
+                "True: pass training=False if forward did, or else leave the running statistics out"
+            )
 
     def track(
-        self, mean: Array | None, var: Array | None, training: bool, momentum: float, unbiased: bool
+        self,
+        mean: Output | None,
+        var: Output | None,
+        training: bool,
+        momentum: float,
+        unbiased: bool,
     ) -> None:
-        self.use_running(mean, var, training)
+        if not training:
+            self.use_running(mean, var, training)
         self.momentum = as_real("momentum", momentum)
         self.flags |= 0 if unbiased else BIASED_RUNNING_VAR
         for name, running in (("running_mean", mean), ("running_var", var)):
             if training and running is not None:
                 self.write(name, name, running)
 
+    def backward(
+        self,
+        dy: Input,
+        out: Output | None,
+        accumulate: bool,
+        bias: Input | Unstated | None,
+        **gradients: Output | None,
+    ) -> tuple[Array, Array, Array]:
+        dx, dweight, dbias = backward(self, dy, out, accumulate, gradients, bias=bias)
+        return dx, dweight, dbias
+
 
 @overload
 def group_norm(
-    x: ArrayLike,
+    x: Input,
     groups: int,
-    weight: ArrayLike | None = ...,
-    bias: ArrayLike | None = ...,
+    weight: Input | None = ...,
+    bias: Input | None = ...,
     *,
     return_stats: Literal[False] = ...,
     **options: Unpack[GroupOptions],
 ) -> Array: ...
 @overload
 def group_norm(
-    x: ArrayLike,
+    x: Input,
     groups: int,
-    weight: ArrayLike | None = ...,
-    bias: ArrayLike | None = ...,
+    weight: Input | None = ...,
+    bias: Input | None = ...,
     *,
     return_stats: Literal[True],
     **options: Unpack[GroupOptions],
 ) -> tuple[Array, Array, Array]: ...
 def group_norm(
-    x: ArrayLike,
+    x: Input,
     groups: int,
-    weight: ArrayLike | None = None,
-    bias: ArrayLike | None = None,
+    weight: Input | None = None,
+    bias: Input | None = None,
     *,
     channel_axis: int = 1,
     eps: float = 1e-5,
-    out: Array | None = None,
+    out: Output | None = None,
     return_stats: bool = False,
     activation: Activation = None,
     negative_slope: float = 0.01,
@@ -114,63 +138,61 @@ def group_norm(
 
 
 def group_norm_backward(
-    dy: ArrayLike,
-    x: ArrayLike,
+    dy: Input,
+    x: Input,
     groups: int,
-    weight: ArrayLike | None = None,
+    weight: Input | None = None,
     *,
-    mean: ArrayLike | None = None,
-    rstd: ArrayLike | None = None,
+    mean: Input | None = None,
+    rstd: Input | None = None,
     channel_axis: int = 1,
     eps: float = 1e-5,
-    out: Array | None = None,
-    dweight: Array | None = None,
-    dbias: Array | None = None,
+    out: Output | None = None,
+    dweight: Output | None = None,
+    dbias: Output | None = None,
     accumulate: bool = False,
-    bias: ArrayLike | None = None,
+    bias: Input | Unstated | None = UNSTATED,
     activation: Activation = None,
     negative_slope: float = 0.01,
 ) -> tuple[Array, Array, Array]:
     """Returns (dx, dweight, dbias) for `group_norm`, with or without its statistics."""
     call = ChannelCall(Norm.GROUP, x, channel_axis, eps, groups)
-    call.read(weight=weight, bias=bias, mean=mean, rstd=rstd)
+    call.read(weight=weight, mean=mean, rstd=rstd)
     call.activate(activation, negative_slope)
-    return cast(
-        tuple[Array, Array, Array], call.backward(dy, out, accumulate, dweight=dweight, dbias=dbias)
-    )
+    return call.backward(dy, out, accumulate, bias, dweight=dweight, dbias=dbias)
 
 
 @overload
 def instance_norm(
-    x: ArrayLike,
-    weight: ArrayLike | None = ...,
-    bias: ArrayLike | None = ...,
+    x: Input,
+    weight: Input | None = ...,
+    bias: Input | None = ...,
     *,
     return_stats: Literal[False] = ...,
     **options: Unpack[TrackingOptions],
 ) -> Array: ...
 @overload
 def instance_norm(
-    x: ArrayLike,
-    weight: ArrayLike | None = ...,
-    bias: ArrayLike | None = ...,
+    x: Input,
+    weight: Input | None = ...,
+    bias: Input | None = ...,
     *,
     return_stats: Literal[True],
     **options: Unpack[TrackingOptions],
 ) -> tuple[Array, Array, Array]: ...
 def instance_norm(
-    x: ArrayLike,
-    weight: ArrayLike | None = None,
-    bias: ArrayLike | None = None,
+    x: Input,
+    weight: Input | None = None,
+    bias: Input | None = None,
     *,
-    running_mean: Array | None = None,
-    running_var: Array | None = None,
+    running_mean: Output | None = None,
+    running_var: Output | None = None,
     training: bool = True,
     momentum: float = 0.1,
     unbiased: bool = True,
     channel_axis: int = 1,
     eps: float = 1e-5,
-    out: Array | None = None,
+    out: Output | None = None,
     return_stats: bool = False,
     activation: Activation = None,
     negative_slope: float = 0.01,
@@ -189,69 +211,67 @@ def instance_norm(
 
 
 def instance_norm_backward(
-    dy: ArrayLike,
-    x: ArrayLike,
-    weight: ArrayLike | None = None,
+    dy: Input,
+    x: Input,
+    weight: Input | None = None,
     *,
-    mean: ArrayLike | None = None,
-    rstd: ArrayLike | None = None,
-    running_mean: ArrayLike | None = None,
-    running_var: ArrayLike | None = None,
+    mean: Input | None = None,
+    rstd: Input | None = None,
+    running_mean: Input | None = None,
+    running_var: Input | None = None,
     training: bool = True,
     channel_axis: int = 1,
     eps: float = 1e-5,
-    out: Array | None = None,
-    dweight: Array | None = None,
-    dbias: Array | None = None,
+    out: Output | None = None,
+    dweight: Output | None = None,
+    dbias: Output | None = None,
     accumulate: bool = False,
-    bias: ArrayLike | None = None,
+    bias: Input | Unstated | None = UNSTATED,
     activation: Activation = None,
     negative_slope: float = 0.01,
 ) -> tuple[Array, Array, Array]:
     """Returns (dx, dweight, dbias) for `instance_norm`.
 
-    mean and rstd are optional in training. The running statistics are used only outside it.
+    mean and rstd are optional in training. The running statistics go with `training=False`.
     """
     call = ChannelCall(Norm.INSTANCE, x, channel_axis, eps)
-    call.read(weight=weight, bias=bias, mean=mean, rstd=rstd)
+    call.read(weight=weight, mean=mean, rstd=rstd)
     call.activate(activation, negative_slope)
     call.use_running(running_mean, running_var, training)
-    return cast(
-        tuple[Array, Array, Array], call.backward(dy, out, accumulate, dweight=dweight, dbias=dbias)
-    )
+    return call.backward(dy, out, accumulate, bias, dweight=dweight, dbias=dbias)
 
 
 @overload
 def batch_norm(
-    x: ArrayLike,
-    weight: ArrayLike | None = ...,
-    bias: ArrayLike | None = ...,
+    x: Input,
+    weight: Input | None = ...,
+    bias: Input | None = ...,
     *,
     return_stats: Literal[False] = ...,
     **options: Unpack[TrackingOptions],
 ) -> Array: ...
 @overload
 def batch_norm(
-    x: ArrayLike,
-    weight: ArrayLike | None = ...,
-    bias: ArrayLike | None = ...,
+    x: Input,
+    weight: Input | None = ...,
+    bias: Input | None = ...,
     *,
     return_stats: Literal[True],
     **options: Unpack[TrackingOptions],
 ) -> tuple[Array, Array, Array]: ...
 def batch_norm(
-    x: ArrayLike,
-    weight: ArrayLike | None = None,
-    bias: ArrayLike | None = None,
+    x: Input,
+    weight: Input | None = None,
+    bias: Input | None = None,
     *,
-    running_mean: Array | None = None,
-    running_var: Array | None = None,
+    running_mean: Output | None = None,
+    running_var: Output | None = None,
     training: bool = True,
     momentum: float = 0.1,
     unbiased: bool = True,
     channel_axis: int = 1,
     eps: float = 1e-5,
-    out: Array | None = None,
+    out: Output | None = None,
     return_stats: bool = False,
     activation: Activation = None,
     negative_slope: float = 0.01,
@@ -274,33 +294,31 @@ def batch_norm(
 
 
 def batch_norm_backward(
-    dy: ArrayLike,
-    x: ArrayLike,
-    weight: ArrayLike | None = None,
+    dy: Input,
+    x: Input,
+    weight: Input | None = None,
     *,
-    mean: ArrayLike | None = None,
-    rstd: ArrayLike | None = None,
-    running_mean: ArrayLike | None = None,
-    running_var: ArrayLike | None = None,
+    mean: Input | None = None,
+    rstd: Input | None = None,
+    running_mean: Input | None = None,
+    running_var: Input | None = None,
     training: bool = True,
     channel_axis: int = 1,
     eps: float = 1e-5,
-    out: Array | None = None,
-    dweight: Array | None = None,
-    dbias: Array | None = None,
+    out: Output | None = None,
+    dweight: Output | None = None,
+    dbias: Output | None = None,
     accumulate: bool = False,
-    bias: ArrayLike | None = None,
+    bias: Input | Unstated | None = UNSTATED,
     activation: Activation = None,
     negative_slope: float = 0.01,
 ) -> tuple[Array, Array, Array]:
     """Returns (dx, dweight, dbias) for `batch_norm`.
 
-    mean and rstd are optional in training. The running statistics are used only outside it.
+    mean and rstd are optional in training. The running statistics go with `training=False`.
     """
     call = ChannelCall(Norm.BATCH, x, channel_axis, eps)
-    call.read(weight=weight, bias=bias, mean=mean, rstd=rstd)
+    call.read(weight=weight, mean=mean, rstd=rstd)
     call.activate(activation, negative_slope)
     call.use_running(running_mean, running_var, training)
-    return cast(
-        tuple[Array, Array, Array], call.backward(dy, out, accumulate, dweight=dweight, dbias=dbias)
-    )
+    return call.backward(dy, out, accumulate, bias, dweight=dweight, dbias=dbias)

@@ -4,9 +4,11 @@ from collections.abc import Sequence
 from typing import Any, Literal, TypedDict, Unpack, overload
 
 import numpy as np
-from numpy.typing import ArrayLike, DTypeLike
+from numpy.typing import DTypeLike
 
-from ._call import Array, Call, dtype_code
+from ._arrays import Array, Input, Output
+from ._backward import UNSTATED, Unstated, backward
+from ._call import Call, dtype_code
 from ._options import ZERO_CENTERED, Norm
 
 Axes = int | Sequence[int]
@@ -15,33 +17,35 @@ Axes = int | Sequence[int]
 class LayerOptions(TypedDict, total=False):
     axis: Axes
     eps: float
-    out: Array | None
-    residual: ArrayLike | None
+    out: Output | None
+    residual: Input | None
     sum_dtype: DTypeLike | None
-    sum_out: Array | None
-    scale: ArrayLike | None
-    shift: ArrayLike | None
+    sum_out: Output | None
+    scale: Input | None
+    shift: Input | None
     zero_centered: bool
     round_to: DTypeLike | None
 
 
 class LayerCall(Call):
-    def __init__(self, norm: Norm, x: ArrayLike, axis: Axes, eps: float, x_name: str = "x") -> None:
+    def __init__(self, norm: Norm, x: Input, axis: Axes, eps: float, x_name: str = "x") -> None:
         super().__init__(norm, x, eps, x_name)
         given = axis if isinstance(axis, Sequence) else (axis,)
         axes = {self.axis_index("axis", each) for each in given}
         if not axes or len(axes) < len(given):
             raise ValueError(f"axis is {axis}, but must name one or more axes, each once")
         self.axes = sum(1 << each for each in axes)
+        self.settings["axis"] = sorted(axes)
         self.parameter_shape = tuple(n for i, n in enumerate(self.x.shape) if i in axes)
         self.statistic_shape = tuple(n for i, n in enumerate(self.x.shape) if i not in axes)
 
     def fuse(self, zero_centered: bool, round_to: DTypeLike | None) -> None:
         self.flags |= ZERO_CENTERED if zero_centered else 0
+        self.settings["zero_centered"] = bool(zero_centered)
         self.round_to = 0 if round_to is None else dtype_code("round_to", np.dtype(round_to))
 
     def add(
-        self, residual: ArrayLike | None, returns: bool, dtype: DTypeLike | None, out: Array | None
+        self, residual: Input | None, returns: bool, dtype: DTypeLike | None, out: Output | None
     ) -> list[Array]:
         """Returns the sum, if the result has it."""
         wanted = returns or dtype is not None or out is not None
@@ -51,32 +55,39 @@ class LayerCall(Call):
             return []
         types = {self.x.dtype, self.read_data("residual", residual).dtype}
         if out is not None:
-            self.write("sum", "sum_out", out)
-            if dtype is not None and out.dtype != dtype:
-                raise ValueError(f"sum_out has dtype {out.dtype}, which is not sum_dtype")
+            total = self.write("sum", "sum_out", out)
+            if dtype is not None and total.dtype != dtype:
+                raise ValueError(f"sum_out has dtype {total.dtype}, which is not sum_dtype")
         elif wanted:
             common = self.x.dtype if len(types) == 1 else self.arithmetic_dtype()
-            out = np.empty_like(self.x, common if dtype is None else dtype)
-            self.write("sum", "the sum", out)
-        return [out] if returns and out is not None else []
+            total = np.empty_like(self.x, common if dtype is None else dtype)
+            self.write("sum", "the sum", total)
+        return [total] if returns else []
 
-    def pass_through_sum(self, dsum: ArrayLike | None, dresidual: Array | None) -> None:
+    def pass_through_sum(self, dsum: Input | None, dresidual: Output | None) -> None:
         if dsum is not None:
             self.read_data("dsum", dsum)
             self.operands["dx_addend"], self.names["dx_addend"] = self.operands.pop("dsum"), "dsum"
         if dresidual is not None:
             self.write("dresidual", "dresidual", dresidual)
 
-    def modulation_gradients(self, dscale: Array | None, dshift: Array | None) -> dict[str, Any]:
-        given = {"dscale": dscale, "dshift": dshift}.items()
-        return {name: out for name, out in given if out is not None or name[1:] in self.operands}
+
+def modulation_gradients(
+    scale: object, shift: object, dscale: Output | None, dshift: Output | None
+) -> dict[str, Output | None]:
+    """Those that the result has."""
+    return {
+        name: out
+        for name, of, out in (("dscale", scale, dscale), ("dshift", shift, dshift))
+        if out is not None or (of is not None and of is not UNSTATED)
+    }
 
 
 @overload
 def layer_norm(
-    x: ArrayLike,
-    weight: ArrayLike | None = ...,
-    bias: ArrayLike | None = ...,
+    x: Input,
+    weight: Input | None = ...,
+    bias: Input | None = ...,
     *,
     return_stats: Literal[False] = ...,
     return_sum: Literal[False] = ...,
@@ -84,9 +95,9 @@ def layer_norm(
 ) -> Array: ...
 @overload
 def layer_norm(
-    x: ArrayLike,
-    weight: ArrayLike | None = ...,
-    bias: ArrayLike | None = ...,
+    x: Input,
+    weight: Input | None = ...,
+    bias: Input | None = ...,
     *,
     return_stats: Literal[True],
     return_sum: Literal[False] = ...,
@@ -94,29 +105,29 @@ def layer_norm(
 ) -> tuple[Array, Array, Array]: ...
 @overload
 def layer_norm(
-    x: ArrayLike,
-    weight: ArrayLike | None = ...,
-    bias: ArrayLike | None = ...,
+    x: Input,
+    weight: Input | None = ...,
+    bias: Input | None = ...,
     *,
     return_stats: bool = ...,
     return_sum: Literal[True],
     **options: Unpack[LayerOptions],
 ) -> tuple[Array, ...]: ...
 def layer_norm(
-    x: ArrayLike,
-    weight: ArrayLike | None = None,
-    bias: ArrayLike | None = None,
+    x: Input,
+    weight: Input | None = None,
+    bias: Input | None = None,
     *,
     axis: Axes = -1,
     eps: float = 1e-5,
-    out: Array | None = None,
+    out: Output | None = None,
     return_stats: bool = False,
-    residual: ArrayLike | None = None,
+    residual: Input | None = None,
     return_sum: bool = False,
     sum_dtype: DTypeLike | None = None,
-    sum_out: Array | None = None,
-    scale: ArrayLike | None = None,
-    shift: ArrayLike | None = None,
+    sum_out: Output | None = None,
+    scale: Input | None = None,
+    shift: Input | None = None,
     zero_centered: bool = False,
     round_to: DTypeLike | None = None,
 ) -> Any:
@@ -142,50 +153,54 @@ def layer_norm(
 
 
 def layer_norm_backward(
-    dy: ArrayLike,
-    x: ArrayLike,
-    weight: ArrayLike | None = None,
+    dy: Input,
+    x: Input,
+    weight: Input | None = None,
     *,
-    mean: ArrayLike | None = None,
-    rstd: ArrayLike | None = None,
+    mean: Input | None = None,
+    rstd: Input | None = None,
     axis: Axes = -1,
     eps: float = 1e-5,
-    out: Array | None = None,
-    dweight: Array | None = None,
-    dbias: Array | None = None,
+    out: Output | None = None,
+    dweight: Output | None = None,
+    dbias: Output | None = None,
     accumulate: bool = False,
-    dsum: ArrayLike | None = None,
-    dresidual: Array | None = None,
-    bias: ArrayLike | None = None,
-    scale: ArrayLike | None = None,
-    shift: ArrayLike | None = None,
-    dscale: Array | None = None,
-    dshift: Array | None = None,
+    dsum: Input | None = None,
+    dresidual: Output | None = None,
+    bias: Input | Unstated | None = UNSTATED,
+    scale: Input | None = None,
+    shift: Input | Unstated | None = UNSTATED,
+    dscale: Output | None = None,
+    dshift: Output | None = None,
     zero_centered: bool = False,
     round_to: DTypeLike | None = None,
     from_output: bool = False,
 ) -> tuple[Array, ...]:
     """Returns (dx, dweight, dbias) for `layer_norm`, with or without its statistics.
 
-    dscale and dshift follow, for those that are given; they need forward's `bias`. After a
-    residual, x is the sum, `dsum` is the sum's own gradient, and dx is that of both addends.
-    `dresidual` takes a copy of dx in its own type.
+    dscale and dshift follow, for those that are given. After a residual, x is the sum, `dsum` is
+    the sum's own gradient, and dx is that of both addends. `dresidual` takes a copy of dx in its
+    own type.
 
-    With `from_output`, x is forward's y, and `rstd` and `bias` are needed. The gradients are then
-    only as accurate as (y - bias) / weight.
+    With `from_output`, x is forward's y, and `rstd` is needed. The gradients are then as accurate
+    as (y - bias) / weight, and the call is refused if that keeps under half of y's digits.
+
+    `scale` needs forward's `bias`, and `from_output` its `bias` and `shift`. None says that it had
+    none, and so do its own statistics.
     """
     call = LayerCall(Norm.LAYER, x, axis, eps, "y" if from_output else "x")
-    call.read(weight=weight, bias=bias, mean=mean, rstd=rstd, scale=scale, shift=shift)
+    call.read(weight=weight, mean=mean, rstd=rstd, scale=scale)
     call.fuse(zero_centered, round_to)
     call.pass_through_sum(dsum, dresidual)
-    gradients = call.modulation_gradients(dscale, dshift)
-    return tuple(call.backward(dy, out, accumulate, dweight=dweight, dbias=dbias, **gradients))
+    gradients = {"dweight": dweight, "dbias": dbias}
+    gradients |= modulation_gradients(scale, shift, dscale, dshift)
+    return backward(call, dy, out, accumulate, gradients, bias=bias, shift=shift)
 
 
 @overload
 def rms_norm(
-    x: ArrayLike,
-    weight: ArrayLike | None = ...,
+    x: Input,
+    weight: Input | None = ...,
     *,
     return_stats: Literal[False] = ...,
     return_sum: Literal[False] = ...,
@@ -193,8 +208,8 @@ def rms_norm(
 ) -> Array: ...
 @overload
 def rms_norm(
-    x: ArrayLike,
-    weight: ArrayLike | None = ...,
+    x: Input,
+    weight: Input | None = ...,
     *,
     return_stats: Literal[True],
     return_sum: Literal[False] = ...,
@@ -202,27 +217,27 @@ def rms_norm(
 ) -> tuple[Array, Array]: ...
 @overload
 def rms_norm(
-    x: ArrayLike,
-    weight: ArrayLike | None = ...,
+    x: Input,
+    weight: Input | None = ...,
     *,
     return_stats: bool = ...,
     return_sum: Literal[True],
     **options: Unpack[LayerOptions],
 ) -> tuple[Array, ...]: ...
 def rms_norm(
-    x: ArrayLike,
-    weight: ArrayLike | None = None,
+    x: Input,
+    weight: Input | None = None,
     *,
     axis: Axes = -1,
     eps: float = 1e-6,
-    out: Array | None = None,
+    out: Output | None = None,
     return_stats: bool = False,
-    residual: ArrayLike | None = None,
+    residual: Input | None = None,
     return_sum: bool = False,
     sum_dtype: DTypeLike | None = None,
-    sum_out: Array | None = None,
-    scale: ArrayLike | None = None,
-    shift: ArrayLike | None = None,
+    sum_out: Output | None = None,
+    scale: Input | None = None,
+    shift: Input | None = None,
     zero_centered: bool = False,
     round_to: DTypeLike | None = None,
 ) -> Any:
@@ -238,30 +253,30 @@ def rms_norm(
 
 
 def rms_norm_backward(
-    dy: ArrayLike,
-    x: ArrayLike,
-    weight: ArrayLike | None = None,
+    dy: Input,
+    x: Input,
+    weight: Input | None = None,
     *,
-    rstd: ArrayLike | None = None,
+    rstd: Input | None = None,
     axis: Axes = -1,
     eps: float = 1e-6,
-    out: Array | None = None,
-    dweight: Array | None = None,
+    out: Output | None = None,
+    dweight: Output | None = None,
     accumulate: bool = False,
-    dsum: ArrayLike | None = None,
-    dresidual: Array | None = None,
-    scale: ArrayLike | None = None,
-    shift: ArrayLike | None = None,
-    dscale: Array | None = None,
-    dshift: Array | None = None,
+    dsum: Input | None = None,
+    dresidual: Output | None = None,
+    scale: Input | None = None,
+    shift: Input | Unstated | None = UNSTATED,
+    dscale: Output | None = None,
+    dshift: Output | None = None,
     zero_centered: bool = False,
     round_to: DTypeLike | None = None,
     from_output: bool = False,
 ) -> tuple[Array, ...]:
     """Returns (dx, dweight) for `rms_norm`. The options are those of `layer_norm_backward`."""
     call = LayerCall(Norm.RMS, x, axis, eps, "y" if from_output else "x")
-    call.read(weight=weight, rstd=rstd, scale=scale, shift=shift)
+    call.read(weight=weight, rstd=rstd, scale=scale)
     call.fuse(zero_centered, round_to)
     call.pass_through_sum(dsum, dresidual)
-    gradients = call.modulation_gradients(dscale, dshift)
-    return tuple(call.backward(dy, out, accumulate, dweight=dweight, **gradients))
+    gradients = {"dweight": dweight} | modulation_gradients(scale, shift, dscale, dshift)
+    return backward(call, dy, out, accumulate, gradients, shift=shift)

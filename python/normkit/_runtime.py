@@ -17,9 +17,10 @@ class Info(TypedDict):
 
 
 def set_num_threads(threads: int) -> None:
-    """Sets how many threads the NumPy functions may use. It starts as the number of CPUs.
+    """Sets how many threads the NumPy functions may use. Results do not depend on it.
 
-    Results do not depend on it. `normkit.torch` follows `torch.set_num_threads` instead.
+    It starts as OMP_NUM_THREADS, or else as the number of CPUs that the process may use, within its
+    container's quota. threadpoolctl can limit it. `normkit.torch` follows `torch.set_num_threads`.
     """
     global pool, _threads
     if as_index("threads", threads) < 1:

@@ -6,6 +6,7 @@ import tracemalloc
 
 import numpy as np
 import pytest
+import threadpoolctl
 from formulas import NORMS, assert_near, exact_results
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -218,12 +219,25 @@ def test_large_calls_release_the_gil():
         other.join()
 
 
-def test_a_fresh_process_needs_no_torch_and_obeys_the_isa_cap():
-    code = "import normkit, sys; print(normkit.info()['isa'], 'torch' in sys.modules)"
-    output = subprocess.check_output(
-        [sys.executable, "-c", code], env={**os.environ, "NORMKIT_ISA": "portable"}, text=True
+def test_a_fresh_process_needs_only_numpy_and_obeys_its_environment():
+    code = (
+        "import sys; sys.modules['threadpoolctl'] = None; import normkit;"
+        "print(normkit.info()['isa'], normkit.get_num_threads(), 'torch' in sys.modules)"
     )
-    assert output.split() == ["portable", "False"]
+    environment = {**os.environ, "NORMKIT_ISA": "portable", "OMP_NUM_THREADS": "5"}
+    output = subprocess.check_output([sys.executable, "-c", code], env=environment, text=True)
+    assert output.split() == ["portable", "5", "False"]
+
+
+def test_threadpoolctl_limits_the_threads():
+    ours = threadpoolctl.ThreadpoolController().select(user_api="normkit")
+    before = normkit.get_num_threads()
+    assert [library["num_threads"] for library in ours.info()] == [before]
+    with ours.limit(limits=before + 1):
+        assert normkit.get_num_threads() == before + 1
+        with threadpoolctl.threadpool_limits(1):
+            assert normkit.get_num_threads() == 1
+    assert normkit.get_num_threads() == before
 
 
 def test_a_thread_count_must_be_an_integer():
