@@ -14,7 +14,7 @@
 // Enough that a small call, such as one token's, never reaches the allocator. Column kernels and a
 // modulated merge keep 24 KiB on the stack themselves, and the whole call must fit a small thread.
 static size_t stack_scratch(const struct plan *plan) {
-    return plan->walk == COLUMNS || (plan->backward && plan->modulated) ? 12 << 10 : 36 << 10;
+    return plan->walk == COLUMNS || (plan->backward && plan->modulated) ? 0 : 24 << 10;
 }
 
 static void fill(const struct kernels *f64_kernels, const struct vector *vector, int64_t count,

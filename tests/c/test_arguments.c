@@ -273,7 +273,8 @@ TEST(a_short_workspace_is_refused) {
 TEST(a_workspace_that_overlaps_an_operand_is_refused) {
     normkit_backward_args backward = backward_args();
     normkit_forward_args forward = forward_args();
-    backward.dweight = F32(memory.a + 4, PIXELS);
+    backward.axes = NORMKIT_AXIS(1) | NORMKIT_AXIS(2); // such rows need no workspace
+    backward.dweight = F32(memory.a + 4, CHANNELS, PIXELS);
     normkit_context context = {.size = sizeof context, .workspace = memory.x, .workspace_size = 64};
     check_refused(__LINE__, normkit_rms_norm(&context, &forward), "workspace overlaps x");
     context.backend = NORMKIT_CUDA;
