@@ -1,7 +1,7 @@
 """Views a caller's argument as a NumPy array, without a copy if it has memory to share."""
 
 import importlib
-from typing import Any, Protocol, TypeAlias, cast
+from typing import Any, Protocol, TypeAlias
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -57,11 +57,12 @@ def from_dlpack(name: str, source: Any, is_written: bool) -> Array:
     if not lender.is_bfloat16:
         return array
     try:
-        return array.view(importlib.import_module("ml_dtypes").bfloat16)
+        bfloat16: type[np.generic] = importlib.import_module("ml_dtypes").bfloat16
     except ImportError:
         raise TypeError(
             f"{name} is bfloat16, which NumPy lacks: install ml_dtypes, or pass float32"
         ) from None
+    return array.view(bfloat16)
 
 
 def refuse_masked(name: str, *values: Any) -> None:
@@ -74,7 +75,7 @@ def refuse_masked(name: str, *values: Any) -> None:
 
 def as_input(name: str, value: object) -> Array:
     if type(value) is np.ndarray:
-        return cast(Array, value)
+        return value
     if hasattr(value, "__dlpack__") and not isinstance(value, np.ndarray):
         return from_dlpack(name, value, is_written=False)
     array = np.asanyarray(value)  # which loses the masks of a list's rows
