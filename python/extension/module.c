@@ -15,8 +15,6 @@ static PyObject *check_cuda(PyObject *module, PyObject *args) {
                : PyErr_Format(PyExc_RuntimeError, "%s", normkit_last_error());
 }
 
-#define FAST(function) (PyCFunction)(void (*)(void))(function)
-
 static PyMethodDef methods[] = {
     {"isa", isa, METH_NOARGS, NULL},
     {"version", version, METH_NOARGS, NULL},
@@ -26,9 +24,9 @@ static PyMethodDef methods[] = {
     {"run", run_on_arrays, METH_VARARGS, NULL},
     {"torch_bind", torch_bind, METH_VARARGS, NULL},
     {"torch_signature", torch_signature, METH_O, NULL},
-    {"torch_run", FAST(torch_run), METH_FASTCALL | METH_KEYWORDS, NULL},
-    {"torch_layer_norm_rows", FAST(torch_layer_norm_rows), METH_FASTCALL, NULL},
+    {"torch_prepare", torch_prepare, METH_VARARGS, NULL},
     {"torch_override", torch_override, METH_VARARGS, NULL},
+    {"torch_report_error", torch_report_error, METH_O, NULL},
     {"torch_call_counts", torch_call_counts, METH_NOARGS, NULL},
     {NULL, NULL, 0, NULL},
 };

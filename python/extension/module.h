@@ -14,9 +14,9 @@ bool require_shim(bool cuda);
 
 PyObject *torch_bind(PyObject *module, PyObject *args);
 PyObject *torch_signature(PyObject *module, PyObject *tensors);
-PyObject *torch_run(PyObject *module, PyObject *const *args, Py_ssize_t count, PyObject *names);
-PyObject *torch_layer_norm_rows(PyObject *module, PyObject *const *args, Py_ssize_t count);
+PyObject *torch_prepare(PyObject *module, PyObject *args);
 PyObject *torch_override(PyObject *module, PyObject *args);
+PyObject *torch_report_error(PyObject *module, PyObject *message);
 PyObject *torch_call_counts(PyObject *module, PyObject *args);
 
 #endif

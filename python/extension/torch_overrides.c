@@ -4,12 +4,11 @@
 #include <string.h>
 
 #include "torch_operators.h"
+#include "torch_stack.h"
 
 #define EACH_OPERATOR(DO)                                                                          \
     DO("native_layer_norm", torch_layer_norm)                                                      \
     DO("native_layer_norm_backward", torch_layer_norm_backward)                                    \
-    DO("_fused_rms_norm", torch_rms_norm)                                                          \
-    DO("_fused_rms_norm_backward", torch_rms_norm_backward)                                        \
     DO("native_group_norm", torch_group_norm)                                                      \
     DO("native_group_norm_backward", torch_group_norm_backward)                                    \
     DO("native_batch_norm", torch_batch_norm)                                                      \
@@ -60,4 +59,12 @@ PyObject *torch_override(PyObject *module, PyObject *args) {
         if (strcmp(name, overrides[i].name) == 0 && set_override(&overrides[i], cuda, on))
             return Py_NewRef(Py_None);
     return PyErr_Format(PyExc_RuntimeError, "could not override aten::%s", name);
+}
+
+PyObject *torch_report_error(PyObject *module, PyObject *message) {
+    const char *text = PyUnicode_AsUTF8AndSize(message, NULL);
+    if (!text)
+        return NULL;
+    report_pytorchs_error(text);
+    return Py_NewRef(Py_None);
 }

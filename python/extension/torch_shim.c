@@ -33,6 +33,8 @@ const char *load_shim(void) {
     find(l, &shim.library_init_impl, "aoti_torch_library_init_impl");
     find(l, &shim.library_impl, "torch_library_impl");
     find(l, &shim.delete_library, "aoti_torch_delete_library_object");
+    find(l, &shim.call_dispatcher, "torch_call_dispatcher");
+    find(l, &shim.is_grad_enabled, "aoti_torch_grad_mode_is_enabled");
     find(l, &shim.is_defined, "aoti_torch_is_defined");
     find(l, &shim.get_dim, "aoti_torch_get_dim");
     find(l, &shim.get_sizes, "aoti_torch_get_sizes");
@@ -40,9 +42,12 @@ const char *load_shim(void) {
     find(l, &shim.get_dtype, "aoti_torch_get_dtype");
     find(l, &shim.get_device_type, "aoti_torch_get_device_type");
     find(l, &shim.get_device_index, "aoti_torch_get_device_index");
+    find(l, &shim.get_storage_bytes, "aoti_torch_get_storage_size");
+    find(l, &shim.get_storage_offset, "aoti_torch_get_storage_offset");
     find(l, &shim.get_const_data, "torch_get_const_data_ptr");
     find(l, &shim.get_mutable_data, "torch_get_mutable_data_ptr");
     find(l, &shim.empty_strided, "aoti_torch_empty_strided");
+    find(l, &shim.new_view, "aoti_torch__reinterpret_tensor");
     find(l, &shim.new_undefined, "aoti_torch_new_uninitialized_tensor");
     find(l, &shim.copy, "aoti_torch_copy_");
     find(l, &shim.delete_tensor, "aoti_torch_delete_tensor_object");

@@ -31,6 +31,9 @@ extern struct shim {
                                  uint32_t line, library *);
     int32_t (*library_impl)(library, const char *name, operator_function *, uint64_t version);
     int32_t (*delete_library)(library);
+    int32_t (*call_dispatcher)(const char *name, const char *overload, value *stack,
+                               uint64_t version);
+    bool (*is_grad_enabled)(void);
 
     int32_t (*is_defined)(tensor, bool *);
     int32_t (*get_dim)(tensor, int64_t *);
@@ -39,10 +42,14 @@ extern struct shim {
     int32_t (*get_dtype)(tensor, int32_t *);
     int32_t (*get_device_type)(tensor, int32_t *);
     int32_t (*get_device_index)(tensor, int32_t *);
+    int32_t (*get_storage_bytes)(tensor, int64_t *);
+    int32_t (*get_storage_offset)(tensor, int64_t *);
     int32_t (*get_const_data)(tensor, const void **);
     int32_t (*get_mutable_data)(tensor, const void **);
     int32_t (*empty_strided)(int64_t rank, const int64_t *sizes, const int64_t *strides,
                              int32_t dtype, int32_t device_type, int32_t device_index, tensor *);
+    int32_t (*new_view)(tensor, int64_t rank, const int64_t *sizes, const int64_t *strides,
+                        int64_t offset, tensor *);
     int32_t (*new_undefined)(tensor *);
     int32_t (*copy)(tensor to, tensor from, int32_t non_blocking);
     int32_t (*delete_tensor)(tensor);

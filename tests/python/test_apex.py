@@ -292,19 +292,25 @@ def test_memory_efficient_at_a_zero_weight(device, norm, dtype):
     case = Case(norm, "affine", dtype, device, shape=(24,))
     case.parameters[0].data[0] = 0
     for way in ways("affine"):
-        for actual, exact in zip(case.results(case.through(way, True)), case.exact(), strict=True):
-            assert actual.isfinite().all()
-            assert_near(actual[..., 1:], exact[..., 1:], TOLERANCES[dtype])
-    assert case.results(case.through("module", True))[2][0] == 0
-    case.parameters[0].data.zero_()
-    assert all(each.isfinite().all() for each in case.results(case.through("module", True)))
+        case.check(case.results(case.through(way, True)))
+    y, *statistics = case.forward(case.x, case.shape, *case.parameters, EPS)
+    with pytest.raises(RuntimeError, match="a weight is zero"):
+        case.backward(case.dy, *statistics, y, case.shape, *case.parameters, EPS, True)
+
+
+@each_form
+def test_every_way_gives_the_same_bits(norm, form):
+    case = Case(norm, form, torch.bfloat16)
+    expected = case.results(case.through("module", False))
+    for way in ways(form):
+        assert_close(case.results(case.through(way, False)), expected, atol=0, rtol=0)
 
 
 @pytest.mark.parametrize("norm", ["layer", "rms"])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
 def test_what_memory_efficient_costs(norm, dtype):
     """With -s, it prints the table of docs/apex.md."""
-    for efficient, ratio in [(False, 100), (True, 0.5), (True, 10), (True, 100)]:
+    for efficient, ratio in [(False, 100), (True, 0.5), (True, 4), (True, 100)]:
         case = Case(norm, "affine", dtype, rows=(64,), shape=(768,))
         case.x.data -= 2
         if norm == "layer":
@@ -316,23 +322,16 @@ def test_what_memory_efficient_costs(norm, dtype):
         print(
             f"\n{norm} {dtype} {efficient=} bias/weight={ratio}: {dx=:.0e} {dweight=:.0e}", end=""
         )
-        growth = ratio / 2 if efficient and norm == "layer" else 0
-        assert max(dx, dweight) < torch.finfo(dtype).eps * (3 + growth)
+        assert max(dx, dweight) < 3 * torch.finfo(dtype).eps
 
 
 @each_form
-def test_double_backward_is_right_or_refused(norm, form):
+@either_memory
+def test_double_backward(norm, form, efficient):
     case = Case(norm, form, torch.float64, rows=(2,), shape=(3,))
-    for call, efficient in [
-        (case.function, False),
-        (case.function, True),
-        (case.Function.apply, False),
-    ]:
-        assert torch.autograd.gradgradcheck(
-            call, (*case.inputs, (3,), EPS, efficient), fast_mode=True
-        )
-    with pytest.raises(RuntimeError, match="memory-efficient"):
-        torch.autograd.grad(case.through("Function", True), case.x, case.dy, create_graph=True)
+    for call in (case.function, case.Function.apply):
+        arguments = *case.inputs, (3,), EPS, efficient
+        assert torch.autograd.gradgradcheck(call, arguments, fast_mode=True)
 
 
 @each_form
@@ -344,6 +343,10 @@ def test_tensor_subclasses_and_the_meta_device(norm, form, efficient):
     case = Case(norm, form)
     case.inputs[0] = case.x.as_subclass(Subclass)
     case.check(case.results(case.through("Function", efficient)))
+    y, *statistics = case.forward(case.inputs[0], SHAPE, *case.parameters, EPS)
+    kept, unused_eps = y if efficient else case.inputs[0], 0
+    found = case.backward(case.dy, *statistics, kept, SHAPE, *case.parameters, unused_eps, efficient)
+    case.check([y, *([found] if form == "plain" else found)], kept.dtype)
     case = Case(norm, form, device="meta")
     for way in ways(form):
         shapes = [each.shape for each in case.results(case.through(way, efficient))]

@@ -10,7 +10,7 @@ from numpy.testing import assert_array_equal
 from torch.testing import assert_close
 
 import normkit
-from normkit.torch import _formulas, functional
+from normkit.torch import _formula, functional
 
 TOLERANCES = {torch.float64: 1e-12, torch.float32: 3e-6, torch.bfloat16: 2**-7}
 ACTIVATIONS = {"relu": F.relu, "leaky_relu": lambda z: F.leaky_relu(z, 0.2), "silu": F.silu}
@@ -33,8 +33,7 @@ def _seed():
 
 @pytest.fixture
 def only_our_kernels(monkeypatch):
-    monkeypatch.delattr(_formulas, "over_trailing_axes")
-    monkeypatch.delattr(_formulas, "over_channels")
+    monkeypatch.delattr(_formula, "normalize")
 
 
 def off_centre(*shape, dtype):
@@ -162,12 +161,37 @@ def test_rounding_gives_llama_s_results(weight_dtype):
 
 
 def test_memory_efficient_keeps_the_output_and_not_the_input():
-    x, weight = torch.randn(4, 8, requires_grad=True), torch.arange(8.0, requires_grad=True)
+    x, weight = torch.randn(4, 8, requires_grad=True), torch.arange(1.0, 9, requires_grad=True)
     y = functional.layer_norm(x, [8], weight, memory_efficient=True)
     kept = {tensor.data_ptr() for tensor in y.grad_fn.saved_tensors if tensor is not None}
     assert y.data_ptr() in kept
     assert x.data_ptr() not in kept
-    assert all(each.isfinite().all() for each in torch.autograd.grad(y, [x, weight], x))
+
+
+#: Each leaves a column of the output without the normalized value.
+ERASURES = {
+    "zero weight": {"weight": 0},
+    "large bias": {"bias": 3e4},
+    "large shift": {"shift": 3e4},
+    "zero scale": {"scale": -1},
+    "underflow": {"weight": 2**-24, "bias": 0, "shift": 0},
+    "overflow": {"weight": 6e4},
+}
+
+
+@pytest.mark.parametrize("erasure", ERASURES)
+def test_memory_efficient_keeps_the_input_where_the_output_has_lost_it(erasure):
+    def gradients(memory_efficient):
+        y = functional.layer_norm(x, [8], **parameters, memory_efficient=memory_efficient)
+        return torch.autograd.grad(y, [x, *parameters.values()], x.detach().cos() / 64)
+
+    x = torch.randn(2, 4, 8).half().requires_grad_()
+    shapes = {"weight": 8, "bias": 8, "scale": (2, 8), "shift": (2, 8)}
+    parameters = {name: torch.ones(shape).half().requires_grad_() for name, shape in shapes.items()}
+    gradients(True)  # so that the choice must be made again
+    for name, value in ERASURES[erasure].items():
+        parameters[name].data[..., 0] = value
+    assert_close(gradients(True), gradients(False), atol=0, rtol=0)
 
 
 @pytest.mark.parametrize("norm", ["layer", "rms", "group", "batch"])

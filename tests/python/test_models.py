@@ -10,7 +10,9 @@ import pytest
 import torch
 import torch.nn.functional as F
 from test_fusions import on_each_device
+from test_torch_modules import counting
 from torch import nn
+from torch.testing import assert_close
 
 from normkit.torch import call_counts, convert, enable
 
@@ -130,6 +132,49 @@ def test_t5_small(device):
 def test_resnet18(device, training):
     model = pytest.importorskip("timm").create_model("resnet18.a1_in1k", pretrained=True)
     check(model.train(training), device, {"batch": 20}, x=torch.randn(2, 3, 64, 64))
+
+
+@pytest.mark.download
+@pytest.mark.parametrize("way", ["enable", "convert"])
+def test_resnet18_trains_as_in_pytorch(way):
+    def train(model):
+        optimizer, losses = torch.optim.SGD(model.parameters(), 1e-3, momentum=0.9), []
+        for _ in range(steps):
+            optimizer.zero_grad()
+            losses.append(F.cross_entropy(model(images), targets))
+            losses[-1].backward()
+            optimizer.step()
+        return {"losses": torch.stack(losses), **dict(model.named_buffers())}
+
+    peer = pytest.importorskip("timm").create_model("resnet18.a1_in1k", pretrained=True).train()
+    model, steps = copy.deepcopy(peer), 3
+    images, targets = torch.randn(4, 3, 64, 64), torch.randint(1000, (4,))
+    with enable() if way == "enable" else contextlib.nullcontext(), counting() as counts:
+        results = train(model if way == "enable" else convert(model))
+    assert counts == ({"batch_norm": 20 * steps, "batch_norm_backward": 20 * steps}, {})
+    assert_close(results, train(peer), rtol=1e-3, atol=1e-3)
+
+
+@pytest.mark.download
+def test_smollm2_with_layers_on_disk_generates_the_same_tokens(tmp_path):
+    def generate():
+        return model.generate(**prompt, do_sample=False, min_new_tokens=8, max_new_tokens=8)
+
+    pytest.importorskip("accelerate")
+    transformers, name = pytest.importorskip("transformers"), "HuggingFaceTB/SmolLM2-135M-Instruct"
+    prompt = transformers.AutoTokenizer.from_pretrained(name)(SENTENCE, return_tensors="pt")
+    places = dict.fromkeys(["model.embed_tokens", "model.rotary_emb", "lm_head"], "cpu")
+    places |= {f"model.layers.{i}": "cpu" if i % 5 else "disk" for i in range(30)}
+    places |= {"model.norm": "disk"}
+    model = transformers.AutoModelForCausalLM.from_pretrained(
+        name, dtype=torch.float32, device_map=places, offload_folder=tmp_path
+    )
+    expected = generate()
+    convert(model)
+    with counting() as counts:
+        assert torch.equal(generate(), expected)
+    assert counts == ({"rms_norm": 61 * 8}, {})
+    assert model.model.norm.weight.is_meta  # so a hook loaded it for each call, and dropped it
 
 
 @on_each_device

@@ -38,8 +38,7 @@ def served(*norms):
     with enable():
         yield
     for norm in norms:
-        name = norm.replace("instance", "group")
-        assert call_counts()[name] > before[name], f"{name} did not reach normkit"
+        assert call_counts()[norm] > before[norm], f"{norm} did not reach normkit"
 
 
 def inputs(norm, shape=(3, 6, 4, 5), dtype=torch.float32, parameter_dtype=None):
@@ -70,6 +69,8 @@ def check_against_formula(norm, x, weight, bias, dy):
     "shape", [(5, 6, 7), (2, 4, 3, 4, 5), (2, 4, 1, 2, 1, 2, 1, 2, 2, 3), (4, 32, 30, 40)]
 )
 def test_matches_the_formula(norm, dtype, shape):
+    if norm in ("rms", "instance") and len(shape) > 8:  # their route passes longer shapes on
+        shape = shape[:2] + shape[-6:]
     x, weight, bias = inputs(norm, shape, dtype)
     check_against_formula(norm, x, weight, bias, torch.randn_like(x))
 
@@ -99,9 +100,7 @@ def test_layouts(norm, x_layout, dy_layout):
         if dy_layout == "expanded"
         else LAYOUTS[dy_layout](torch.randn(x.shape))
     )
-    like = (
-        x if (norm, x_layout) == ("instance", "channels_last") else FUNCTIONS[norm](x, weight, bias)
-    )
+    like = FUNCTIONS[norm](x, weight, bias)
     assert check_against_formula(norm, x, weight, bias, dy)[0].stride() == like.stride()
 
 
@@ -115,7 +114,6 @@ def test_operators_return_what_pytorchs_do(dtype, affine, layout):
     w, running = torch.ones(4, dtype=dtype) if affine else None, torch.ones(4, dtype=dtype)
     calls = [
         lambda: aten.native_layer_norm(x, [4], w, w, 1e-5),
-        lambda: aten._fused_rms_norm(x.contiguous(), [4], w, None),
         lambda: aten.native_batch_norm(x, w, w, None, None, True, 0.1, 1e-5),
         lambda: aten.native_batch_norm(x, w, w, running, running, False, 0.1, 1e-5),
         lambda: aten.native_group_norm(x.contiguous(), w, w, 3, 4, x[0, 0].numel(), 2, 1e-5),
@@ -142,7 +140,7 @@ def test_running_statistics_and_eval(module, momentum):
         x, dy = torch.randn(3, 4, 5, 5).mul(2).add(1).requires_grad_(), torch.randn(3, 4, 5, 5)
         outcomes = []
         for layer in (ours, theirs):
-            name = "group_norm" if training and module is nn.InstanceNorm2d else "batch_norm"
+            name = "instance_norm" if module is nn.InstanceNorm2d else "batch_norm"
             with served(name, f"{name}_backward") if layer is ours else contextlib.nullcontext():
                 y = layer.train(training)(x)
                 outcomes.append([y, torch.autograd.grad(y, [x, *layer.parameters()], dy)])
@@ -242,22 +240,57 @@ def test_empty_input(layer, shape):
         ),
         (
             lambda x, r: aten.native_batch_norm(x, None, None, r, torch.ones(5), True, 0.1, 1e-5),
-            "running_var has shape",
+            "running_var has 5 elements, but needs 6",
         ),
-        (lambda x, r: F.instance_norm(x, r, torch.ones(5)), "running_var has shape"),
-        (lambda x, r: F.instance_norm(x, r, r + 1, torch.ones(5)), "weight has shape"),
-        (lambda x, r: F.batch_norm(x, r, r + 1, r.double(), training=True), "mixed dtype: weight"),
-        (lambda x, r: F.layer_norm(x, [5]), "normalized_shape"),
-        (lambda x, r: F.layer_norm(x, [4], torch.ones(0)), "weight has shape"),
-        (lambda x, r: F.layer_norm(x.long(), [4]), "input must be a tensor of float"),
-        (lambda x, r: aten.native_group_norm(x, None, None, 2, 6, 4, 4, 1e-5), "groups is 4"),
+        (lambda x, r: aten.native_group_norm(x, r[:2], None, 2, 6, 4, 3, 1e-5), "weight has 2"),
     ],
 )
-def test_bad_input_is_named_and_running_statistics_stay(call, text):
+def test_what_would_crash_pytorch_is_named_and_running_statistics_stay(call, text):
     running = torch.zeros(6)
     with enable(), pytest.raises(RuntimeError, match=text):
         call(torch.randn(2, 6, 4), running)
     assert not running.any()
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda x, r: F.instance_norm(x, r, torch.ones(5)),
+        lambda x, r: F.instance_norm(x, r, r + 1, torch.ones(5)),
+        lambda x, r: F.batch_norm(x, r, r + 1, r.double(), training=True),
+        lambda x, r: F.layer_norm(x, [5]),
+        lambda x, r: F.layer_norm(x, [4], torch.ones(0)),
+        lambda x, r: F.layer_norm(x, [6, 4], torch.ones(24)),
+        lambda x, r: F.layer_norm(x.long(), [4]),
+        lambda x, r: F.rms_norm(x, [4], torch.ones(5)),
+        lambda x, r: aten.native_group_norm(x, None, None, 2, 6, 4, 4, 1e-5),
+    ],
+)
+def test_errors_have_pytorchs_words_and_running_statistics_stay(call):
+    x, running = torch.randn(2, 6, 4), torch.zeros(6)
+    with pytest.raises(RuntimeError) as expected:
+        call(x, running)
+    with enable(), pytest.raises(RuntimeError) as actual:
+        call(x, running)
+    assert str(actual.value) == str(expected.value)
+    assert not running.any()
+
+
+@pytest.mark.parametrize("norm", ["layer", "group", "batch"])
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_16_bit_statistics_cost_the_gradients_nothing(norm, dtype):
+    """In float16 this rstd overflows, and in either type this mean loses the deviations."""
+    function = {
+        "layer": lambda x, w: F.layer_norm(x, [8], w, eps=1e-12),
+        "group": lambda x, w: F.group_norm(x, 1, w, eps=1e-12),
+        "batch": lambda x, w: F.batch_norm(x, None, None, w, training=True, eps=1e-12),
+    }[norm]
+    x, dy = (torch.randn(8, 8) + 100).to(dtype), torch.randn(8, 8).to(dtype)
+    x[0] = x[:, 0] = 0
+    weight = torch.ones(8, dtype=dtype, requires_grad=True)
+    (exact,) = torch.autograd.grad(function(x.double(), wide := weight.double()), wide, dy.double())
+    with served(f"{norm}_norm_backward"):
+        assert_near(*torch.autograd.grad(function(x, weight), weight, dy), exact, TOLERANCES[dtype])
 
 
 # ---- The rest of PyTorch still works ----

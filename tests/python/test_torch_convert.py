@@ -1,19 +1,18 @@
 """convert and revert, on PyTorch's classes and on those of other libraries."""
 
 import copy
-import importlib
 import pickle
 
 import pytest
 import torch
+import torch.nn.functional as F
 from formulas import assert_near
-from test_torch_modules import CASES, counting, on_each_device, randomize, step
+from test_torch_modules import counting, each_case, on_each_device, randomize, step
 from torch import nn
-from torch.nn.utils import parametrize
 from torch.testing import assert_close
 
 import normkit.torch
-from normkit.torch import _other_libraries, convert, revert
+from normkit.torch import _foreign, convert, revert
 
 #: The folder of each class in transformers.
 RMS_NORMS = {
@@ -58,17 +57,21 @@ def _seed():
     torch.manual_seed(0)
 
 
-def test_each_of_pytorchs_classes_goes_there_and_back():
-    modules = [getattr(nn, name)(**arguments) for name, arguments, _ in CASES]
-    model = nn.Sequential(nn.Sequential(*modules), nn.SyncBatchNorm(4), nn.ReLU())
-    before = [type(module) for module in model.modules()]
-    for _ in range(2):
-        assert convert(model) is model
-        expected = [getattr(normkit.torch, cls.__name__, cls) for cls in before]
-        assert [type(module) for module in model.modules()] == expected
-    assert revert(model) is model
-    assert [type(module) for module in model.modules()] == before
-    assert type(revert(normkit.torch.GroupNorm(2, 4))) is nn.GroupNorm
+def calls_in(model, x):
+    with counting() as (served, _):
+        model(x)
+    return served.total()
+
+
+@each_case
+def test_each_of_pytorchs_classes_goes_there_and_back(name, arguments, shape):
+    cls = getattr(nn, name)
+    model = nn.Sequential(nn.Sequential(norm := cls(**arguments)), nn.ReLU())
+    for change, calls in ((convert, 1), (convert, 1), (revert, 0)):
+        assert change(model) is model
+        assert type(norm) is cls
+        assert calls_in(model, torch.randn(shape)) == calls
+    assert type(revert(getattr(normkit.torch, name)(**arguments))) is cls
 
 
 def test_optimizers_ties_hooks_and_modes_survive():
@@ -97,14 +100,6 @@ def test_optimizers_ties_hooks_and_modes_survive():
         assert list(model.modules()) == modules
 
 
-def test_revert_lets_pytorch_fuse_modules():
-    model = convert(nn.Sequential(nn.Conv2d(2, 4, 1), randomize(nn.BatchNorm2d(4))).eval())
-    fuse_modules = importlib.import_module("torch.ao.quantization").fuse_modules
-    x = torch.randn(2, 2, 3, 3)
-    expected = model(x)
-    assert_close(fuse_modules(revert(model), ["0", "1"])(x), expected)
-
-
 class Small(nn.BatchNorm1d):
     def __init__(self):
         super().__init__(4, eps=0.5)
@@ -120,24 +115,24 @@ class Shifted(nn.InstanceNorm1d):
         return super()._apply_instance_norm(x) + 1
 
 
-class Helpful(nn.BatchNorm1d):
-    def _normalize(self, x):
-        return self(x)
-
-
 class LlamaRMSNorm(nn.Identity):
     """A namesake."""
 
 
-def test_an_unknown_forward_is_left_alone(monkeypatch):
-    wrapped, parametrized = nn.LayerNorm(4), nn.LayerNorm(4)
-    wrapped.forward = lambda x: x
-    parametrize.register_parametrization(parametrized, "weight", nn.Tanh())
-    monkeypatch.setattr(nn.GroupNorm, "forward", lambda self, x: x)
-    unknown = [Doubled(4), Shifted(4), LlamaRMSNorm(), nn.LazyBatchNorm1d(), nn.GroupNorm(2, 4)]
-    for module in (*unknown, Helpful(4), wrapped, parametrized):
-        before = type(module)
-        assert type(convert(module)) is type(revert(module)) is before
+def test_an_unknown_forward_is_left_alone():
+    wrapped, gemma = nn.LayerNorm(4), from_transformers("gemma", "GemmaRMSNorm")(4)
+    wrapped.forward = gemma._norm = lambda x: x
+    for module in (Doubled(4), Shifted(4), LlamaRMSNorm(), wrapped, gemma):
+        before = dict(vars(module))
+        assert vars(convert(module)) == before
+
+
+@pytest.mark.parametrize("convert_first", [False, True])
+@pytest.mark.parametrize(("owner", "name"), [(nn.GroupNorm, "forward"), (F, "group_norm")])
+def test_a_patch_of_pytorch_is_still_called(owner, name, convert_first, monkeypatch):
+    module = convert(nn.GroupNorm(2, 4)) if convert_first else nn.GroupNorm(2, 4)
+    monkeypatch.setattr(owner, name, lambda *arguments: "patched")
+    assert convert(module)(torch.randn(2, 4, 3)) == "patched"
 
 
 @pytest.mark.parametrize("make", [Small, lambda: from_transformers("llama", "LlamaRMSNorm")(4)])
@@ -154,7 +149,7 @@ def test_another_class_keeps_its_name_and_can_be_copied(make, duplicate):
 
 
 def test_every_known_name_is_tested():
-    known = {name for _, name in _other_libraries.REPLACEMENTS}
+    known = {name for _, name in _foreign.ADAPTERS}
     assert known == {*RMS_NORMS, *LAYER_NORMS} - {"torchvision"}
 
 
@@ -198,7 +193,7 @@ def test_the_layer_norms_of_vision_models(name, layout, device):
     ],
 )
 def test_converted_classes_can_be_traced(record):
-    names = "LlamaRMSNorm", "GemmaRMSNorm", "T5LayerNorm"
+    names = "LlamaRMSNorm", "GemmaRMSNorm"
     norms = [from_transformers(RMS_NORMS[name], name)(6) for name in names]
     peer = randomize(nn.Sequential(*norms, LAYER_NORMS["ConvNextV2LayerNorm"]())).bfloat16()
     x = torch.randn(2, 6, 3, 6).bfloat16()

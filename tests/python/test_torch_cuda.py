@@ -29,7 +29,7 @@ def test_a_missing_gpu_is_an_error():
 @pytest.mark.skipif(not torch.version.cuda, reason="needs a PyTorch with CUDA")
 def test_cuda_kernels_are_replaced_only_when_asked():
     def replaced():
-        tables = (torch._C._dispatch_dump(f"aten::{name}") for name in _override.ARGUMENTS)
+        tables = (torch._C._dispatch_dump(f"aten::{name}") for name in _override.IN_C)
         return ["\nCUDA: registered at normkit" in table for table in tables]
 
     enable()

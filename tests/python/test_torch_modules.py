@@ -19,6 +19,7 @@ from normkit.torch import call_counts, fallback_counts, functional
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 on_each_device = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_gpu)])
 TRACKED = {"affine": True, "track_running_stats": True}
+UNTRACKED = {"InstanceNorm2d": {"track_running_stats": False}}
 #: Class, arguments and the shape of an input.
 CASES = [
     ("LayerNorm", {"normalized_shape": 5}, (3, 6, 4, 5)),
@@ -139,11 +140,11 @@ def test_layouts(name, arguments, shape, layout, device):
 @on_each_device
 @pytest.mark.parametrize(("name", "arguments", "shape"), ONE_OF_EACH[2:])
 def test_channels_last_input_is_not_copied(name, arguments, shape, device):
-    module, _ = make_pair(name, arguments, device)
+    module, _ = make_pair(name, arguments | UNTRACKED.get(name, {}), device)
     x, dy = (LAYOUTS["channels_last"](torch.randn(shape, device=device)) for _ in range(2))
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
         y, dx, *_ = step(module, x, dy)
-    assert "aten::empty_like" in (called := {event.name for event in profile.events()})
+    assert "NormBackward" in (called := {event.name for event in profile.events()})
     assert not called & {"aten::copy_", "aten::clone"}
     assert y.stride() == dx.stride() == x.stride()
 

@@ -22,10 +22,12 @@ from torch import nn
 from torch.autograd import forward_ad
 from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_map_only
 from torch.utils.checkpoint import checkpoint
 
 import normkit.torch as ours
 from normkit.torch import functional
+from normkit.torch._call import BATCH, LAYER, Operands, Settings
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
 
@@ -101,8 +103,7 @@ def test_autograd_gives_pytorchs_values(name, arguments, shape, use, training, d
         results = run(pair[0], x.clone())
     assert served[key_of(name)] if use in SERVED else (passed_on and not served)
     assert_close(results, run(pair[1], x.clone()))
-    if use != "checkpoint":  # whose second forward stops midway, before or after an update
-        assert_close(pair[0].state_dict(), pair[1].state_dict())
+    assert_close(pair[0].state_dict(), pair[1].state_dict())
 
 
 @pytest.mark.parametrize("norm", ["group", "instance", "batch", "layer 2d"])
@@ -168,9 +169,12 @@ def test_autocast(name, arguments, shape, dtype, device):
 
 def make_models(device="cpu"):
     """One with each of our norms, and its twin with PyTorch's."""
-    norms = [make_pair(name, arguments, device)[1] for name, arguments, _ in ONE_OF_EACH]
-    peer = nn.Sequential(*(layer for norm in norms for layer in (norm, nn.Tanh())))
-    return ours.convert(copy.deepcopy(peer)), peer
+    pairs = [make_pair(name, arguments, device) for name, arguments, _ in ONE_OF_EACH]
+    model, peer = (
+        nn.Sequential(*(layer for norm in norms for layer in (norm, nn.Tanh())))
+        for norms in zip(*pairs, strict=True)
+    )
+    return model, peer
 
 
 def image(samples=3, device="cpu"):
@@ -285,46 +289,23 @@ class Recorder(TorchDispatchMode):
 
 def test_opcheck():
     x, weight = image().requires_grad_(), torch.randn(6, requires_grad=True)
-    operators = torch.ops.normkit
-    trailing = (
-        True,
-        x,
-        x.cos().detach(),
-        torch.randn(5),
-        None,
-        None,
-        None,
-        0,
-        [5],
-        1e-5,
-        False,
-        True,
-    )
-    channels = (
-        True,
-        x,
-        weight,
-        None,
-        torch.zeros(6),
-        torch.ones(6),
-        4,
-        1e-5,
-        0,
-        True,
-        0.1,
-        "relu",
-        0.0,
-    )
-    calls = [
-        (operators.trailing_norm.default, trailing),
-        (operators.channel_norm.default, channels),
-    ]
+    calls = []
+    for how, given in [
+        (
+            Settings(LAYER, False, 1e-5, [5], return_sum=True),
+            Operands(x, torch.randn(5), residual=x.cos().detach()),
+        ),
+        (
+            Settings(BATCH, False, 1e-5, activation="relu"),
+            Operands(x, weight, None, torch.zeros(6), torch.ones(6), 0.1),
+        ),
+    ]:
+        calls.append((torch.ops.normkit.norm.default, (True, *given, *how)))
     with Recorder() as recorder:  # for the arguments of the passes
         for operator, arguments in calls:
             operator(*arguments)[0].sum().backward()
-    for operator, arguments in recorder.calls:
-        calls.append((operator, [a.detach() if torch.is_tensor(a) else a for a in arguments]))
-    assert len({operator for operator, _ in calls}) == len(list(operators)) == 6
+    assert len(recorder.calls) == 4
+    calls += [(op, tree_map_only(torch.Tensor, torch.detach, args)) for op, args in recorder.calls]
     for operator, arguments in calls:
         assert set(torch.library.opcheck(operator, tuple(arguments)).values()) == {"SUCCESS"}
 
@@ -407,5 +388,8 @@ def test_fx_records_functions_with_their_fusions():
 @pytest.mark.parametrize("traces", [False, True])
 def test_torchscript(traces):
     (model, peer), x = (each.eval() for each in make_models()), image()
+    modules = list(model)
     recorded = torch.jit.trace(model, image()) if traces else torch.jit.script(model)
     assert_close(recorded(x), peer(x))
+    assert list(model) == modules
+    assert_close(torch.jit.script(torch.fx.symbolic_trace(model))(x), peer(x))

@@ -7,8 +7,11 @@ From then on, unmodified models run their norms on CPU tensors through normkit's
 `convert(model)` does that for one model. `normkit.torch.functional` has the norms' fusions.
 """
 
-from . import _version, functional  # noqa: F401
+from . import _version  # noqa: F401, I001
+from . import _migrations, functional  # noqa: F401
+from ._compile import set_compile_policy
 from ._convert import convert, revert
+from ._fallbacks import call_counts, fallback_counts
 from ._modules import (
     BatchNorm1d,
     BatchNorm2d,
@@ -21,8 +24,7 @@ from ._modules import (
     LayerNorm2d,
     RMSNorm,
 )
-from ._override import disable, enable, is_enabled
-from ._routes import call_counts, fallback_counts, set_compile_policy
+from ._override import disable, enable, is_enabled, use_cuda_kernels
 from ._sync_batch_norm import SyncBatchNorm
 
 __all__ = [
@@ -46,4 +48,5 @@ __all__ = [
     "is_enabled",
     "revert",
     "set_compile_policy",
+    "use_cuda_kernels",
 ]

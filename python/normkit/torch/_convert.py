@@ -1,86 +1,182 @@
-"""Changes the class of a model's norms in place, so that everything else about them stays."""
+"""Gives a model's norms our `forward` on the instance, so that everything else about them stays.
 
-import functools
-import types
-from typing import Any, TypeVar, cast
+Tools find a module by its exact class, so that must not change. The price is that a copy of the
+instance's attributes is still bound to the original, so we also take over its two ways of copying.
+"""
 
-from torch import nn
-from torch.nn.utils import parametrize
+from collections.abc import Collection
+from types import MethodType
+from typing import Any, TypeVar
 
-from . import _modules, _other_libraries
-from ._modules import original_of
-from ._sync_batch_norm import SyncBatchNorm
+import torch.nn.functional as F
+from torch import Tensor, nn
 
-Model = TypeVar("Model", bound=nn.Module)
+from . import _fallbacks, _foreign, _forwards, _modules, _private
+from ._forwards import Adapter, Method, disguise, home_of
+from ._sync_batch_norm import SyncBatchNorm, sync_batch_norm
 
-PYTORCH: dict[type, type[nn.Module]] = {
-    original_of(ours): ours
-    for ours in (*vars(_modules).values(), SyncBatchNorm)
-    if isinstance(ours, type) and original_of(ours) is not ours
+Model = TypeVar("Model")
+
+#: By the method that it stands in for: an adapter, and the function that the method calls.
+PYTORCH: dict[Any, tuple[Adapter, Any]] = {
+    nn.LayerNorm.forward: (_forwards.layer_norm, F.layer_norm),
+    nn.RMSNorm.forward: (_forwards.rms_norm, F.rms_norm),
+    nn.GroupNorm.forward: (_forwards.group_norm, F.group_norm),
+    nn.BatchNorm1d.forward: (_forwards.batch_norm, F.batch_norm),
+    nn.SyncBatchNorm.forward: (sync_batch_norm, F.batch_norm),
 }
-#: What the known classes compute with, and what ours would hide.
-METHODS = "forward", "_norm", "_apply_instance_norm", "_normalize", "_options"
+if apply_instance_norm := getattr(nn.InstanceNorm1d, _private.APPLY_INSTANCE_NORM, None):
+    PYTORCH[apply_instance_norm] = _forwards.instance_norm, F.instance_norm
+#: PyTorch's class for each of ours.
+ORIGINALS: dict[type, type] = {
+    ours: getattr(nn, name)
+    for name, ours in (vars(_modules) | {"SyncBatchNorm": SyncBatchNorm}).items()
+    if isinstance(ours, type) and ours.__module__.startswith("normkit") and hasattr(nn, name)
+}
 
 
-def package_of(definition: object) -> str:
-    return (getattr(definition, "__module__", None) or "").partition(".")[0]
+def make_stand_in(original: Any, adapter: Adapter, function: Any) -> Method:
+    """A tool may keep the stand-in after `revert`, and may patch the class after `convert`."""
+    name, fallbacks, functional, tensor = original.__name__, _fallbacks, F, Tensor
+    function_name = function and function.__name__
+
+    def stand_in(self: Any, input: Any) -> Any:
+        method = getattr(type(self), name)
+        if method is original and "__reduce_ex__" in self.__dict__ and isinstance(input, tensor):
+            if function is not None and getattr(functional, function_name) is not function:
+                fallbacks.count_fallback("patch")
+            elif input.is_cuda and not fallbacks.wants_cuda:  # quickly, since a GPU is waiting
+                fallbacks.count_fallback("device")
+            else:
+                return adapter(self, input, True)
+        return method(self, input)
+
+    return disguise(stand_in, original)
 
 
-def find_replacement(module: nn.Module) -> type | None:
-    # A parametrized module has a class of its own, which PyTorch expects to find again.
-    # timm's fast norms follow apex's rules for autocast.
-    if parametrize.is_parametrized(module) or getattr(module, "_fast_norm", False):
-        return None
-    for known in type(module).__mro__:
-        named = package_of(known), known.__name__
-        if ours := PYTORCH.get(known) or _other_libraries.REPLACEMENTS.get(named):
-            break
+#: One for each method that we have met, since a compiled graph is kept for each function.
+stand_ins: dict[Any, Method] = {}
+
+
+def find_stand_in(cls: Any) -> Method | None:
+    if adapter := _foreign.find_adapter(cls):
+        known = {cls.forward: (adapter, None)}
     else:
-        return None
-    for name in METHODS:
-        method = getattr(known, name, None)
-        overridden = name in vars(module) or getattr(type(module), name, None) is not method
-        patched = method is not None and package_of(method) != package_of(known)
-        if overridden or patched:
-            return None
-    return ours
+        methods = [getattr(cls, name, None) for name in ("forward", _private.APPLY_INSTANCE_NORM)]
+        # A method from elsewhere was patched in before we were imported.
+        known = {
+            m: PYTORCH[m] for m in methods if home_of(m).startswith("torch.nn.") and m in PYTORCH
+        }
+    for method, (adapter, function) in known.items():
+        return stand_ins.setdefault(method, make_stand_in(method, adapter, function))
+    return None
 
 
-@functools.cache
-def combine(ours: type, original: type) -> type[nn.Module]:
-    """A subclass of both. It has the original's name, by which some models initialize weights."""
-    if original_of(ours) is original:
-        return ours
-
-    def reduce(self: nn.Module, protocol: int) -> tuple[Any, ...]:
-        return new_combined, (ours, original), self.__getstate__()
-
-    members = {"__module__": __name__, "__reduce_ex__": reduce}
-    return types.new_class(
-        original.__name__, (ours, original), {"replaces": original}, lambda c: c.update(members)
-    )
+# ---- One module ----
 
 
-def new_combined(ours: type, original: type) -> nn.Module:
-    """For pickle, which could not find the class by its name."""
-    return object.__new__(combine(ours, original))
+def places_of(module: nn.Module, functions: Collection[Any]) -> list[tuple[dict[str, Any], str]]:
+    """Where one of the functions is kept, bound to the module. The hooks of accelerate keep the
+    `forward` that they wrap in an attribute, and those of diffusers in a record of their own."""
+    records = getattr(vars(module).get("_diffusers_hook"), "_fn_refs", ())
+    return [
+        (attributes, name)
+        for attributes in map(vars, (module, *records))
+        for name, value in attributes.items()
+        if isinstance(value, MethodType)
+        and value.__func__ in functions
+        and value.__self__ is module
+    ]
+
+
+def install(module: nn.Module) -> None:
+    attributes, stand_in = vars(module), find_stand_in(type(module))
+    # timm's fast norms follow apex's rules for autocast, and Gemma computes in `_norm`.
+    if stand_in is None or any(attributes.get(name) for name in ("_fast_norm", "_norm", *COPYING)):
+        return
+    name = stand_in.__name__
+    places = places_of(module, [getattr(type(module), name)])
+    if name not in attributes:
+        places.append((attributes, name))
+    for holder, key in places:
+        holder[key] = MethodType(stand_in, module)
+    if places:
+        attributes.update({key: MethodType(method, module) for key, method in COPYING.items()})
+
+
+def uninstall(module: nn.Module) -> None:
+    attributes = vars(module)
+    for holder, key in places_of(module, [*stand_ins.values(), *COPYING.values()]):
+        name = holder[key].__name__
+        if holder is attributes and key in (name, *COPYING):
+            del holder[key]
+        else:
+            holder[key] = MethodType(getattr(type(module), name), module)
+
+
+# ---- Copies ----
+
+
+def without_ours(module: nn.Module, attributes: dict[str, Any]) -> dict[str, Any]:
+    ours = places_of(module, [*stand_ins.values(), *COPYING.values()])
+    names = {key for holder, key in ours if key in (holder[key].__name__, *COPYING)}
+    return {name: value for name, value in attributes.items() if name not in names}
+
+
+def new_converted(cls: type[nn.Module]) -> nn.Module:
+    """For pickle and copy, which then add the state. Stored models call it by this name."""
+    module = cls.__new__(cls)
+    install(module)
+    return module
+
+
+def reduce(module: nn.Module, protocol: int) -> Any:
+    """A hook's `forward` is pickled as the attribute of that name, and so finds our new one."""
+    reduced = type(module).__reduce_ex__(module, protocol)
+    if type(module).__reduce__ is not object.__reduce__ or not isinstance(reduced[2], dict):
+        return reduced  # the class has its own way
+    return new_converted, (type(module),), without_ours(module, reduced[2])
+
+
+def replicate(module: nn.Module) -> nn.Module:
+    replica: nn.Module = getattr(type(module), _private.REPLICATE)(module)
+    replica.__dict__ = without_ours(module, vars(replica))
+    install(replica)
+    return replica
+
+
+COPYING: dict[str, Any] = {"__reduce_ex__": reduce, _private.REPLICATE: replicate}
+
+
+# ---- Whole models ----
+
+
+def modules_of(model: object) -> list[nn.Module]:
+    """A pipeline is no module, but holds its models as attributes."""
+    held = [model] if isinstance(model, nn.Module) else getattr(model, "__dict__", {}).values()
+    models = [each for each in held if isinstance(each, nn.Module)]
+    if not models:
+        raise TypeError(
+            f"model must be a torch.nn.Module or a pipeline of them, not {type(model).__name__}"
+        )
+    return [module for each in models for module in each.modules()]
 
 
 def convert(model: Model) -> Model:
-    """Makes the norms of `model`, or `model` itself, run normkit's kernels, and returns it.
+    """Makes the norms of a module or a pipeline run normkit's kernels, and returns it.
 
-    Each stays the same object, with its parameters, buffers, hooks and mode. A norm whose
-    `forward` is not known is left as it is.
+    Each norm stays the same object of the same class. One whose `forward` is not known is left as
+    it is.
     """
-    for module in model.modules():
-        if ours := find_replacement(module):
-            module.__class__ = combine(ours, cast(type, type(module)))
+    for module in modules_of(model):
+        install(module)
     return model
 
 
 def revert(model: Model) -> Model:
     """Undoes `convert`, and returns `model`. Modules made as ours become PyTorch's too."""
-    for module in model.modules():
-        if (original := original_of(type(module))) is not type(module):
+    for module in modules_of(model):
+        uninstall(module)
+        if original := ORIGINALS.get(type(module)):
             module.__class__ = original
     return model

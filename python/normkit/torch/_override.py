@@ -1,8 +1,12 @@
-"""Puts our kernels in the place of PyTorch's, and takes them out again."""
+"""Puts our kernels in the place of PyTorch's, and takes them out again.
+
+LayerNorm, GroupNorm and BatchNorm have operators below autograd, which the extension replaces.
+RMSNorm and InstanceNorm are made of other operators, so those two take the route of the modules.
+"""
 
 import contextlib
+import functools
 import threading
-import warnings
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -10,46 +14,89 @@ import torch
 from torch import Tensor
 
 from .. import _core
-from ._instance_norm import instance_norm
+from . import _fallbacks, _formula, _passes, _private, _route
+from ._call import INSTANCE, RMS
 
-#: The C kernels read their arguments by position, so a changed schema must stop them.
-ARGUMENTS = {
-    "native_layer_norm": "Tensor List[int] Tensor? Tensor? float",
-    "native_layer_norm_backward": (
-        "Tensor Tensor List[int] Tensor Tensor Tensor? Tensor? List[bool]"
-    ),
-    "_fused_rms_norm": "Tensor List[int] Tensor? float?",
-    "_fused_rms_norm_backward": "Tensor Tensor List[int] Tensor Tensor? List[bool]",
+#: Our kernels read their arguments by position, so a changed schema must stop them.
+IN_C = {
+    "native_layer_norm": "Tensor int[] Tensor? Tensor? float",
+    "native_layer_norm_backward": "Tensor Tensor int[] Tensor Tensor Tensor? Tensor? bool[]",
     "native_group_norm": "Tensor Tensor? Tensor? int int int int float",
-    "native_group_norm_backward": "Tensor Tensor Tensor Tensor Tensor? int int int int List[bool]",
+    "native_group_norm_backward": "Tensor Tensor Tensor Tensor Tensor? int int int int bool[]",
     "native_batch_norm": "Tensor Tensor? Tensor? Tensor? Tensor? bool float float",
-    "native_batch_norm_backward": "Tensor Tensor" + " Tensor?" * 5 + " bool float List[bool]",
+    "native_batch_norm_backward": "Tensor Tensor" + " Tensor?" * 5 + " bool float bool[]",
 }
-#: PyTorch has no CPU kernel for it, and a graph recorded before `disable` may still need one.
-PERMANENT = "_fused_rms_norm_backward"
+IN_PYTHON = {
+    "rms_norm": "Tensor int[] Tensor? float?",
+    "instance_norm": "Tensor" + " Tensor?" * 4 + " bool float float bool",
+}
 
-_lock = threading.Lock()
+_lock = threading.RLock()
 #: For each device whose kernels are ours, its overrides in Python.
 _libraries: dict[str, torch.library.Library] = {}
+#: What they replace, by operator and device.
+_pytorchs_kernels: dict[tuple[str, str], Any] = {}
+
+
+def spell(kind: Any) -> str:
+    suffix = {"OptionalType": "?", "ListType": "[]"}.get(kind.kind())
+    return str(kind) if suffix is None else f"{kind.getElementType()}{suffix}"
 
 
 def check_schemas() -> None:
-    for name, expected in ARGUMENTS.items():
-        schema = getattr(torch.ops.aten, name).default._schema
-        types = [argument.type for argument in schema.arguments]
-        names = [f"{t.getElementType()}?" if t.kind() == "OptionalType" else str(t) for t in types]
-        if names != expected.split():
+    for name, expected in (IN_C | IN_PYTHON).items():
+        schema = _private.get_schema(f"aten::{name}", "")
+        if [spell(argument.type) for argument in schema.arguments] != expected.split():
             raise RuntimeError(f"normkit does not know PyTorch {torch.__version__}'s {schema}")
 
 
-def spend_override_warning() -> None:
-    """PyTorch warns once of any override. From C the warning goes past Python's filters."""
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        library = torch.library.Library("aten", "IMPL")
-        # An operator that nothing uses, since other threads may be running.
-        library.impl("_test_optional_intlist", lambda *args: None, "CPU")
-        library._destroy()
+# ---- The way back from C ----
+
+
+def call_pytorchs_kernel(name: str, *arguments: Any) -> Any:
+    """For a call that the extension has refused. It throws our exception on, as a RuntimeError."""
+    _fallbacks.count_fallback("arguments")
+    device = "CUDA" if any(getattr(each, "is_cuda", False) for each in arguments) else "CPU"
+    keys = torch.DispatchKeySet(getattr(torch.DispatchKey, device))  # type: ignore[attr-defined]
+    try:
+        return _pytorchs_kernels[name, device].call_boxed(keys, *arguments)
+    except Exception as error:
+        _core.torch_report_error(str(error) or repr(error))
+        return None, None, None
+
+
+@functools.cache
+def define_ways_back() -> None:
+    for name, kinds in IN_C.items():
+        arguments = ", ".join(f"{kind} argument{i}" for i, kind in enumerate(kinds.split()))
+        schema = f"pytorchs_{name}({arguments}) -> (Tensor, Tensor, Tensor)"
+        kernel = functools.partial(call_pytorchs_kernel, name)
+        _passes.define(schema, "CompositeExplicitAutograd", kernel)
+
+
+# ---- The overrides in Python ----
+
+
+def try_kernels(settings: tuple[Any, ...], operands: tuple[Any, ...]) -> Tensor | None:
+    if _formula.thread.wants_pytorch or torch.compiler.is_compiling():
+        return None
+    # A checkpoint's two forwards must save the same tensors, and one may come after `disable`.
+    if torch.is_grad_enabled() and _private.has_saved_tensors_hooks():
+        _fallbacks.count_fallback("checkpoint")
+        return None
+    results = _route.try_kernels(settings, operands)
+    return None if results is None else results[0]
+
+
+def rms_norm(x: Tensor, shape: list[int], weight: Any = None, eps: Any = None) -> Any:
+    y = try_kernels((RMS, True, eps, tuple(shape)), (x, weight, None))
+    return torch.ops.aten.rms_norm.default.decompose(x, shape, weight, eps) if y is None else y
+
+
+def instance_norm(*arguments: Any) -> Any:
+    *tensors, training, momentum, eps, _cudnn_enabled = arguments
+    y = try_kernels((INSTANCE, True, eps, (), 0, training), (*tensors, momentum))
+    return torch.ops.aten.instance_norm.default.decompose(*arguments) if y is None else y
 
 
 def batch_norm_without_cudnn(*arguments: Any) -> Tensor:
@@ -57,51 +104,73 @@ def batch_norm_without_cudnn(*arguments: Any) -> Tensor:
     return torch.native_batch_norm(*same_as_native)[0]
 
 
+# ---- Switching ----
+
+
 def take_over(device: str) -> None:
     check_schemas()
-    spend_override_warning()
-    for name in ARGUMENTS:
+    _private.spend_override_warning()
+    define_ways_back()
+    for name in IN_C:
+        _pytorchs_kernels[name, device] = torch.library.get_kernel(f"aten::{name}", device)
         _core.torch_override(name, device == "CUDA", True)
     library = _libraries[device] = torch.library.Library("aten", "IMPL")
-    # These are made of other operators, so autograd must see through them.
+    # Inference mode skips the first key.
     for key in (f"Autograd{device}", device):
+        library.impl("rms_norm", rms_norm, key)
         library.impl("instance_norm", instance_norm, key)
         if device == "CUDA":
             library.impl("batch_norm", batch_norm_without_cudnn, key)
 
 
 def hand_back(device: str) -> None:
+    for name in IN_C:
+        _core.torch_override(name, device == "CUDA", False)
+    _private.destroy_library(_libraries.pop(device))
+
+
+def switch(enabled: bool, cuda: bool) -> None:
+    """The whole state: whether `enable` is in force, and whether CUDA tensors are ours."""
     with _lock:
-        if device in _libraries:
-            for name in ARGUMENTS:
-                _core.torch_override(name, device == "CUDA", (name, device) == (PERMANENT, "CPU"))
-            _libraries.pop(device)._destroy()
+        if cuda != _fallbacks.wants_cuda:
+            _fallbacks.wants_cuda = cuda
+            _route.runners.clear()
+        for device, wanted in (("CPU", enabled), ("CUDA", enabled and _fallbacks.takes_cuda())):
+            if wanted != (device in _libraries):
+                (take_over if wanted else hand_back)(device)
 
 
 def enable(*, cuda: bool = False) -> AbstractContextManager[object]:
     """Runs PyTorch's five norms on CPU tensors through normkit, in the whole process.
 
-    `cuda=True` takes over CUDA tensors too, and raises RuntimeError if there is no GPU to use.
-    As `with enable():`, it restores the earlier state at the end. Do not switch while another
-    thread is inside a norm: PyTorch does not guard its kernel table against that.
+    `cuda=True` also calls `use_cuda_kernels()`. As `with enable():`, it restores the earlier state
+    at the end. Do not switch while another thread is inside a norm: PyTorch does not guard its
+    kernel table against that.
     """
     if cuda:
         _core.check_cuda()
     scope = contextlib.ExitStack()
     with _lock:
-        for device in ("CUDA", "CPU") if cuda else ("CPU",):
-            if device not in _libraries:
-                take_over(device)
-                scope.callback(hand_back, device)
+        scope.callback(switch, is_enabled(), _fallbacks.wants_cuda)
+        switch(True, cuda or _fallbacks.wants_cuda)
     return scope
 
 
 def disable() -> None:
     """Brings PyTorch's own kernels back. Graphs that were recorded meanwhile still work."""
-    for device in list(_libraries):
-        hand_back(device)
+    switch(False, _fallbacks.wants_cuda)
 
 
 def is_enabled() -> bool:
     """Returns whether `enable` is in force."""
     return bool(_libraries)
+
+
+def use_cuda_kernels(on: bool = True) -> None:
+    """Says whether CUDA tensors reach normkit's kernels, by every route, or go to PyTorch's.
+
+    By default they go to PyTorch's. Raises RuntimeError if there is no GPU for ours to use.
+    """
+    if on:
+        _core.check_cuda()
+    switch(is_enabled(), on)

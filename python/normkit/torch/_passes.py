@@ -1,78 +1,125 @@
-"""A pass is one call of the library with its results. In a compiled graph it is an operator."""
+"""A pass is one call of the library with its results. It runs directly, or as an operator."""
 
+import functools
 from collections.abc import Callable, Sequence
-from functools import partial
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, empty_like
+from torch import Tensor
 
-from .._options import Options
-from ._library import along, run
+from .. import _core
+from .._options import INFERENCE, Options
+from . import _private
+from ._call import CODES, Refusal
+from ._layout import Strides, packed
 
-Tensors = tuple[Tensor | None, ...]
+Run = Callable[..., Any]
+#: An operator that changes its arguments may not return a list, so it pads its results to these.
+MOST_RESULTS = 6
+DTYPES = {code: dtype for dtype, code in CODES.items()}
+
+_core.torch_bind(
+    Tensor.__dlpack_c_exchange_api__, Tensor, torch.nn.Parameter, _private.ADDRESS, Refusal
+)
+library = torch.library.Library("normkit", "FRAGMENT")
 
 
-class Recipe(NamedTuple):
-    """What follows from a call's settings and from its tensors' types, shapes and strides."""
-
-    compiled: bool
-    norm: int
-    options: Options
+class Result(NamedTuple):
+    name: str  # as in normkit.h
+    shape: tuple[int, ...]
+    strides: Strides
     dtype: torch.dtype
-    layout: torch.memory_format
-    is_like_x: bool  # the output has x's type and strides
-    statistics_shape: Sequence[int]
-    statistics_dtype: torch.dtype | None  # None if they need not be saved
-    sum_dtype: torch.dtype | None = None  # None if the sum need not be stored
-    memory_efficient: bool = False
+
+    def allocator(self, device: torch.device) -> Callable[[], Tensor]:
+        if device.type == "cpu" and _private.empty_strided_cpu:
+            return functools.partial(_private.empty_strided_cpu, *self[1:])
+        return functools.partial(torch.empty_strided, *self[1:3], dtype=self.dtype, device=device)
 
 
-RECIPE_SCHEMA = (
-    "int norm, float eps, int axes, int flags, int groups, float momentum, int round_to, "
-    "int activation, float negative_slope, ScalarType dtype, MemoryFormat layout, bool is_like_x, "
-    "SymInt[] statistics_shape, ScalarType? statistics_dtype, ScalarType? sum_dtype, "
-    "bool memory_efficient"
+def dense(name: str, shape: Sequence[int], dtype: torch.dtype) -> Result:
+    return Result(name, tuple(shape), packed(shape), dtype)
+
+
+class Pass(NamedTuple):
+    """It takes `inputs` by position, of which the last may be left out, and returns `results`.
+
+    Inputs are tensors or None, except for forward's "momentum" and backward's "wanted". That one is
+    a tuple with a flag for each result. The first tensor's device is the call's.
+    """
+
+    function: int
+    backward: bool
+    options: Options
+    inputs: tuple[str, ...]
+    results: tuple[Result | None, ...]
+
+    def prepare(self, device: torch.device) -> Run:
+        """The function raises Refusal for tensors or options that the library cannot take."""
+        results = tuple(r and (r.name, r.allocator(device)) for r in self.results)
+        return _core.torch_prepare(self.function, self.backward, self.options, self.inputs, results)
+
+    def run_operator(self, *values: Any) -> tuple[Tensor | None, ...]:
+        """The same, where a compiler or a dispatch mode must see it."""
+        given = {n: v for n, v in zip(self.inputs, values, strict=False) if v is not None}
+        wanted = given.pop("wanted", [True] * len(self.results))
+        options = self.options._replace(momentum=given.pop("momentum", 0.0))
+        updates = not (self.backward or options.flags & INFERENCE)
+        running = [given.pop(name, None) if updates else None for name in RUNNING]
+        made = {i: r for i, r in enumerate(self.results[: len(wanted)]) if r and wanted[i]}
+        tensors = operator(
+            int(self.function), self.backward, *options, " ".join(given), list(given.values()),
+            *running, " ".join([r.name for r in made.values()]),
+            [CODES[r.dtype] for r in made.values()], [len(r.shape) for r in made.values()],
+            [number for r in made.values() for number in (*r.shape, *r.strides)],
+        )  # fmt: skip
+        by_place = dict(zip(made, tensors, strict=False))
+        return tuple([by_place.get(place) for place in range(len(self.results))])
+
+
+# ---- The operator ----
+
+RUNNING = "running_mean", "running_var"
+SCHEMA = (
+    "run_pass(int function, bool backward, float eps, int axes, int flags, int groups, "
+    "float momentum, int round_to, int activation, float negative_slope, str input_names, "
+    "Tensor[] inputs, Tensor(a!)? running_mean, Tensor(b!)? running_var, str result_names, "
+    f"int[] dtypes, int[] ranks, SymInt[] layouts) -> ({', '.join(['Tensor'] * MOST_RESULTS)})"
 )
 
 
-_definitions = torch.library.Library("normkit", "FRAGMENT")
+def read_results(
+    names: str, dtypes: list[int], ranks: list[int], layouts: list[int]
+) -> tuple[Result | None, ...]:
+    """`layouts` has each result's shape, and then its strides."""
+    results, numbers = [], iter(layouts)
+    for name, dtype, rank in zip(names.split(), dtypes, ranks, strict=True):
+        shape, strides = (tuple(next(numbers) for _ in range(rank)) for _ in range(2))
+        results.append(Result(name, shape, strides, DTYPES[dtype]))
+    return *results, *[None] * (MOST_RESULTS - len(results))
 
 
-def define(schema: str, key: str, kernel: Callable[..., Any]) -> Any:
-    name = _definitions.define(schema, tags=[torch.Tag.pt2_compliant_tag])
-    _definitions.impl(name, kernel, key)
+def kernel(function: int, backward: bool, *arguments: Any) -> Any:
+    options, (names, inputs, *running) = Options(*arguments[:8]), arguments[8:12]
+    names, inputs = names.split(), list(inputs)
+    for name, tensor in zip(RUNNING, running, strict=True):
+        if tensor is not None:
+            names.append(name)
+            inputs.append(tensor)
+    described = Pass(function, backward, options, tuple(names), read_results(*arguments[12:]))
+    return described.prepare(inputs[0].device)(*inputs)
+
+
+def fake_kernel(*arguments: Any) -> tuple[Tensor | None, ...]:
+    x: Tensor = arguments[11][0]
+    results = read_results(*arguments[14:])
+    return tuple(r and x.new_empty_strided(r.shape, r.strides, dtype=r.dtype) for r in results)
+
+
+def define(schema: str, key: str, implementation: Run) -> Any:
+    name = library.define(schema, tags=[torch.Tag.pt2_compliant_tag])
+    library.impl(name, implementation, key)
     return getattr(torch.ops.normkit, name).default
 
 
-def define_pass(name: str, function: Callable[..., Tensors], arguments: str, results: int) -> Any:
-    """`function(run, recipe, arguments)` allocates its results, and has `run` fill them.
-
-    Returns it as a function of (recipe, arguments), which is an operator for a compiled recipe.
-    """
-
-    def unpack(run: Callable[..., None], norm: int, *fields: Any) -> Tensors:
-        return function(run, Recipe(True, norm, Options(*fields[:8]), *fields[8:15]), fields[15:])
-
-    schema = f"{name}({RECIPE_SCHEMA}, {arguments}) -> ({', '.join(['Tensor'] * results)})"
-    operator = define(schema, "CompositeExplicitAutograd", partial(unpack, run))
-    torch.library.register_fake(operator, partial(unpack, do_nothing), lib=_definitions)
-
-    def call(recipe: Recipe, arguments: tuple[Any, ...]) -> Any:
-        if recipe.compiled:
-            return operator(recipe.norm, *recipe.options, *recipe[3:], *arguments)
-        return function(run, recipe, arguments)
-
-    return call
-
-
-def do_nothing(*arguments: Any, **tensors: Any) -> None:
-    """Fake tensors have no values to compute."""
-
-
-def new_output(recipe: Recipe, x: Tensor) -> tuple[Tensor, Tensor]:
-    """Returns x as the kernel should read it, and y."""
-    if recipe.is_like_x:
-        return x, empty_like(x)
-    x = along(recipe.layout, x) if x.is_cuda else x
-    return x, empty_like(x, dtype=recipe.dtype, memory_format=recipe.layout)
+operator = define(SCHEMA, "CompositeExplicitAutograd", kernel)
+torch.library.register_fake(operator, fake_kernel, lib=library)

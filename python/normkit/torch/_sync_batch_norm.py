@@ -1,30 +1,78 @@
 """BatchNorm over the samples of all processes."""
 
+import copy
 from functools import partial
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _BatchNorm
+from torch.nn.utils import parametrize
 
 from .._options import Norm, Options
-from ._formulas import differentiate, wide_dtype
-from ._library import can_serve, in_layout_of, materialize, run
-from ._modules import BatchNorm
-from ._routes import can_serve_backward, takes_operator
+from . import _call, _forwards, _private
+from ._autograd import materialize, runner_of
+from ._call import BATCH, Operands, Results, Settings
+from ._fallbacks import count_fallback, find_observer, find_obstacle
+from ._formula import Reduction, finish, measure
+from ._layout import own_strides
+from ._modules import replace
+from ._passes import Pass, Result, dense
+from ._plan import Plan, in_layout_of
+
+# ---- By the kernels ----
 
 
-def gather_moments(x: Tensor, group: Any) -> Tensor:
-    own = x.new_empty((4, x.shape[1]), dtype=torch.float64)
-    run(Norm.OWN_PART, Options(), x=x, moments=own)
+def run(step: int, backward: bool, options: Options, result: Result, **inputs: Any) -> Tensor:
+    described = Pass(step, backward, options, tuple(inputs), (result,))
+    tensor: Tensor = described.prepare(inputs["x"].device)(*inputs.values())[0]
+    return tensor
+
+
+def forward(group: Any, options: Options, y: Result, *operands: Any) -> Any:
+    x = operands[0]
+    shaped = dense("moments", [4, x.shape[1]], torch.float64)
+    own = run(Norm.OWN_PART, False, Options(), shaped, x=x)
     parts = own.new_empty((dist.get_world_size(group), *own.shape))
     dist.all_gather(list(parts), own, group)
-    run(Norm.MERGE_PARTS, Options(), x=parts, moments=own)
-    return own
+    moments = run(Norm.MERGE_PARTS, False, Options(), shaped, x=parts)
+    named = Operands(*operands)._asdict()
+    return run(BATCH, False, options, y, **named, moments=moments), None, moments, None
+
+
+def backward(group: Any, options: Options, y: Result, wanted: Any, dy: Tensor, *saved: Any) -> Any:
+    _, x, weight, bias, _, _, moments, _ = saved
+    inputs = {"x": x, "dy": materialize(dy), "weight": weight, "moments": moments}
+    shaped = dense("gradient_sums", [2, x.shape[1]], torch.float64)
+    sums = run(Norm.OWN_PART, True, options, shaped, **inputs)
+    # These stay this process's own, like any layer's, for the trainer to average.
+    dweight = sums[0].to(weight.dtype, copy=True) if wanted[2] else None
+    dbias = sums[1].to(bias.dtype, copy=True) if wanted[3] else None
+    dx = None
+    if wanted[1]:
+        dist.all_reduce(sums, group=group)
+        dx = run(BATCH, True, options, y._replace(name="dx"), **inputs, gradient_sums=sums)
+    return None, dx, dweight, dbias, None, None, None
+
+
+def by_kernels(group: Any, how: Settings, given: Operands) -> Results:
+    x, options = given.x, Options(_call.eps_of(how, given.x))
+    y = Result("y", tuple(x.shape), own_strides(how, x), x.dtype)
+    plan = Plan(how, partial(forward, group, options, y))
+    if torch.is_grad_enabled() and _private.any_requires_grad(*given):
+        plan.backward = partial(backward, group, options, y)
+        plan.backward = partial(in_layout_of, y, plan.backward) if x.is_cuda else plan.backward
+        plan.formula = partial(by_formula, group, how)
+    results: Results = runner_of(plan)(*given[:6])
+    return results
+
+
+# ---- By the formula ----
 
 
 class SumOverProcesses(torch.autograd.Function):
+    """PyTorch's differentiable all-reduce is deprecated."""
+
     @staticmethod
     def forward(ctx: Any, own: Tensor, group: Any) -> Tensor:
         ctx.group, total = group, own.clone(memory_format=torch.contiguous_format)
@@ -36,66 +84,72 @@ class SumOverProcesses(torch.autograd.Function):
         return SumOverProcesses.apply(gradient, ctx.group), None  # type: ignore[no-untyped-call]
 
 
-def by_formula(options: Options, group: Any, x: Tensor, *vectors: Tensor | None) -> Tensor:
-    """In PyTorch's operations. `vectors` are weight, bias, running_mean and running_var."""
-    add_up: Any = SumOverProcesses.apply
-    weight, bias, running_mean, running_var = vectors
-    values = x.movedim(1, -1).to(wide_dtype(x.dtype))
-    others = list(range(x.dim() - 1))
-    count = add_up(torch.full([], x.numel() // x.shape[1], device=x.device), group)
-    mean = add_up(values.sum(others), group) / count.clamp(min=1)
-    squares = add_up((values - mean).square().sum(others), group)
-    y = (values - mean) * (squares / count.clamp(min=1) + options.eps).rsqrt()
-    y = y if weight is None else y * weight
-    y = y if bias is None else y + bias
+class AcrossProcesses(Reduction):
+    def __init__(self, group: Any, x: Tensor) -> None:
+        super().__init__([0, *range(2, x.dim())])
+        self.group = group
+        self.count = self.add_up(torch.full([], x.numel() // x.shape[1], device=x.device))
+
+    def add_up(self, own: Tensor) -> Tensor:
+        total: Tensor = SumOverProcesses.apply(own, self.group)  # type: ignore[no-untyped-call]
+        return total
+
+    def mean(self, x: Tensor) -> Tensor:
+        return self.add_up(x.sum(self.axes, keepdim=True)) / self.count.clamp(min=1)
+
+    def extremes(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        low, high = super().extremes(x)
+        both = torch.stack([-low, high])
+        dist.all_reduce(both, dist.ReduceOp.MAX, self.group)
+        both = both.where(self.count > 0, 0)
+        return -both[0], both[1]
+
+
+def by_formula(group: Any, how: Settings, given: Operands) -> Results:
+    x = given.x.to(_call.wide_dtype(given.x.dtype))
+    over = AcrossProcesses(group, x)
+    found, count = measure(x, over, _call.eps_of(how, x), centres=True), over.count
     with torch.no_grad():
-        variance = squares / (count - 1).clamp(min=1)
-        for running, batch in ((running_mean, mean), (running_var, variance)):
+        unbiased = found.variance * count / (count - 1).clamp(min=1)
+        for running, batch in zip(given[3:5], (found.mean, unbiased), strict=True):
             if running is not None:
-                running.add_((batch - running) * (count > 0) * options.momentum)
-    result: Tensor = y.to(x.dtype).movedim(-1, 1)
-    return result
+                running.add_((batch.flatten() - running) * (count > 0) * given.momentum)
+    return (finish(how, given._replace(x=found.normal)).to(given.x.dtype),)
 
 
-class SynchronizedNorm(torch.autograd.Function):
-    @staticmethod
-    def forward(
-        ctx: Any,
-        x: Tensor,
-        weight: Tensor | None,
-        bias: Tensor | None,
-        running: dict[str, Any],
-        options: Options,
-        group: Any,
-    ) -> Tensor:
-        moments, y = gather_moments(x, group), torch.empty_like(x)
-        run(Norm.BATCH, options, x=x, y=y, weight=weight, bias=bias, moments=moments, **running)
-        ctx.options, ctx.group = options, group
-        ctx.save_for_backward(x, weight, bias, moments)
+# ---- The modules ----
+
+
+def find_reason(*tensors: Tensor | None) -> str | None:
+    compiles = torch.compiler.is_compiling()
+    return "compiler" if compiles else find_observer() or find_obstacle(*tensors)
+
+
+def serve_across(group: Any, settings: tuple[Any, ...], operands: tuple[Any, ...]) -> Results:
+    """The way is chosen, and any error raised, before the first collective."""
+    how, given = Settings(*settings), Operands(*operands)
+    if not given.x.is_floating_point():
+        raise RuntimeError(f"input must hold floating-point numbers, not {given.x.dtype}")
+    if reason := find_reason(*given[:5]):
+        count_fallback(reason)
+        return by_formula(group, how, given)
+    return by_kernels(group, how, given)
+
+
+def sync_batch_norm(module: Any, x: Tensor, drop_in: bool) -> Tensor:
+    distributed = module.training and dist.is_available() and dist.is_initialized()
+    if not distributed or dist.get_world_size(module.process_group) == 1:
+        return _forwards.batch_norm(module, x, drop_in)
+    if drop_in and not x.is_cpu and (reason := find_reason(x, module.weight)):
+        count_fallback(reason)
+        y: Tensor = type(module).forward(module, x)
         return y
-
-    @staticmethod
-    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
-        x, weight, bias, moments = ctx.saved_tensors
-        dy = materialize(dy)
-        if not can_serve_backward(False, dy):
-            formula = partial(by_formula, ctx.options, ctx.group)
-            return *differentiate(formula, [x, weight, bias, None, None], dy), None
-        sums = moments.new_empty((2, x.shape[1]))
-        inputs = {"x": x, "dy": in_layout_of(x, dy), "weight": weight, "moments": moments}
-        run(Norm.OWN_PART, ctx.options, backward=True, **inputs, gradient_sums=sums)
-        # These stay this process's own, like any layer's, for the trainer to average.
-        dweight = sums[0].to(weight.dtype, copy=True) if ctx.needs_input_grad[1] else None
-        dbias = sums[1].to(bias.dtype, copy=True) if ctx.needs_input_grad[2] else None
-        dx = None
-        if ctx.needs_input_grad[0]:
-            dist.all_reduce(sums, group=ctx.group)
-            dx = torch.empty_like(x)
-            run(Norm.BATCH, ctx.options, backward=True, **inputs, gradient_sums=sums, dx=dx)
-        return dx, dweight, dbias, None, None, None
+    if x.dim() > 1 and x.shape[1] != module.num_features:
+        raise RuntimeError(f"input has {x.shape[1]} channels, not {module.num_features}")
+    return _forwards.batch_norm(module, x, drop_in, partial(serve_across, module.process_group))
 
 
-class SyncBatchNorm(BatchNorm, replaces=nn.SyncBatchNorm):
+class SyncBatchNorm(_private.BatchNormBase):
     """`torch.nn.SyncBatchNorm`, for CPU tensors as well as CUDA's.
 
     In training it takes its statistics over all processes of `process_group`, with one collective
@@ -133,38 +187,52 @@ class SyncBatchNorm(BatchNorm, replaces=nn.SyncBatchNorm):
         if input.dim() < 2:
             raise ValueError(f"input needs 2 or more dimensions, but has {input.dim()}")
 
-    def _synchronizes(self) -> bool:
-        distributed = self.training and dist.is_available() and dist.is_initialized()
-        return distributed and dist.get_world_size(self.process_group) > 1
-
-    def _normalize(
-        self, input: Tensor, mean: Tensor | None, var: Tensor | None, momentum: float
-    ) -> Tensor:
-        if not self._synchronizes():
-            return super()._normalize(input, mean, var, momentum)
-        if not input.is_floating_point():
-            raise RuntimeError(f"input must hold floating-point numbers, not {input.dtype}")
-        if input.shape[1] != self.num_features:  # before a collective of the wrong size
-            raise RuntimeError(f"input has {input.shape[1]} channels, not {self.num_features}")
-        options, vectors = Options(self.eps, momentum=momentum), (self.weight, self.bias, mean, var)
-        if not can_serve(input, *vectors):
-            takes_operator((input, *vectors), may_gain=False)  # to count why not
-            return by_formula(options, self.process_group, input, *vectors)
-        running = {"running_mean": mean, "running_var": var}
-        y: Tensor = SynchronizedNorm.apply(  # type: ignore[no-untyped-call]
-            input, self.weight, self.bias, running, options, self.process_group
-        )
-        return y
+    forward = replace(nn.BatchNorm1d.forward, sync_batch_norm)
 
     @classmethod
     def convert_sync_batchnorm(cls, module: nn.Module, process_group: Any = None) -> nn.Module:
-        """Returns `module` with each BatchNorm replaced. Parameters and buffers are not copied."""
-        converted = module
-        if isinstance(module, _BatchNorm):
-            settings = module.eps, module.momentum, module.affine, module.track_running_stats
-            converted = cls(module.num_features, *settings, process_group).train(module.training)
-            for name in ("weight", "bias", "running_mean", "running_var", "num_batches_tracked"):
-                setattr(converted, name, getattr(module, name))
-        for name, child in module.named_children():
-            converted.add_module(name, cls.convert_sync_batchnorm(child, process_group))
-        return converted
+        """Returns `module` with each BatchNorm replaced. Parameters and buffers are not copied.
+
+        Raises TypeError, and changes nothing, if one of them does more than normalize.
+        """
+        for path, each in module.named_modules():
+            if isinstance(each, _private.BatchNormBase):
+                require_replaceable(path, each)
+        return replace_batch_norms(cls, module, process_group, {})
+
+
+def require_replaceable(path: str, norm: nn.Module) -> None:
+    known = nn.BatchNorm1d.forward, nn.SyncBatchNorm.forward
+    forwards = type(norm).forward, getattr(norm.forward, "__func__", None)
+    if any(getattr(each, "__wrapped__", each) not in known for each in forwards):
+        cause = "has a forward of its own, whose other work would be lost"
+    elif parametrize.is_parametrized(norm) or any(map(nn.parameter.is_lazy, norm.parameters())):
+        cause = "is lazy or parametrized"
+    else:
+        return
+    raise TypeError(
+        f"{path or 'module'} cannot become a SyncBatchNorm: this {type(norm).__name__} {cause}"
+    )
+
+
+def replace_batch_norms(cls: Any, module: Any, group: Any, done: dict[nn.Module, nn.Module]) -> Any:
+    """A norm that is used in two places stays one module."""
+    if module in done:
+        return done[module]
+    twin = module
+    if isinstance(module, _private.BatchNormBase):
+        twin = cls.__new__(cls)
+        # Its hooks, its qconfig and all else stay, except what `convert` bound to the old module.
+        vars(twin).update(
+            {
+                name: copy.copy(value) if isinstance(value, dict | set) else value
+                for name, value in vars(module).items()
+                if getattr(value, "__self__", None) is not module
+            },
+            process_group=group,
+        )
+    done[module] = twin
+    for name, child in module.named_modules(remove_duplicate=False):
+        if name and "." not in name:
+            twin.add_module(name, replace_batch_norms(cls, child, group, done))
+    return twin

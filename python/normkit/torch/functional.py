@@ -1,7 +1,7 @@
 """The five norms with the arguments of `torch.nn.functional`, and then their fusions by keyword.
 
-They run normkit's kernels on CPU and CUDA tensors, with or without `enable`. What those cannot
-serve goes to PyTorch's own operations, and `fallback_counts` says why.
+They run normkit's kernels, with or without `enable`. What those cannot serve goes to PyTorch's own
+operations, and `fallback_counts` says why.
 """
 
 from collections.abc import Sequence
@@ -11,10 +11,9 @@ import torch
 from torch import Tensor
 
 from .._options import Activation
-from ._channels import BATCH, CHANNELS, GROUP, INSTANCE
+from ._call import BATCH, GROUP, INSTANCE, LAYER, RMS, Settings
 from ._fx import add_function, tracer_of
-from ._library import try_layer_norm
-from ._trailing import LAYER, RMS, TRAILING
+from ._route import serve
 
 __all__ = ["batch_norm", "group_norm", "instance_norm", "layer_norm", "layer_norm_2d", "rms_norm"]
 
@@ -30,7 +29,7 @@ class _Fusions(TypedDict, total=False):
     dtype: torch.dtype | None
 
 
-def _over_trailing_axes(
+def _fused(
     norm: int,
     input: Tensor,
     shape: Sequence[int],
@@ -53,12 +52,11 @@ def _over_trailing_axes(
     if unknown:
         name = "layer_norm" if norm == LAYER else "rms_norm"
         raise TypeError(f"{name}() got an unexpected keyword argument {next(iter(unknown))!r}")
-    settings = (
-        norm, tuple(shape), eps, False, return_sum, sum_dtype, zero_centered, round_to,
-        memory_efficient, dtype,
+    how = Settings(
+        norm, False, eps, tuple(shape), dtype=dtype, round_to=round_to, zero_centered=zero_centered,
+        memory_efficient=memory_efficient, return_sum=return_sum, sum_dtype=sum_dtype,
     )  # fmt: skip
-    tensors = input, residual, weight, bias, scale, shift
-    results = TRAILING.serve(tensors, settings)
+    results = serve(how, (input, weight, bias, None, None, 0.0, residual, scale, shift))
     return (results[0], results[1]) if return_sum else results[0]
 
 
@@ -101,20 +99,17 @@ def layer_norm(
                       samples, as input does, and then normalized_shape.
     zero_centered     multiplies by `1 + weight`.
     round_to          is a dtype that the normalized value is rounded to before the weight.
-    memory_efficient  keeps the output for backward, in place of input. The gradients are then only
-                      as accurate as `(output - bias) / weight`.
+    memory_efficient  keeps the output for backward, in place of input, if the weight and bias
+                      let the normalized value be found again from it.
     dtype             is the output's; by default, input's.
     """
-    if (
-        not fusions
-        and (y := try_layer_norm(input, normalized_shape, weight, bias, eps)) is not None
-    ):
-        return y
     if tracer := tracer_of(input, weight):
         return add_function(
             tracer, layer_norm, input, normalized_shape, weight, bias, eps, **fusions
         )
-    return _over_trailing_axes(LAYER, input, normalized_shape, weight, bias, eps, **fusions)
+    if fusions:
+        return _fused(LAYER, input, normalized_shape, weight, bias, eps, **fusions)
+    return serve((LAYER, False, eps, tuple(normalized_shape)), (input, weight, bias))[0]
 
 
 def layer_norm_2d(
@@ -126,9 +121,7 @@ def layer_norm_2d(
     if input.dim() != 4:
         raise RuntimeError(f"input needs 4 dimensions, but has {input.dim()}")
     shape = input.shape[1:2] if weight is None else weight.shape
-    tensors = input, None, weight, bias, None, None
-    y: Tensor = TRAILING.serve(tensors, (LAYER, shape, eps, True))[0]
-    return y
+    return serve(Settings(LAYER, False, eps, shape, over_channels=True), (input, weight, bias))[0]
 
 
 @overload
@@ -161,7 +154,9 @@ def rms_norm(
     """`torch.nn.functional.rms_norm`, with the keywords of `layer_norm`."""
     if tracer := tracer_of(input, weight):
         return add_function(tracer, rms_norm, input, normalized_shape, weight, eps, **fusions)
-    return _over_trailing_axes(RMS, input, normalized_shape, weight, None, eps, **fusions)
+    if fusions:
+        return _fused(RMS, input, normalized_shape, weight, None, eps, **fusions)
+    return serve((RMS, False, eps, tuple(normalized_shape)), (input, weight, None))[0]
 
 
 def group_norm(
@@ -179,10 +174,8 @@ def group_norm(
         given = input, num_groups, weight, bias, eps
         named = {"activation": activation, "negative_slope": negative_slope}
         return add_function(tracer, group_norm, *given, **named)
-    tensors = input, weight, bias, None, None
-    settings = GROUP, eps, num_groups, True, 0.0, activation, negative_slope
-    y: Tensor = CHANNELS.serve(tensors, settings)[0]
-    return y
+    settings = GROUP, False, eps, (), num_groups, True, activation, negative_slope
+    return serve(settings, (input, weight, bias))[0]
 
 
 def instance_norm(
@@ -203,10 +196,8 @@ def instance_norm(
         given = input, running_mean, running_var, weight, bias, use_input_stats, momentum, eps
         named = {"activation": activation, "negative_slope": negative_slope}
         return add_function(tracer, instance_norm, *given, **named)
-    tensors = input, weight, bias, running_mean, running_var
-    settings = INSTANCE, eps, 0, use_input_stats, momentum, activation, negative_slope
-    y: Tensor = CHANNELS.serve(tensors, settings)[0]
-    return y
+    settings = INSTANCE, False, eps, (), 0, use_input_stats, activation, negative_slope
+    return serve(settings, (input, weight, bias, running_mean, running_var, momentum))[0]
 
 
 def batch_norm(
@@ -227,7 +218,5 @@ def batch_norm(
         given = input, running_mean, running_var, weight, bias, training, momentum, eps
         named = {"activation": activation, "negative_slope": negative_slope}
         return add_function(tracer, batch_norm, *given, **named)
-    tensors = input, weight, bias, running_mean, running_var
-    settings = BATCH, eps, 0, training, momentum, activation, negative_slope
-    y: Tensor = CHANNELS.serve(tensors, settings)[0]
-    return y
+    settings = BATCH, False, eps, (), 0, training, activation, negative_slope
+    return serve(settings, (input, weight, bias, running_mean, running_var, momentum))[0]

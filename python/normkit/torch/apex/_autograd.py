@@ -1,47 +1,22 @@
-"""apex's autograd Functions. As there, they ignore autocast."""
+"""apex's autograd Functions, as names for our one. As there, they ignore autocast."""
 
+from collections.abc import Callable
 from typing import Any
 
-import torch
 from torch import Tensor
 
-from ..._options import Norm
-from . import _passes
-from ._passes import Layer, Shape
+from .._call import LAYER, RMS
+from ._layer import Shape, normalize
 
 
-def record(
-    ctx: Any, layer: Layer, x: Tensor, dtype: torch.dtype, memory_efficient: bool
-) -> list[Tensor]:
-    y, *statistics = _passes.forward(layer, x, dtype)
-    mean = statistics[0] if layer.norm == Norm.LAYER and not memory_efficient else None
-    ctx.save_for_backward(
-        y if memory_efficient else x, mean, statistics[-1], layer.weight, layer.bias
-    )
-    ctx.settings = layer.norm, layer.shape, layer.eps
-    ctx.dtype, ctx.memory_efficient = x.dtype, memory_efficient
-    return [y, *statistics]
+class Function:
+    """Callers use `apply`, and read the signature of `forward` to learn what it takes."""
 
+    forward: Callable[..., Tensor]
 
-class Function(torch.autograd.Function):
-    """The backward of any forward that starts with input, weight and bias, and calls `record`."""
-
-    @staticmethod
-    def backward(ctx: Any, dy: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
-        kept, mean, rstd, weight, bias = ctx.saved_tensors
-        norm, shape, eps = ctx.settings
-        layer = Layer(norm, shape, eps, weight, bias)
-        if not torch.is_grad_enabled():
-            found = _passes.backward(layer, dy, kept, mean, rstd, ctx.memory_efficient, ctx.dtype)
-        elif ctx.memory_efficient:
-            raise RuntimeError(
-                "normkit: this Function's memory-efficient backward cannot be differentiated; "
-                "that of the modules and the plain functions can"
-            )
-        else:
-            found = _passes.backward_by_formula(layer, dy, kept, None, ctx.dtype)
-        gradients = [None if given is None else found.pop(0) for given in (kept, weight, bias)]
-        return *gradients, *[None] * (len(ctx.needs_input_grad) - len(gradients))
+    @classmethod
+    def apply(cls, *arguments: Any) -> Tensor:
+        return cls.forward(None, *arguments)
 
 
 class FusedLayerNormFunction(Function):
@@ -49,8 +24,7 @@ class FusedLayerNormFunction(Function):
     def forward(
         ctx: Any, input: Tensor, normalized_shape: Shape, eps: float, memory_efficient: bool = False
     ) -> Tensor:
-        layer = Layer(Norm.LAYER, normalized_shape, eps)
-        return record(ctx, layer, input, input.dtype, memory_efficient)[0]
+        return normalize(LAYER, input, None, None, normalized_shape, eps, memory_efficient)
 
 
 class FusedLayerNormAffineFunction(Function):
@@ -64,8 +38,7 @@ class FusedLayerNormAffineFunction(Function):
         eps: float,
         memory_efficient: bool = False,
     ) -> Tensor:
-        layer = Layer(Norm.LAYER, normalized_shape, eps, weight, bias)
-        return record(ctx, layer, input, input.dtype, memory_efficient)[0]
+        return normalize(LAYER, input, weight, bias, normalized_shape, eps, memory_efficient)
 
 
 class FusedLayerNormAffineMixedDtypesFunction(FusedLayerNormAffineFunction):
@@ -79,8 +52,7 @@ class FusedLayerNormAffineMixedDtypesFunction(FusedLayerNormAffineFunction):
         eps: float,
         memory_efficient: bool = False,
     ) -> Tensor:
-        layer = Layer(Norm.LAYER, normalized_shape, eps, weight, bias)
-        return record(ctx, layer, input, weight.dtype, memory_efficient)[0]
+        return normalize(LAYER, input, weight, bias, normalized_shape, eps, memory_efficient, True)
 
 
 class FusedRMSNormFunction(Function):
@@ -88,8 +60,7 @@ class FusedRMSNormFunction(Function):
     def forward(
         ctx: Any, input: Tensor, normalized_shape: Shape, eps: float, memory_efficient: bool = False
     ) -> Tensor:
-        layer = Layer(Norm.RMS, normalized_shape, eps)
-        return record(ctx, layer, input, input.dtype, memory_efficient)[0]
+        return normalize(RMS, input, None, None, normalized_shape, eps, memory_efficient)
 
 
 class FusedRMSNormAffineFunction(Function):
@@ -102,8 +73,7 @@ class FusedRMSNormAffineFunction(Function):
         eps: float,
         memory_efficient: bool = False,
     ) -> Tensor:
-        layer = Layer(Norm.RMS, normalized_shape, eps, weight)
-        return record(ctx, layer, input, input.dtype, memory_efficient)[0]
+        return normalize(RMS, input, weight, None, normalized_shape, eps, memory_efficient)
 
 
 class FusedRMSNormAffineMixedDtypesFunction(FusedRMSNormAffineFunction):
@@ -116,8 +86,7 @@ class FusedRMSNormAffineMixedDtypesFunction(FusedRMSNormAffineFunction):
         eps: float,
         memory_efficient: bool = False,
     ) -> Tensor:
-        layer = Layer(Norm.RMS, normalized_shape, eps, weight)
-        return record(ctx, layer, input, weight.dtype, memory_efficient)[0]
+        return normalize(RMS, input, weight, None, normalized_shape, eps, memory_efficient, True)
 
 
 class FastLayerNormFN(Function):
@@ -130,5 +99,4 @@ class FastLayerNormFN(Function):
         epsilon: float,
         memory_efficient: bool = False,
     ) -> Tensor:
-        layer = Layer(Norm.LAYER, gamma.shape, epsilon, gamma, beta)
-        return record(ctx, layer, x, gamma.dtype, memory_efficient)[0]
+        return normalize(LAYER, x, gamma, beta, gamma.shape, epsilon, memory_efficient, True)

@@ -1,35 +1,33 @@
-"""apex's functions, by way of `normkit.torch.functional`."""
+"""apex's functions."""
+
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..._options import Norm
 from .. import functional
-from .._formulas import wide_dtype
-from ._passes import Layer, Shape, as_size, rounding
+from .._call import LAYER, RMS, wide_dtype
+from ._layer import Shape, as_size, normalize, rounding
 
 
-def autocast(tensor: Tensor) -> Tensor:
+def narrow(tensor: Any) -> Any:
+    narrows = tensor is not None and tensor.is_cuda and tensor.dtype != torch.float64
+    return tensor.to(torch.get_autocast_dtype("cuda")) if narrows else tensor
+
+
+def autocast(
+    norm: int, x: Tensor, weight: Tensor | None, bias: Tensor | None, *others: Any
+) -> Tensor:
     """Under CUDA's autocast apex narrows its arguments, where PyTorch's norms widen theirs."""
-    if tensor.is_cuda and tensor.dtype != torch.float64 and torch.is_autocast_enabled("cuda"):
-        return tensor.to(torch.get_autocast_dtype("cuda"))
-    return tensor
-
-
-def normalize(layer: Layer, x: Tensor, memory_efficient: bool, mixed: bool = False) -> Tensor:
-    """The output has the weight's type if `mixed`, and otherwise that of x."""
-    x = autocast(x)
-    weight, bias = (None if p is None else autocast(p) for p in (layer.weight, layer.bias))
-    dtype = weight.dtype if mixed and weight is not None else x.dtype
-    return Layer(layer.norm, layer.shape, layer.eps, weight, bias).normalize(
-        x, dtype, memory_efficient
-    )
+    if torch.is_autocast_enabled():
+        x, weight, bias = narrow(x), narrow(weight), narrow(bias)
+    return normalize(norm, x, weight, bias, *others)
 
 
 def fused_layer_norm(
     input: Tensor, normalized_shape: Shape, eps: float = 1e-6, memory_efficient: bool = False
 ) -> Tensor:
-    return normalize(Layer(Norm.LAYER, normalized_shape, eps), input, memory_efficient)
+    return autocast(LAYER, input, None, None, normalized_shape, eps, memory_efficient)
 
 
 def fused_layer_norm_affine(
@@ -40,8 +38,7 @@ def fused_layer_norm_affine(
     eps: float = 1e-6,
     memory_efficient: bool = False,
 ) -> Tensor:
-    layer = Layer(Norm.LAYER, normalized_shape, eps, weight, bias)
-    return normalize(layer, input, memory_efficient)
+    return autocast(LAYER, input, weight, bias, normalized_shape, eps, memory_efficient)
 
 
 def mixed_dtype_fused_layer_norm_affine(
@@ -53,14 +50,13 @@ def mixed_dtype_fused_layer_norm_affine(
     memory_efficient: bool = False,
 ) -> Tensor:
     """The output has the weight's type."""
-    layer = Layer(Norm.LAYER, normalized_shape, eps, weight, bias)
-    return normalize(layer, input, memory_efficient, mixed=True)
+    return autocast(LAYER, input, weight, bias, normalized_shape, eps, memory_efficient, True)
 
 
 def fused_rms_norm(
     input: Tensor, normalized_shape: Shape, eps: float = 1e-6, memory_efficient: bool = False
 ) -> Tensor:
-    return normalize(Layer(Norm.RMS, normalized_shape, eps), input, memory_efficient)
+    return autocast(RMS, input, None, None, normalized_shape, eps, memory_efficient)
 
 
 def fused_rms_norm_affine(
@@ -70,7 +66,7 @@ def fused_rms_norm_affine(
     eps: float = 1e-6,
     memory_efficient: bool = False,
 ) -> Tensor:
-    return normalize(Layer(Norm.RMS, normalized_shape, eps, weight), input, memory_efficient)
+    return autocast(RMS, input, weight, None, normalized_shape, eps, memory_efficient)
 
 
 def mixed_dtype_fused_rms_norm_affine(
@@ -81,8 +77,7 @@ def mixed_dtype_fused_rms_norm_affine(
     memory_efficient: bool = False,
 ) -> Tensor:
     """The output has the weight's type."""
-    layer = Layer(Norm.RMS, normalized_shape, eps, weight)
-    return normalize(layer, input, memory_efficient, mixed=True)
+    return autocast(RMS, input, weight, None, normalized_shape, eps, memory_efficient, True)
 
 
 def manual_rms_norm(

@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..._options import Norm
-from ._functions import normalize
-from ._passes import Layer, Shape, as_size
+from .._call import LAYER, RMS
+from ._functions import autocast
+from ._layer import Shape, as_size
 
 
 class FusedNorm(nn.Module):
@@ -43,7 +43,7 @@ class FusedNorm(nn.Module):
 
 
 class FusedLayerNorm(FusedNorm):
-    """LayerNorm. With `memory_efficient`, backward works from the output, and input is not kept."""
+    """LayerNorm. With `memory_efficient`, backward works from the output if the weights allow."""
 
     _parameter_names = ("weight", "bias")
     weight: Tensor
@@ -52,8 +52,8 @@ class FusedLayerNorm(FusedNorm):
     def forward(self, input: Tensor) -> Tensor:
         if torch.jit.is_scripting():  # type: ignore[attr-defined]
             return torch.layer_norm(input, self.normalized_shape, self.weight, self.bias, self.eps)
-        layer = Layer(Norm.LAYER, self.normalized_shape, self.eps, self.weight, self.bias)
-        return normalize(layer, input, self.memory_efficient, self._mixed)
+        options = self.normalized_shape, self.eps, self.memory_efficient, self._mixed
+        return autocast(LAYER, input, self.weight, self.bias, *options)
 
 
 class FusedRMSNorm(FusedNorm):
@@ -65,8 +65,8 @@ class FusedRMSNorm(FusedNorm):
     def forward(self, input: Tensor) -> Tensor:
         if torch.jit.is_scripting():  # type: ignore[attr-defined]
             return torch.rms_norm(input, self.normalized_shape, self.weight, self.eps)
-        layer = Layer(Norm.RMS, self.normalized_shape, self.eps, self.weight)
-        return normalize(layer, input, self.memory_efficient, self._mixed)
+        options = self.normalized_shape, self.eps, self.memory_efficient, self._mixed
+        return autocast(RMS, input, self.weight, None, *options)
 
 
 class MixedFusedNorm(FusedNorm):
@@ -114,5 +114,6 @@ class FastLayerNorm(nn.Module):
         nn.init.zeros_(self.bias)
 
     def forward(self, x: Tensor) -> Tensor:
-        layer = Layer(Norm.LAYER, self.weight.shape, self.epsilon, self.weight, self.bias)
-        return normalize(layer, x, self.memory_efficient, mixed=True)
+        weight = self.weight
+        options = weight.shape, self.epsilon, self.memory_efficient, True
+        return autocast(LAYER, x, weight, self.bias, *options)

@@ -4,44 +4,19 @@ A `_fwd` takes the arguments of the function of its name, and also returns the s
 takes those of the extension's backward.
 """
 
-from typing import Any
-
 from torch import Tensor
 
-from ..._options import Norm
+from .._call import LAYER, RMS
 from . import fused_layer_norm_cuda
-from ._autograd import Function, record
-from ._passes import Layer, Shape
+from ._layer import Shape, with_statistics
 
 Tensors = tuple[Tensor, ...]
-
-
-class WithStatistics(Function):
-    @staticmethod
-    def forward(
-        ctx: Any,
-        x: Tensor,
-        weight: Tensor | None,
-        bias: Tensor | None,
-        norm: Norm,
-        shape: Shape,
-        eps: float,
-        memory_efficient: bool,
-    ) -> Tensors:
-        layer = Layer(norm, shape, eps, weight, bias)
-        y, *statistics = record(ctx, layer, x, x.dtype, memory_efficient)
-        ctx.mark_non_differentiable(*statistics)
-        return y, *statistics
-
-
-def with_statistics(*arguments: object) -> Tensors:
-    return tuple(WithStatistics.apply(*arguments))  # type: ignore[no-untyped-call]
 
 
 def fused_layer_norm_fwd(
     input: Tensor, normalized_shape: Shape, eps: float, memory_efficient: bool = False
 ) -> Tensors:
-    return with_statistics(input, None, None, Norm.LAYER, normalized_shape, eps, memory_efficient)
+    return tuple(with_statistics(LAYER, input, None, None, normalized_shape, eps, memory_efficient))
 
 
 def fused_layer_norm_affine_fwd(
@@ -52,13 +27,15 @@ def fused_layer_norm_affine_fwd(
     eps: float,
     memory_efficient: bool = False,
 ) -> Tensors:
-    return with_statistics(input, weight, bias, Norm.LAYER, normalized_shape, eps, memory_efficient)
+    return tuple(
+        with_statistics(LAYER, input, weight, bias, normalized_shape, eps, memory_efficient)
+    )
 
 
 def fused_rms_norm_fwd(
     input: Tensor, normalized_shape: Shape, eps: float, memory_efficient: bool = False
 ) -> Tensors:
-    return with_statistics(input, None, None, Norm.RMS, normalized_shape, eps, memory_efficient)
+    return tuple(with_statistics(RMS, input, None, None, normalized_shape, eps, memory_efficient))
 
 
 def fused_rms_norm_affine_fwd(
@@ -68,7 +45,7 @@ def fused_rms_norm_affine_fwd(
     eps: float,
     memory_efficient: bool = False,
 ) -> Tensors:
-    return with_statistics(input, weight, None, Norm.RMS, normalized_shape, eps, memory_efficient)
+    return tuple(with_statistics(RMS, input, weight, None, normalized_shape, eps, memory_efficient))
 
 
 fused_layer_norm_bwd = fused_layer_norm_cuda.backward

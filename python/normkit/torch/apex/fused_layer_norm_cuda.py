@@ -2,14 +2,16 @@
 
 Forward returns [y, mean, invvar], or [y, invvar] for RMSNorm. `invvar` is 1 / sqrt(variance + eps);
 the statistics are flat, and float32 unless the data is float64. With `memory_efficient`, backward
-takes y in place of x, and ignores `mean`. Autograd sees none of these calls.
+takes y in place of x and ignores `mean`, and refuses weights that have erased x from y. Autograd
+sees none of these calls.
 """
 
+import torch
 from torch import Tensor
 
-from ..._options import Norm
-from . import _passes
-from ._passes import Layer, Shape
+from .._call import LAYER, RMS
+from ._backward import backward as _backward
+from ._layer import Shape, with_statistics
 
 __all__ = [
     "backward",
@@ -24,22 +26,24 @@ __all__ = [
     "rms_forward_affine_mixed_dtypes",
 ]
 
+_forward = torch.no_grad()(with_statistics)
+
 
 def forward(x: Tensor, shape: Shape, eps: float) -> list[Tensor]:
-    return _passes.forward(Layer(Norm.LAYER, shape, eps), x, x.dtype)
+    return _forward(LAYER, x, None, None, shape, eps)
 
 
 def forward_affine(
     x: Tensor, shape: Shape, gamma: Tensor, beta: Tensor, eps: float
 ) -> list[Tensor]:
-    return _passes.forward(Layer(Norm.LAYER, shape, eps, gamma, beta), x, x.dtype)
+    return _forward(LAYER, x, gamma, beta, shape, eps)
 
 
 def forward_affine_mixed_dtypes(
     x: Tensor, shape: Shape, gamma: Tensor, beta: Tensor, eps: float
 ) -> list[Tensor]:
     """y has gamma's type."""
-    return _passes.forward(Layer(Norm.LAYER, shape, eps, gamma, beta), x, gamma.dtype)
+    return _forward(LAYER, x, gamma, beta, shape, eps, mixed=True)
 
 
 def backward(
@@ -52,8 +56,7 @@ def backward(
     memory_efficient: bool = False,
 ) -> Tensor:
     """Returns dx."""
-    layer = Layer(Norm.LAYER, shape, eps)
-    return _passes.backward(layer, dy, x_or_y, mean, invvar, memory_efficient)[0]
+    return _backward(LAYER, dy, mean, invvar, x_or_y, shape, None, None, eps, memory_efficient)[0]
 
 
 def backward_affine(
@@ -68,23 +71,22 @@ def backward_affine(
     memory_efficient: bool = False,
 ) -> list[Tensor]:
     """Returns [dx, dgamma, dbeta]."""
-    layer = Layer(Norm.LAYER, shape, eps, gamma, beta)
-    return _passes.backward(layer, dy, x_or_y, mean, invvar, memory_efficient)
+    return _backward(LAYER, dy, mean, invvar, x_or_y, shape, gamma, beta, eps, memory_efficient)
 
 
 def rms_forward(x: Tensor, shape: Shape, eps: float) -> list[Tensor]:
-    return _passes.forward(Layer(Norm.RMS, shape, eps), x, x.dtype)
+    return _forward(RMS, x, None, None, shape, eps)
 
 
 def rms_forward_affine(x: Tensor, shape: Shape, gamma: Tensor, eps: float) -> list[Tensor]:
-    return _passes.forward(Layer(Norm.RMS, shape, eps, gamma), x, x.dtype)
+    return _forward(RMS, x, gamma, None, shape, eps)
 
 
 def rms_forward_affine_mixed_dtypes(
     x: Tensor, shape: Shape, gamma: Tensor, eps: float
 ) -> list[Tensor]:
     """y has gamma's type."""
-    return _passes.forward(Layer(Norm.RMS, shape, eps, gamma), x, gamma.dtype)
+    return _forward(RMS, x, gamma, None, shape, eps, mixed=True)
 
 
 def rms_backward(
@@ -96,8 +98,7 @@ def rms_backward(
     memory_efficient: bool = False,
 ) -> Tensor:
     """Returns dx."""
-    layer = Layer(Norm.RMS, shape, eps)
-    return _passes.backward(layer, dy, x_or_y, None, invvar, memory_efficient)[0]
+    return _backward(RMS, dy, None, invvar, x_or_y, shape, None, None, eps, memory_efficient)[0]
 
 
 def rms_backward_affine(
@@ -110,5 +111,4 @@ def rms_backward_affine(
     memory_efficient: bool = False,
 ) -> list[Tensor]:
     """Returns [dx, dgamma]."""
-    layer = Layer(Norm.RMS, shape, eps, gamma)
-    return _passes.backward(layer, dy, x_or_y, None, invvar, memory_efficient)
+    return _backward(RMS, dy, None, invvar, x_or_y, shape, gamma, None, eps, memory_efficient)

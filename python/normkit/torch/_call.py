@@ -1,0 +1,220 @@
+"""The one description of a call, whichever name it came in by, and its checks.
+
+Building a NamedTuple takes as long as normalizing a row. So the common calls pass plain tuples of
+the leading fields, which get their names only when the call is planned or passed on.
+"""
+
+import math
+import numbers
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from .._options import DTYPE_CODES, Activation, Norm, activation_options
+from . import _private
+
+CODES: dict[torch.dtype, int] = {getattr(torch, name): code for name, code in DTYPE_CODES.items()}
+#: As plain numbers, which are quicker to hash.
+LAYER, RMS, GROUP, INSTANCE, BATCH = (int(norm) for norm in Norm if norm <= Norm.BATCH)
+
+#: y, the residual sum, mean and rstd. All but y may be None.
+Results = Sequence[Tensor]
+
+
+class Refusal(RuntimeError):
+    """Our kernels cannot serve a call, and have written nothing. PyTorch gets it next."""
+
+
+class Settings(NamedTuple):
+    """What stays the same from one call of a layer to the next. `functional` explains most."""
+
+    norm: int
+    #: The call stands in for one of PyTorch's, and must have its strides, types and errors.
+    drop_in: bool
+    eps: float | None
+    shape: Sequence[int] = ()
+    groups: int = 0
+    training: bool = True
+    activation: Activation = None
+    negative_slope: float = 0.0
+    dtype: torch.dtype | None = None
+    round_to: torch.dtype | None = None
+    zero_centered: bool = False
+    memory_efficient: bool = False
+    return_sum: bool = False
+    sum_dtype: torch.dtype | None = None
+    return_statistics: bool = False
+    over_channels: bool = False  # as in LayerNorm2d
+    contiguous: bool = False  # the output, whatever the input's layout
+
+
+class Operands(NamedTuple):
+    """What may change from call to call. BatchNorm's cumulative average changes the momentum."""
+
+    x: Tensor
+    weight: Tensor | None = None
+    bias: Tensor | None = None
+    running_mean: Tensor | None = None
+    running_var: Tensor | None = None
+    momentum: float = 0.0
+    residual: Tensor | None = None
+    scale: Tensor | None = None
+    shift: Tensor | None = None
+
+
+def tensors_of(given: Operands) -> dict[str, Tensor]:
+    named = zip(Operands._fields, given, strict=True)
+    return {name: t for name, t in named if t is not None and name != "momentum"}  # type: ignore[misc]
+
+
+def axes_of(how: Settings, x: Tensor) -> list[int]:
+    """The axes that the weight spans."""
+    if how.norm > RMS or how.over_channels:
+        return [1]
+    return list(range(x.dim() - len(how.shape), x.dim()))
+
+
+def is_plain(how: Settings, given: Operands) -> bool:
+    """Whether one of PyTorch's five functions computes the same."""
+    if not (given.residual is None and given.scale is None and given.shift is None):
+        return False
+    if how.activation or how.zero_centered or how.over_channels or how.return_statistics:
+        return False
+    if how.return_sum or how.sum_dtype is not None:
+        return False
+    if how.dtype is None and how.round_to is None:
+        return True
+    return how.dtype == given.x.dtype and how.round_to in (None, wide_dtype(given.x.dtype))
+
+
+# ---- Types ----
+
+
+def wide_dtype(*dtypes: torch.dtype) -> torch.dtype:
+    """The type of the arithmetic."""
+    return torch.float64 if torch.float64 in dtypes else torch.float32
+
+
+def eps_of(how: Settings, x: Tensor) -> float:
+    return torch.finfo(wide_dtype(x.dtype)).eps if how.eps is None else how.eps
+
+
+@_private.untraced
+def autocast_widens(norm: int) -> bool:
+    """Except on a CPU. Older releases leave RMSNorm out."""
+    if norm == RMS:
+        return bool(_private.has_kernel("aten::rms_norm", "AutocastCUDA"))
+    return norm in (LAYER, GROUP)
+
+
+def output_dtype(how: Settings, x: Tensor) -> torch.dtype:
+    if how.dtype is not None:
+        return how.dtype
+    autocasts = not (x.is_cpu or x.is_meta) and torch.is_autocast_enabled(x.device.type)
+    return wide_dtype(x.dtype) if autocasts and autocast_widens(how.norm) else x.dtype
+
+
+def sum_dtype_of(how: Settings, given: Operands) -> torch.dtype | None:
+    if given.residual is None:
+        return None
+    return how.sum_dtype or torch.promote_types(given.x.dtype, given.residual.dtype)
+
+
+def pytorch_takes_types(how: Settings, given: Operands) -> bool:
+    """On this device. We take any mix."""
+    x, *parameters = tensors_of(given).values()
+    dtypes = {parameter.dtype for parameter in parameters}
+    takes_wide = how.norm in (INSTANCE, BATCH) or (how.norm != RMS and x.is_cpu)
+    return dtypes <= {x.dtype} or (takes_wide and dtypes == {wide_dtype(x.dtype)})
+
+
+# ---- Checks. They raise the types that PyTorch does. ----
+
+
+def check_kinds(how: Settings, given: Operands) -> None:
+    for name, tensor in (tensors_of(given) | {"x": given.x}).items():
+        if not isinstance(tensor, Tensor):
+            label = "input" if name == "x" else name
+            raise TypeError(f"{label} must be a tensor, not {type(tensor).__name__}")
+    if how.eps is None and how.norm != RMS:
+        raise TypeError("eps must be a number, not None")
+    for name in ("sum_dtype", "round_to", "dtype"):
+        dtype = getattr(how, name)
+        if dtype is not None and dtype not in CODES:
+            raise TypeError(f"{name} is {dtype}, but must be float16, bfloat16, float32 or float64")
+    if given.residual is None and (how.return_sum or how.sum_dtype is not None):
+        raise ValueError("residual is required with return_sum or sum_dtype")
+    activation_options(how.activation, how.negative_slope)
+
+
+def check_trailing(how: Settings, given: Operands) -> None:
+    x, shape = given.x, tuple(how.shape)
+    actual = x.shape[:2] if how.over_channels else x.shape
+    if not shape or actual[-len(shape) :] != shape:
+        error = ValueError if how.norm == RMS and len(actual) < len(shape) else RuntimeError
+        part = "the channels" if how.over_channels else "one or more last dimensions"
+        raise error(
+            f"normalized_shape is {list(shape)}, but must be {part} of input, whose shape is "
+            f"{list(x.shape)}"
+        )
+    for name, parameter in (("weight", given.weight), ("bias", given.bias)):
+        if parameter is not None and parameter.shape != shape:
+            raise RuntimeError(
+                f"{name} has shape {list(parameter.shape)}, but normalized_shape is {list(shape)}"
+            )
+    if given.residual is not None and given.residual.shape != x.shape:
+        raise RuntimeError(
+            f"residual has shape {tuple(given.residual.shape)}, but input has {tuple(x.shape)}"
+        )
+    for name, rows in (("scale", given.scale), ("shift", given.shift)):
+        if rows is not None and x.dim() == len(shape):
+            raise RuntimeError(f"{name} needs a dimension of samples, but input has none")
+        if rows is not None and not fits(rows, (x.shape[0], *shape)):
+            raise RuntimeError(
+                f"{name} has shape {tuple(rows.shape)}, but must hold {x.shape[0]} samples of "
+                f"{shape}"
+            )
+
+
+def fits(tensor: Tensor, shape: Sequence[int]) -> bool:
+    """It may be flat, and axes of size 1 do not count."""
+    if tensor.dim() == 1:
+        return bool(tensor.shape[0] == math.prod(shape))
+    return [size for size in tensor.shape if size != 1] == [size for size in shape if size != 1]
+
+
+def check_channels(how: Settings, given: Operands) -> None:
+    x, eps = given.x, eps_of(how, given.x)
+    if x.dim() < 2:
+        raise RuntimeError(f"input needs 2 or more dimensions, but has {x.dim()}")
+    values = math.prod(x.shape[2:]) * (1 if how.norm == INSTANCE else x.shape[0])
+    if how.training and values == 1 and (how.norm != GROUP or x.shape[1] == how.groups):
+        raise ValueError(f"input of shape {list(x.shape)} has one value for each statistic")
+    if how.norm == BATCH and (eps < 0 or (how.training and eps == 0)):
+        raise ValueError(f"eps is {eps}, but must be positive, or 0 in inference")
+    if not how.training and (given.running_mean is None or given.running_var is None):
+        raise RuntimeError("running_mean and running_var are required in inference")
+    if (given.running_mean is None) != (given.running_var is None):
+        raise ValueError("running_mean and running_var must be given together")
+    if how.norm == GROUP and (how.groups < 1 or x.shape[1] % how.groups):
+        raise RuntimeError(f"num_groups is {how.groups}, but must divide the {x.shape[1]} channels")
+    for name, vector in tensors_of(given).items():
+        if name != "x" and vector.numel() != x.shape[1]:
+            raise RuntimeError(
+                f"{name} has shape {list(vector.shape)}, but input has {x.shape[1]} channels"
+            )
+
+
+def check(how: Settings, given: Operands) -> None:
+    check_kinds(how, given)
+    if not given.x.is_floating_point():
+        raise RuntimeError(f"input must hold floating-point numbers, not {given.x.dtype}")
+    (check_trailing if how.norm <= RMS else check_channels)(how, given)
+
+
+def has_usual_numbers(how: Settings, given: Operands) -> bool:
+    """PyTorch also takes a negative eps, and tensors for numbers."""
+    eps, reals = eps_of(how, given.x), (numbers.Real, torch.SymFloat)
+    return isinstance(eps, reals) and isinstance(given.momentum, reals) and bool(eps >= 0)

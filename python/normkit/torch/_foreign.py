@@ -1,0 +1,81 @@
+"""What the norm classes of transformers, timm and torchvision do, as calls of ours.
+
+They are known by name, so that none of those libraries is imported.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ._call import RMS, Settings
+from ._forwards import Adapter, home_of, layer_norm
+from ._route import serve
+
+#: Takes the module and the types of its input and weight, and gives fields of Settings.
+Rule = Callable[[Any, torch.dtype, torch.dtype], dict[str, Any]]
+
+
+def hand_written(rule: Rule, module: Any, x: Tensor, drop_in: bool) -> Tensor:
+    """An RMSNorm that was written from `mean` and `rsqrt`, and so is over the last axis alone."""
+    weight, original = module.weight, partial(type(module).forward, module)
+    if not isinstance(weight, Tensor):  # as under torch.fx
+        return original(x)  # type: ignore[no-any-return]
+    how = Settings(RMS, drop_in, shape=weight.shape[-1:], **rule(module, x.dtype, weight.dtype))
+    return serve(how, (x, weight, None), original)[0]
+
+
+def llama(module: Any, x: torch.dtype, weight: torch.dtype) -> dict[str, Any]:
+    return {"eps": module.variance_epsilon, "round_to": x, "dtype": torch.promote_types(x, weight)}
+
+
+def gemma(module: Any, x: torch.dtype, weight: torch.dtype) -> dict[str, Any]:
+    return {"eps": module.eps, "zero_centered": True, "dtype": x}
+
+
+def t5(module: Any, x: torch.dtype, weight: torch.dtype) -> dict[str, Any]:
+    if weight.itemsize == 2:
+        return {"eps": module.variance_epsilon, "round_to": weight, "dtype": weight}
+    dtype = torch.promote_types(torch.promote_types(x, torch.float32), weight)
+    return {"eps": module.variance_epsilon, "dtype": dtype}
+
+
+def channels_first(module: Any, x: Tensor, drop_in: bool) -> Tensor:
+    return layer_norm(module, x.permute(0, 2, 3, 1), drop_in).permute(0, 3, 1, 2)
+
+
+def convnext(module: Any, x: Tensor, drop_in: bool) -> Tensor:
+    adapter = channels_first if module.data_format == "channels_first" else layer_norm
+    return adapter(module, x, drop_in)
+
+
+LLAMA, GEMMA, T5 = (partial(hand_written, rule) for rule in (llama, gemma, t5))
+#: By package and class. Relatives such as Gemma3nRMSNorm compute something else.
+ADAPTERS: dict[tuple[str, str], Adapter] = {
+    (package, name): adapter
+    for package, adapter, names in [
+        ("transformers", LLAMA, "LlamaRMSNorm MistralRMSNorm MinistralRMSNorm MixtralRMSNorm"),
+        ("transformers", LLAMA, "Qwen2RMSNorm Qwen2MoeRMSNorm Qwen3RMSNorm Qwen3MoeRMSNorm"),
+        ("transformers", GEMMA, "GemmaRMSNorm Gemma2RMSNorm Gemma3RMSNorm"),
+        ("transformers", GEMMA, "Qwen3NextRMSNorm Qwen3_5RMSNorm Qwen3_5MoeRMSNorm"),
+        ("transformers", T5, "T5LayerNorm MT5LayerNorm UMT5LayerNorm LongT5LayerNorm"),
+        ("transformers", convnext, "ConvNextLayerNorm ConvNextV2LayerNorm"),
+        ("timm", layer_norm, "LayerNorm"),
+        ("timm", channels_first, "LayerNorm2d"),
+        ("torchvision", channels_first, "LayerNorm2d"),
+    ]
+    for name in names.split()
+}
+
+
+def find_adapter(cls: type) -> Adapter | None:
+    """Only if the class computes with the known one's methods, neither overridden nor patched."""
+    for known in cls.__mro__:
+        if adapter := ADAPTERS.get((known.__module__.partition(".")[0], known.__name__)):
+            methods = [getattr(cls, name) for name in ("forward", "_norm") if hasattr(known, name)]
+            homes = {home_of(method) for method in methods}
+            is_inherited = cls.forward is known.forward  # type: ignore[attr-defined]
+            return adapter if is_inherited and homes == {known.__module__} else None
+    return None

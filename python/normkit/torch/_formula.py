@@ -1,0 +1,208 @@
+"""A call in PyTorch's own operations: as one of its five functions, or by the one formula.
+
+The formula serves where the library cannot: on other devices, under tracing and transforms, and
+where a backward must itself be differentiated.
+"""
+
+import contextlib
+import threading
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from . import _call
+from ._call import BATCH, GROUP, LAYER, RMS, Operands, Results, Settings, axes_of, eps_of
+from ._private import is_tracing, is_transformed
+
+
+class ThreadState(threading.local):
+    #: The call comes from us, so `enable` must not hand it back.
+    wants_pytorch = False
+
+
+thread = ThreadState()
+
+
+@contextlib.contextmanager
+def pytorch_only() -> Iterator[None]:
+    before, thread.wants_pytorch = thread.wants_pytorch, True
+    try:
+        yield
+    finally:
+        thread.wants_pytorch = before
+
+
+def by_pytorch(how: Settings, given: Operands) -> Results:
+    """For a plain call. It passes the arguments as PyTorch's modules do, for tracers to see."""
+    x, weight, bias, mean, var, momentum = given[:6]
+    eps: Any = how.eps
+    shape: Any = how.shape
+    if how.norm == LAYER:
+        y = F.layer_norm(x, shape, weight, bias, eps)
+    elif how.norm == RMS:
+        y = F.rms_norm(x, shape, weight, eps)
+    elif how.norm == GROUP:
+        y = F.group_norm(x, how.groups, weight, bias, eps)
+    else:
+        function = F.batch_norm if how.norm == BATCH else F.instance_norm
+        y = function(x, mean, var, weight, bias, how.training, momentum, eps)
+    return (y.contiguous() if how.contiguous else y,)
+
+
+def is_for_a_graph() -> bool:
+    return torch.compiler.is_compiling() or is_tracing()
+
+
+def fall_back(how: Settings, given: Operands) -> Results:
+    """Under transforms our own names take the formula, since PyTorch's nested `jvp` is wrong."""
+    if how.drop_in and how.dtype is None:
+        return by_pytorch(how, given)
+    _call.check_kinds(how, given)
+    is_usual = _call.is_plain(how, given) and _call.pytorch_takes_types(how, given)
+    if is_usual and not is_transformed():
+        return by_pytorch(how, given)
+    if torch.compiler.is_compiling() or not is_tracing():  # the tracer would warn of each test
+        _call.check(how, given)
+    return by_formula(how, given)
+
+
+# ---- Normalizing ----
+
+
+class Reduction:
+    """Over the values of each statistic."""
+
+    def __init__(self, axes: list[int]) -> None:
+        self.axes = axes
+
+    def mean(self, x: Tensor) -> Tensor:
+        return x.mean(self.axes, keepdim=True)
+
+    def extremes(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        if x.numel() == 0:
+            zeros = x.sum(self.axes, keepdim=True)
+            return zeros + torch.inf, zeros - torch.inf
+        return x.amin(self.axes, keepdim=True), x.amax(self.axes, keepdim=True)
+
+
+class Measured(NamedTuple):
+    normal: Tensor
+    mean: Tensor
+    variance: Tensor
+    rstd: Tensor
+
+
+def measure(x: Tensor, over: Reduction, eps: float | Tensor, centres: bool) -> Measured:
+    """Keeps the kernels' accuracy for any mean and scale.
+
+    It first moves x close to mean 0 and size 1. The result does not depend on how far, so the shift
+    and the scale are constants to autograd, and derivatives of every order stay right.
+    """
+    fixed = x.detach()
+    low, high = over.extremes(fixed)
+    size = high / 2 - low / 2 if centres else torch.maximum(high, -low)
+    size = size.clamp(min=abs(eps) ** 0.5).clamp(min=torch.finfo(x.dtype).tiny)
+    if centres:
+        middle = high / 2 + low / 2
+        shift = middle + over.mean((fixed - middle) / size) * size
+        half = 1 - (size > 1).to(x.dtype) / 2  # or the difference could overflow
+        x = torch.addcmul(-shift * half, x, half) / (size * half)
+        rest = over.mean(x)
+        x, mean = x - rest, shift + rest * size
+    else:
+        x, mean = x / size, torch.zeros_like(size)
+    variance = over.mean(x * x)
+    rstd = (variance + eps / size / size).rsqrt()
+    return Measured(x * rstd, mean, variance * size * size, rstd / size)
+
+
+def by_operator(how: Settings, given: Operands) -> Tensor:
+    """The normalized value from PyTorch's operator, which also updates the running statistics."""
+    x, running = given.x, (given.running_mean, given.running_var)
+    if how.over_channels:
+        rows = given._replace(x=x.movedim(1, -1))
+        return by_operator(how._replace(over_channels=False), rows).movedim(-1, 1)
+    if how.norm == RMS and is_for_a_graph():  # not every exporter knows rms_norm
+        return x * (x.pow(2).mean(axes_of(how, x), keepdim=True) + eps_of(how, x)).rsqrt()
+    widened = [None if vector is None else vector.to(x.dtype).flatten() for vector in running]
+    plain = how._replace(shape=[int(size) for size in how.shape], contiguous=False)
+    (normal,) = by_pytorch(plain, Operands(x, None, None, widened[0], widened[1], given.momentum))
+    for vector, updated in zip(running, widened, strict=True):
+        if how.training and vector is not None and updated is not None and vector.dtype != x.dtype:
+            vector.copy_(updated.view_as(vector))
+    return normal
+
+
+def normalize(how: Settings, given: Operands) -> tuple[Tensor, Any, Any]:
+    """Returns the normalized value, and mean and rstd if they are asked for."""
+    x, eps = given.x, eps_of(how, given.x)
+    # Compilers, exporters and other devices do far better with whole operators.
+    prefers_operator = how.drop_in or is_for_a_graph() or not x.is_cpu
+    if prefers_operator and not (is_transformed() or how.return_statistics):
+        return by_operator(how, given), None, None
+    if not how.training:
+        mean, var = (spread(how, x, vector) for vector in given[3:5])
+        return (x - mean) * (var + eps).rsqrt(), None, None
+    image = list(range(2, x.dim()))
+    if how.norm == GROUP:
+        groups = x.unflatten(1, (how.groups, x.shape[1] // how.groups))
+        found = measure(groups, Reduction([*image, x.dim()]), eps, centres=True)
+        return found.normal.flatten(1, 2), None, None
+    if given.running_mean is not None:  # only this operator may update them under `torch.func`
+        by_operator(how, given._replace(x=x.detach()))
+    axes = axes_of(how, x) if how.norm <= RMS else [0, *image] if how.norm == BATCH else image
+    found = measure(x, Reduction(axes), eps, centres=how.norm != RMS)
+    return found.normal, found.mean.flatten(), found.rstd.flatten()
+
+
+# ---- The steps around it ----
+
+
+def spread(how: Settings, x: Tensor, vector: Any) -> Tensor:
+    """Shapes a parameter so that it broadcasts against x, and gives it x's type."""
+    result: Tensor = vector.to(x.dtype)
+    is_by_channel = how.norm > RMS or how.over_channels
+    return result.reshape(-1, *[1] * (x.dim() - 2)) if is_by_channel else result
+
+
+def spread_rows(how: Settings, x: Tensor, rows: Tensor) -> Tensor:
+    """The same for one that has a row for each sample."""
+    count = len(how.shape)
+    return rows.to(x.dtype).reshape(x.shape[0], *[1] * (x.dim() - count - 1), *x.shape[-count:])
+
+
+def affine_steps(how: Settings, given: Operands) -> list[tuple[Tensor | None, Tensor | None]]:
+    """Each step multiplies, and then adds."""
+    x, (weight, bias), (scale, shift) = given.x, given[1:3], given[7:]
+    weight, bias = (None if p is None else spread(how, x, p) for p in (weight, bias))
+    scale, shift = (None if p is None else spread_rows(how, x, p) for p in (scale, shift))
+    weight = 1 + weight if how.zero_centered and weight is not None else weight
+    return [(weight, bias), (None if scale is None else 1 + scale, shift)]
+
+
+def finish(how: Settings, given: Operands) -> Tensor:
+    """Takes the normalized value as x, and gives the output in that type."""
+    y = given.x
+    if how.round_to is not None and how.round_to.itemsize < y.dtype.itemsize:
+        y = y + (y.to(how.round_to) - y).detach()
+    for factor, addend in affine_steps(how, given):
+        y = y if factor is None else y * factor
+        y = y if addend is None else y + addend
+    if how.activation == "leaky_relu":
+        return F.leaky_relu(y, how.negative_slope)
+    return y if how.activation is None else F.relu(y) if how.activation == "relu" else F.silu(y)
+
+
+def by_formula(how: Settings, given: Operands) -> Results:
+    x, total = given.x, None
+    dtype, sum_dtype = _call.output_dtype(how, x), _call.sum_dtype_of(how, given)
+    how = how._replace(eps=eps_of(how, x))
+    if given.residual is not None and sum_dtype is not None:
+        wide = _call.wide_dtype(x.dtype, given.residual.dtype, sum_dtype)
+        x = total = (x.to(wide) + given.residual).to(sum_dtype)
+    normal, mean, rstd = normalize(how, given._replace(x=x.to(_call.wide_dtype(x.dtype, dtype))))
+    y = finish(how, given._replace(x=normal)).to(dtype)
+    return y.contiguous() if how.contiguous else y, total, mean, rstd  # type: ignore[return-value]

@@ -1,0 +1,78 @@
+"""What each known norm class's `forward` does, as a call of ours.
+
+A converted module and a module of our own class differ only in `drop_in`.
+"""
+
+import types
+from collections.abc import Callable
+from functools import update_wrapper
+from typing import Any
+
+from torch import Tensor
+
+from ._call import BATCH, GROUP, INSTANCE, LAYER, RMS
+from ._private import check_input_dim
+from ._route import serve
+
+#: Takes the module, its input, and `drop_in`.
+Adapter = Callable[[Any, Tensor, bool], Tensor]
+Method = Callable[[Any, Tensor], Tensor]
+
+
+def disguise(function: Method, original: Any) -> Method:
+    """Gives a method of (self, input) the signature of `original`, and to TorchScript its source.
+
+    TorchScript looks that source's names up in the function's globals, so they become the
+    original's, and `function` may use no global of its own.
+    """
+    arguments = original.__code__.co_varnames[:2]
+    code = function.__code__.replace(co_varnames=(*arguments, *function.__code__.co_varnames[2:]))
+    twin = types.FunctionType(code, original.__globals__, closure=function.__closure__)
+    return update_wrapper(twin, original)
+
+
+def home_of(function: object) -> str:
+    """The module that it was written in, which `functools.wraps` cannot hide."""
+    return str(getattr(function, "__globals__", {}).get("__name__", ""))
+
+
+def layer_norm(module: Any, x: Tensor, drop_in: bool) -> Tensor:
+    settings = LAYER, drop_in, module.eps, module.normalized_shape
+    return serve(settings, (x, module.weight, module.bias))[0]
+
+
+def rms_norm(module: Any, x: Tensor, drop_in: bool) -> Tensor:
+    return serve((RMS, drop_in, module.eps, module.normalized_shape), (x, module.weight, None))[0]
+
+
+def group_norm(module: Any, x: Tensor, drop_in: bool) -> Tensor:
+    settings = GROUP, drop_in, module.eps, (), module.num_groups
+    return serve(settings, (x, module.weight, module.bias))[0]
+
+
+def instance_norm(module: Any, x: Tensor, drop_in: bool) -> Tensor:
+    """For the method that gets a checked and batched input."""
+    training = module.training or not module.track_running_stats
+    running = module.running_mean, module.running_var, module.momentum or 0.0
+    settings = INSTANCE, drop_in, module.eps, (), 0, training
+    return serve(settings, (x, module.weight, module.bias, *running))[0]
+
+
+def batch_norm(module: Any, x: Tensor, drop_in: bool, serve: Any = serve) -> Tensor:
+    check_input_dim(module, x)
+    training, tracks, momentum = module.training, module.track_running_stats, module.momentum
+    counter = module.num_batches_tracked if training and tracks else None
+    # First, as in PyTorch: a checkpoint's second forward may never return from the norm.
+    if counter is not None:
+        counter.add_(1)
+        momentum = 1 / float(counter) if momentum is None else momentum
+    mean, var = (module.running_mean, module.running_var) if tracks or not training else (None,) * 2
+    settings = BATCH, drop_in, module.eps, (), 0, training or (mean is None and var is None)
+    operands = x, module.weight, module.bias, mean, var, 0.0 if momentum is None else momentum
+    try:
+        y: Tensor = serve(settings, operands)[0]
+    except (RuntimeError, TypeError, ValueError):
+        if counter is not None and not drop_in:  # a refused batch does not count
+            counter.sub_(1)
+        raise
+    return y

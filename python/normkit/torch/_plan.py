@@ -1,0 +1,171 @@
+"""All that follows from a call's settings and from its tensors' types, shapes and strides."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._options import INFERENCE, ZERO_CENTERED, Options, activation_options
+from . import _call, _formula, _layout, _private
+from ._call import BATCH, CODES, GROUP, INSTANCE, RMS, Operands, Refusal, Results, Settings
+from ._passes import Pass, Result, Run, dense
+
+#: A hand-written norm's own `forward`, bound to its module.
+Original = Callable[[Tensor], Tensor]
+
+
+@dataclass(slots=True)
+class Plan:
+    how: Settings
+    #: Takes the operands, and returns y, the sum, mean and rstd.
+    forward: Run
+    #: The rest is for a call that autograd records. These two take the arguments of BACKWARD, and
+    #: return a gradient for each argument of the autograd Function.
+    backward: Run | None = None
+    backward_operator: Run | None = None
+    #: Forward in PyTorch's operations, given the sum as x.
+    formula: Callable[[Operands], Results] | None = None
+    #: A bias that backward has no use for is not saved, since PyTorch lets it change meanwhile.
+    unsaved_bias: Result | None = None
+    #: The operands to copy first, by position, with the copies' layouts.
+    copies: dict[int, torch.memory_format] = field(default_factory=dict)
+
+
+BACKWARD = "wanted", "dy", "dx_addend", "x", "weight", "bias", "scale", "shift", "mean", "rstd"
+
+
+def options_of(how: Settings, x: Tensor) -> Options:
+    activation, negative_slope = activation_options(how.activation, how.negative_slope)
+    return Options(
+        eps=_call.eps_of(how, x),
+        axes=sum(1 << axis for axis in _call.axes_of(how, x)),
+        flags=(0 if how.training else INFERENCE) | (ZERO_CENTERED if how.zero_centered else 0),
+        groups=how.groups,
+        round_to=0 if how.round_to is None else CODES[how.round_to],
+        activation=activation,
+        negative_slope=negative_slope,
+    )
+
+
+def usual_output(how: Settings, given: Operands) -> Result | None:
+    """None for a drop-in whose strides and type, or error, only PyTorch knows."""
+    x = given.x
+    strides = _layout.pytorchs_strides(how, x) if how.drop_in else _layout.own_strides(how, x)
+    if how.drop_in and how.norm > RMS and any(v.dim() != 1 for v in vectors_of(given)):
+        return None
+    if how.drop_in and how.dtype is None and not _call.pytorch_takes_types(how, given):
+        return None
+    if strides is None:
+        return None
+    return Result("y", tuple(x.shape), strides, _call.output_dtype(how, x))
+
+
+def vectors_of(given: Operands) -> list[Tensor]:
+    return [vector for vector in given[1:5] if vector is not None]
+
+
+def ask_pytorch(how: Settings, given: Operands, original: Original | None) -> Result:
+    with _private.unseen(), _formula.pytorch_only():
+        mean, var = (None if vector is None else vector.clone() for vector in given[3:5])
+        trial = given._replace(running_mean=mean, running_var=var)
+        y = original(given.x) if original else _formula.by_pytorch(how, trial)[0]
+    return Result("y", tuple(y.shape), y.stride(), y.dtype)
+
+
+def forward_pass(how: Settings, given: Operands, y: Result, records: bool) -> Pass:
+    x, total, mean, rstd = given.x, None, None, None
+    sum_dtype = _call.sum_dtype_of(how, given)
+    if sum_dtype and (how.return_sum or how.sum_dtype or (records and not how.memory_efficient)):
+        total = y._replace(name="sum", dtype=sum_dtype)
+    if how.training and (records or how.return_statistics):
+        if how.norm <= RMS:
+            axes = _call.axes_of(how, x)
+            count = math.prod(size for axis, size in enumerate(x.shape) if axis not in axes)
+            residual_dtype = x.dtype if given.residual is None else given.residual.dtype
+            dtype = _call.wide_dtype(x.dtype, y.dtype, sum_dtype or x.dtype, residual_dtype)
+        else:
+            count = (1 if how.norm == BATCH else x.shape[0]) * (how.groups or x.shape[1])
+            dtype = torch.float64  # an activation needs that
+        rstd = dense("rstd", [count], dtype)
+        if how.norm != RMS and (how.return_statistics or not how.memory_efficient):
+            mean = dense("mean", [count], dtype)
+    return Pass(how.norm, False, options_of(how, x), Operands._fields, (y, total, mean, rstd))
+
+
+def backward_pass(how: Settings, given: Operands, y: Result) -> Pass:
+    renamed = {"x": "y"} if how.memory_efficient else {}
+    if not how.training:
+        renamed = {"mean": "running_mean", "rstd": "running_var"}
+    gradients = {
+        name: dense(f"d{name}", tensor.shape, tensor.dtype)
+        for name, tensor in _call.tensors_of(given).items()
+        if name in ("weight", "bias", "scale", "shift")
+    }
+    gradients["x"] = y._replace(name="dx", dtype=given.x.dtype)
+    # x and the residual share their gradient, unless their types differ.
+    if given.residual is not None and given.residual.dtype != given.x.dtype:
+        gradients["residual"] = y._replace(name="dresidual", dtype=given.residual.dtype)
+    inputs = tuple(renamed.get(name, name) for name in BACKWARD)
+    results = None, *(gradients.get(name) for name in Operands._fields)
+    return Pass(how.norm, True, options_of(how, given.x), inputs, results)
+
+
+def copies_for(
+    how: Settings, given: Operands, y: Result, records: bool
+) -> dict[int, torch.memory_format]:
+    x, layout = given.x, _layout.layout_of(y.shape, y.strides)
+    copies = {}
+    inner = -1 if layout == torch.contiguous_format else 1
+    if x.is_cuda and x.stride(inner) != 1:  # a GPU gathers slowly
+        copies[0] = layout
+    # Where PyTorch saves a copy for backward, its users may change the original in place.
+    if how.drop_in and records:
+        if how.norm in (GROUP, INSTANCE) and not x.is_contiguous(memory_format=layout):
+            copies[0] = layout
+        if how.norm == RMS and not (x.dtype == torch.float32 and x.is_contiguous()):
+            copies.setdefault(0, torch.preserve_format)
+        if given.weight is not None and (how.norm == INSTANCE or how.zero_centered):
+            copies[1] = torch.preserve_format
+    return copies
+
+
+def in_layout_of(y: Result, backward: Run, wanted: Any, dy: Tensor, *others: Any) -> Any:
+    """A GPU gathers slowly, so there a gradient that lies otherwise than y is copied."""
+    if dy.stride() != y.strides:
+        dy = dy.new_empty_strided(y.shape, y.strides).copy_(dy)
+    return backward(wanted, dy, *others)
+
+
+def make_plan(how: Settings, given: Operands, y: Result, records: bool, observed: bool) -> Plan:
+    """For a checked call. If it is `observed`, its passes run as operators."""
+    device, forward = given.x.device, forward_pass(how, given, y, records)
+    plan = Plan(how, forward.run_operator if observed else forward.prepare(device))
+    plan.copies = copies_for(how, given, y, records)
+    if not records:
+        return plan
+    backward = backward_pass(how, given, y)
+    plan.backward_operator = backward.run_operator
+    plan.backward = backward.run_operator if observed else backward.prepare(device)
+    if given.x.is_cuda:
+        plan.backward = partial(in_layout_of, y, plan.backward)
+    if how.drop_in and how.dtype is None:  # PyTorch's own higher derivatives are faster
+        plan.formula = partial(_formula.by_pytorch, how)
+    else:
+        eps = _call.eps_of(how, given.x)
+        again = how._replace(eps=eps, dtype=y.dtype, return_statistics=False)
+        plan.formula = partial(_formula.by_formula, again)
+    if not (how.activation or how.memory_efficient or given.scale is not None):
+        plan.unsaved_bias = backward.results[1 + Operands._fields.index("bias")]
+    return plan
+
+
+def require_servable(how: Settings, given: Operands) -> None:
+    """Raises Refusal for what only PyTorch takes, and the usual errors for what nothing does."""
+    _call.check_kinds(how, given)
+    if not _call.has_usual_numbers(how, given) or (how.norm == BATCH and given.x.dim() < 2):
+        raise Refusal
+    _call.check(how, given)

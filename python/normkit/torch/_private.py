@@ -1,0 +1,159 @@
+"""All that we use of PyTorch's private names, and what happens if a release has dropped one.
+
+`optional` names have a public way that is slower. Without a `needed` one we cannot tell whether a
+call is safe to take, so all go to PyTorch. A `required` one raises a clear error when it is called.
+"""
+
+import contextlib
+import pkgutil
+import warnings
+from collections.abc import Callable, Iterable, Iterator
+from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
+
+import torch
+from torch import Tensor, nn
+from torch.autograd import forward_ad
+
+Function = TypeVar("Function")
+
+#: The needed names that this PyTorch lacks.
+missing: list[str] = []
+
+
+def optional(name: str, otherwise: Any) -> Any:
+    try:
+        return pkgutil.resolve_name(name)
+    except (ImportError, AttributeError):
+        return otherwise
+
+
+def never(*arguments: object) -> bool:
+    return False
+
+
+def needed(name: str) -> Any:
+    found = optional(name, never)
+    if found is never:
+        missing.append(name)
+    return found
+
+
+def required(name: str) -> Any:
+    def complain(*arguments: object) -> NoReturn:
+        raise RuntimeError(f"normkit needs {name}, which PyTorch {torch.__version__} lacks")
+
+    return optional(name, complain)
+
+
+# ---- What watches a call ----
+
+are_transforms_active = needed("torch._C:_are_functorch_transforms_active")
+count_dispatch_modes = needed("torch._C:_len_torch_dispatch_stack")
+has_function_modes = needed("torch._C:_is_torch_function_mode_enabled")
+list_function_modes = needed("torch.overrides:_get_current_function_mode_stack")
+without_dispatch_modes = needed("torch.utils._python_dispatch:_disable_current_modes")
+top_saved_tensors_hooks = needed("torch._C:_autograd._top_saved_tensors_default_hooks")
+is_tracing = optional("torch._C:_is_tracing", torch.jit.is_tracing)  # type: ignore[attr-defined]
+DeviceContext = optional("torch.utils._device:DeviceContext", None)
+needed("torch.autograd.forward_ad:_current_level")
+
+
+def is_transformed() -> bool:
+    """Under `torch.func`, or with dual tensors."""
+    return bool(are_transforms_active()) or getattr(forward_ad, "_current_level", -1) >= 0
+
+
+def has_saved_tensors_hooks() -> bool:
+    return bool(top_saved_tensors_hooks(False))
+
+
+# ---- Tensors and autograd ----
+
+#: The attribute that gives the extension a tensor's address in C++.
+ADDRESS = "_cdata"
+needed(f"torch:Tensor.{ADDRESS}")
+is_zero_tensor = needed("torch:Tensor._is_zerotensor")
+#: It takes a third of the time of `torch.empty_like`, which is much of a small call.
+empty_strided_cpu = optional("torch._C:_dynamo.guards._empty_strided_cpu", None)
+any_requires_grad = optional(
+    "torch._C:_any_requires_grad",
+    lambda *values: any(isinstance(v, Tensor) and v.requires_grad for v in values),
+)
+
+
+def apply_of(function: type[torch.autograd.Function]) -> Callable[..., Any]:
+    """`apply` without its wrapper for `torch.func`, which never gets as far as our Function."""
+    base = optional("torch._C:_FunctionBase", None)
+    apply: Callable[..., Any] = (
+        vars(base)["apply"].__get__(None, function) if base else function.apply
+    )
+    return apply
+
+
+# ---- The compiler ----
+
+
+def untraced(function: Function) -> Function:
+    """Dynamo runs it instead of tracing it. PyTorch's own decorator would import all of Dynamo.
+
+    If Dynamo stopped reading this mark, it would trace the function, and so count differently.
+    """
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
+
+
+def hint_of(size: int | torch.SymInt) -> int | None:
+    """The size being compiled for, if it is known. This adds no guard."""
+    return size if isinstance(size, int) else getattr(size.node, "hint", None)
+
+
+# ---- The dispatcher ----
+
+has_kernel = required("torch._C:_dispatch_has_kernel_for_dispatch_key")
+get_schema = required("torch._C:_get_schema")
+destroy_library = required("torch.library:Library._destroy")
+
+
+def spend_override_warning() -> None:
+    """PyTorch warns once of any override. From C the warning goes past Python's filters."""
+    # An operator that nothing uses, since other threads may be running.
+    if unused := optional("torch:ops.aten._test_optional_intlist.default", None):
+        with warnings.catch_warnings(action="ignore"):
+            library = torch.library.Library("aten", "IMPL")
+            library.impl(unused, never, "CPU")
+            destroy_library(library)
+
+
+@contextlib.contextmanager
+def unseen() -> Iterator[None]:
+    """For operations that are no part of the user's program."""
+    with torch.no_grad(), without_dispatch_modes():
+        yield
+
+
+# ---- Modules ----
+
+if TYPE_CHECKING:
+    from torch.nn.modules.batchnorm import _BatchNorm as BatchNormBase
+else:
+    BatchNormBase = nn.BatchNorm1d.__base__
+
+#: InstanceNorm's `forward` calls this method once it has checked and batched its input.
+APPLY_INSTANCE_NORM = "_apply_instance_norm"
+#: DataParallel copies a module's attributes with this method.
+REPLICATE = "_replicate_for_data_parallel"
+#: BatchNorm's `forward` starts with this method. A release without it has no such check to repeat.
+CHECK_INPUT_DIM = "_check_input_dim"
+has_input_check = optional(f"torch.nn:BatchNorm1d.{CHECK_INPUT_DIM}", None) is not None
+
+
+def check_input_dim(module: nn.Module, x: Tensor) -> None:
+    if has_input_check:
+        getattr(module, CHECK_INPUT_DIM)(x)
+
+
+def forward_hooks_of(module: nn.Module) -> Iterable[object]:
+    return [*getattr(module, "_forward_hooks", ()), *getattr(module, "_forward_pre_hooks", ())]
+
+
+__all__ = ["BatchNormBase"]

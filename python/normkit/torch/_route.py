@@ -1,0 +1,104 @@
+"""The one way from a call to the kernels: directly, through a compiled graph, or not at all."""
+
+from functools import partial
+from typing import Any, NoReturn
+
+from torch import is_autocast_enabled, is_grad_enabled
+from torch.compiler import is_compiling
+
+from .._core import torch_signature
+from ._autograd import runner_of
+from ._call import Operands, Refusal, Results, Settings
+from ._compile import serve_compiled
+from ._fallbacks import count_fallback, find_observer, find_obstacle
+from ._formula import fall_back
+from ._passes import Run
+from ._plan import Original, Plan, ask_pytorch, make_plan, require_servable, usual_output
+from ._private import any_requires_grad, has_saved_tensors_hooks
+from ._recovery import can_recover
+
+MOST_RUNNERS = 1024
+#: To check and plan a small call takes far longer than to run it.
+runners: dict[object, Run] = {}
+
+
+def serve(
+    settings: tuple[Any, ...], operands: tuple[Any, ...], original: Original | None = None
+) -> Results:
+    """Takes leading fields of Settings and Operands. A drop-in may bring its own fallback."""
+    if is_compiling():
+        results = serve_compiled(Settings(*settings), Operands(*operands))
+    else:
+        results = try_kernels(settings, operands, original)
+    if results is not None:
+        return results
+    if original is not None:
+        return (original(operands[0]),)
+    return fall_back(Settings(*settings), Operands(*operands))
+
+
+def try_kernels(
+    settings: tuple[Any, ...], operands: tuple[Any, ...], original: Original | None = None
+) -> Results | None:
+    """If they cannot serve, this counts why."""
+    observer = find_observer()
+    # A checkpoint runs forward twice, perhaps once under a mode, and both must save the same.
+    if observer is None or (observer == "mode" and has_saved_tensors_hooks()):
+        records = is_grad_enabled() and any_requires_grad(*operands)
+        key = torch_signature(operands), settings, records, observer, is_autocast_enabled()
+        try:
+            run = runners[key]
+        except KeyError:
+            run = None
+        except TypeError:  # an unhashable setting, which is for PyTorch to judge
+            run = refuse
+        if run is None:
+            run = refuse if key[0] is None else prepare(key, Operands(*operands), original)
+        try:
+            results: Results = run(*operands)
+        except Refusal:
+            pass
+        else:
+            return results
+    count_fallback(observer or find_obstacle(*operands) or "arguments")
+    return None
+
+
+def refuse(*operands: object) -> NoReturn:
+    raise Refusal
+
+
+def remember(key: object, run: Run) -> Run:
+    if len(runners) >= MOST_RUNNERS:
+        runners.clear()
+    runners[key] = run
+    return run
+
+
+def prepare(key: Any, given: Operands, original: Original | None) -> Run:
+    _, settings, records, observer, _ = key
+    how = Settings(*settings)
+    try:
+        if find_obstacle(*given) == "device":
+            raise Refusal
+        require_servable(how, given)
+        y = usual_output(how, given) or ask_pytorch(how, given, original)
+    except Exception as error:
+        if how.drop_in or isinstance(error, Refusal):  # any error is for PyTorch to raise
+            return remember(key, refuse)
+        raise
+
+    def plan(memory_efficient: bool) -> Plan:
+        chosen = how._replace(memory_efficient=memory_efficient)
+        return make_plan(chosen, given, y, records, observed=observer is not None)
+
+    run = runner_of(plan(False))
+    if how.memory_efficient and records:
+        run = partial(keep_either, how, y.dtype, run, runner_of(plan(True)))
+    return remember(key, run)
+
+
+def keep_either(
+    how: Settings, dtype: Any, keep_input: Run, keep_output: Run, *operands: Any
+) -> Any:
+    return (keep_output if can_recover(how, Operands(*operands), dtype) else keep_input)(*operands)

@@ -1,0 +1,78 @@
+"""apex's backward as a call of its own, from the tensors that its caller has kept."""
+
+import math
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from .._autograd import by_kernels, differentiate
+from .._call import LAYER, Operands, Settings, axes_of, wide_dtype
+from .._fallbacks import count_fallback, find_obstacle
+from .._formula import by_formula
+from .._plan import make_plan, require_servable, usual_output
+from .._recovery import by_row, can_recover, recover_input
+from ._layer import Shape, settings_of
+
+
+def check(how: Settings, given: Operands, dy: Tensor, mean: Tensor | None, rstd: Tensor) -> None:
+    x = given.x
+    require_servable(how, given)
+    if dy.shape != x.shape:
+        raise RuntimeError(f"dy has shape {list(dy.shape)}, but input has {list(x.shape)}")
+    if how.norm == LAYER and mean is None and not how.memory_efficient:
+        raise RuntimeError("mean is required, unless memory_efficient is set")
+    rows = math.prod(x.shape[: -len(how.shape)])
+    for name, statistic in (("mean", mean), ("rstd", rstd)):
+        if statistic is not None and statistic.numel() != rows:
+            raise RuntimeError(
+                f"{name} has {statistic.numel()} elements, but input has {rows} rows"
+            )
+
+
+def without_kernels(
+    how: Settings, given: Operands, dy: Tensor, rstd: Tensor
+) -> list[Tensor | None]:
+    x = recover_input(how, given, rstd) if how.memory_efficient else given.x
+    x = x.to(wide_dtype(x.dtype, rstd.dtype))
+    # Not every caller gives eps again, but rstd holds it.
+    axes = axes_of(how, x)
+    centred = x - x.mean(axes, keepdim=True) if how.norm == LAYER else x
+    eps = by_row(how, x, rstd) ** -2 - centred.square().mean(axes, keepdim=True)
+    # With the statistics asked for, the formula takes a tensor for eps.
+    formula = partial(by_formula, how._replace(eps=eps, return_statistics=True))  # type: ignore[arg-type]
+    leaves = [None if t is None else t.detach().requires_grad_() for t in (x, *given[1:3])]
+    dx, *gradients = differentiate(formula, Operands(*leaves), dy)  # type: ignore[arg-type]
+    return [dx.to(given.x.dtype).contiguous(), *gradients]  # type: ignore[union-attr]
+
+
+@torch.no_grad()
+def backward(
+    norm: int,
+    dy: Tensor,
+    mean: Tensor | None,
+    rstd: Tensor,
+    kept: Tensor,
+    shape: Shape,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    eps: float,
+    from_output: bool,
+) -> list[Tensor]:
+    """Returns dx in the type of `kept`, and a gradient for each parameter."""
+    how = settings_of(norm, shape, eps, dy.dtype, from_output)
+    given, mean = Operands(kept, weight, bias), None if from_output else mean
+    check(how, given, dy, mean, rstd)
+    if from_output and not (kept.is_meta or can_recover(how, given, kept.dtype)):
+        raise RuntimeError(
+            "memory_efficient: the output has lost the normalized value, since a weight is zero or "
+            "far smaller than its bias; pass the input instead"
+        )
+    gradients = None
+    if reason := "compiler" if torch.compiler.is_compiling() else find_obstacle(dy, *given):
+        count_fallback(reason)
+    else:
+        plan = make_plan(how, given, usual_output(how, given), records=True, observed=False)
+        wanted, saved = (False, True, True, True), (kept, weight, bias, None, None, mean, rstd)
+        gradients = by_kernels(plan, wanted, dy, None, saved)
+    return [each for each in gradients or without_kernels(how, given, dy, rstd) if each is not None]

@@ -1,0 +1,62 @@
+"""apex's arguments as calls of ours. Its statistics are flat, and its outputs contiguous."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._call import LAYER, Settings
+from .._route import serve
+
+Shape = int | Sequence[int]
+
+
+def as_size(shape: Shape) -> torch.Size:
+    return torch.Size(shape if isinstance(shape, tuple | list) else [shape])  # type: ignore[list-item]
+
+
+def rounding(dtype: torch.dtype) -> torch.dtype | None:
+    """apex rounds the normalized value to the output's type before it applies the weight."""
+    return dtype if dtype.itemsize == 2 else None
+
+
+def settings_of(
+    norm: int, shape: Shape, eps: float, dtype: torch.dtype, memory_efficient: bool, **others: Any
+) -> Settings:
+    return Settings(
+        norm, False, eps, as_size(shape), dtype=dtype, round_to=rounding(dtype),
+        memory_efficient=memory_efficient, contiguous=True, **others,
+    )  # fmt: skip
+
+
+def normalize(
+    norm: int,
+    x: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    shape: Shape,
+    eps: float,
+    memory_efficient: bool,
+    mixed: bool = False,
+) -> Tensor:
+    """The output has the weight's type if `mixed`, and otherwise that of x."""
+    dtype = weight.dtype if mixed and weight is not None else x.dtype
+    return serve(settings_of(norm, shape, eps, dtype, memory_efficient), (x, weight, bias))[0]
+
+
+def with_statistics(
+    norm: int,
+    x: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    shape: Shape,
+    eps: float,
+    memory_efficient: bool = False,
+    mixed: bool = False,
+) -> list[Tensor]:
+    """Returns [y, mean, rstd], or [y, rstd] for RMSNorm. Autograd follows only y."""
+    dtype = weight.dtype if mixed and weight is not None else x.dtype
+    how = settings_of(norm, shape, eps, dtype, memory_efficient, return_statistics=True)
+    y, _, mean, rstd = serve(how, (x, weight, bias))
+    return [y, mean.detach(), rstd.detach()] if norm == LAYER else [y, rstd.detach()]
