@@ -1,10 +1,11 @@
 # make run     builds the library and runs the C example; needs no network or Python
 # make test    runs the C and Python tests, and the code in the docs
-# make test-pretrained  runs the tests that download models, about 650 MB
+# make test-pretrained  runs the tests that download models, about 920 MB
 # make examples  trains the three small networks of examples/
 # make gpt2    runs a real model with and without normkit
 # make bench   times normkit beside PyTorch and oneDNN; ARGS=--help lists the options
 # make bench-models  times whole models, before and after; it takes ARGS too
+# make bench-calls  times small calls by each route into PyTorch
 # make gpu-check  tests and times the CUDA kernels on a GPU; docs/cuda.md lists its steps
 # make fuzz    fuzzes the C calls for 20 minutes; needs clang
 # make lint    checks format, lints and types
@@ -25,7 +26,7 @@ configure = cmake -S . -B $(BUILD)/c --log-level=WARNING $(CMAKE_ARGS)
 compile = cmake --build $(BUILD)/c --parallel $(JOBS)
 C_FILES = $(shell find include abi src python tests bench examples -name '*.[ch]' -o -name '*.[ch]pp' -o -name '*.cu*')
 
-.PHONY: run test test-c test-python test-docs test-pretrained package examples gpt2 bench bench-models lint clean
+.PHONY: run test test-c test-python test-docs test-pretrained package examples gpt2 bench bench-models bench-calls lint clean
 .PHONY: fuzz gpu-check gpu-build gpu-package gpu-test gpu-test-python gpu-sanitize gpu-bench gpu-models
 .NOTPARALLEL:
 MAKEFLAGS += --no-print-directory
@@ -86,6 +87,9 @@ bench: package
 
 bench-models: package
 	$(PYTHON) -m bench.models $(ARGS)
+
+bench-calls: package
+	$(PYTHON) -m bench.calls $(ARGS)
 
 # These need no network: they use the Python on the PATH, as it is, unless PYTHON= names another.
 GPU_PYTHON = $(if $(ENVIRONMENT),python3,$(PYTHON))

@@ -13,7 +13,6 @@ import re
 import statistics
 import time
 from collections.abc import Callable, Iterator
-from functools import partial
 from typing import Any
 
 import torch
@@ -22,9 +21,7 @@ from torch import Tensor, nn
 import normkit.torch
 from normkit._bench import keep_freed_memory
 
-from .contestants import repeat
 from .networks import NETWORKS, Network
-from .timing import race
 
 WAYS = ("PyTorch", "enable()", "convert()")
 #: Compiling takes most of a run, so by default only these are compiled.
@@ -104,7 +101,7 @@ class Contestant:
         watch = Stopwatch(self.cuda)
         with contextlib.ExitStack() as scope:
             if self.way == "enable()":
-                scope.enter_context(normkit.torch.enable(cuda=self.cuda))
+                scope.enter_context(normkit.torch.enable())
             if norms_only:
                 scope.enter_context(watching_norms(self.model, watch))
             else:
@@ -147,16 +144,6 @@ def print_model(name: str, network: Network, compiled: bool, seconds: float, cud
         print_row(name, step + ", compiled" * compiled, *norms, *totals)
 
 
-@torch.inference_mode()
-def print_smallest_call(device: str) -> None:
-    x = torch.randn(1, 768, device=device)
-    kinds = {"PyTorch": nn.LayerNorm, "normkit": normkit.torch.LayerNorm}
-    calls = {name: partial(kind(768, device=device), x) for name, kind in kinds.items()}
-    seconds = race({name: repeat(call) for name, call in calls.items()}, rounds=101)
-    cells = (f"{name} {1e6 * each:.2f} µs" for name, each in seconds.items())
-    print("\nA call of the LayerNorm module on (1, 768):", ", ".join(cells))
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m bench.models", description=__doc__)
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
@@ -180,6 +167,7 @@ def main() -> None:
     )
     options = parser.parse_args()
     cuda, dtype = options.device == "cuda", getattr(torch, options.dtype)
+    normkit.torch.use_cuda_kernels(cuda)
     keep_freed_memory()
     torch.manual_seed(0)
 
@@ -205,7 +193,6 @@ def main() -> None:
         for compiled in (False, True) if re.search(options.compile, name) else (False,):
             print_model(label, network, compiled, options.seconds, cuda)
     print(*missing, sep="", end="\n" * bool(missing))
-    print_smallest_call(options.device)
 
 
 if __name__ == "__main__":

@@ -181,8 +181,6 @@ static void free_pass(PyObject *capsule) {
 PyObject *torch_prepare(PyObject *module, PyObject *args) {
     static PyMethodDef definition = {"run_pass", (PyCFunction)(void (*)(void))run_pass,
                                      METH_FASTCALL, NULL};
-    if (!require_shim(false))
-        return NULL;
     struct pass *pass = PyMem_Calloc(1, sizeof *pass);
     PyObject *capsule = pass ? PyCapsule_New(pass, NULL, free_pass) : NULL;
     if (!capsule) {

@@ -5,7 +5,7 @@
 
 PyObject *refusal_class;
 static const struct dlpack_exchange *exchange;
-static PyObject *tensor_class, *parameter_class, *is_neg, *address_attribute;
+static PyObject *tensor_class, *parameter_class, *is_neg, *address_attribute, *operand_names;
 
 bool require_shim(bool cuda) {
     const char *missing = load_shim();
@@ -16,8 +16,11 @@ bool require_shim(bool cuda) {
 }
 
 PyObject *torch_bind(PyObject *module, PyObject *args) {
-    PyObject *capsule = NULL, *tensors = NULL, *parameters = NULL, *address = NULL, *refusal = NULL;
-    if (!PyArg_ParseTuple(args, "OOOUO", &capsule, &tensors, &parameters, &address, &refusal))
+    PyObject *capsule = NULL, *tensors = NULL, *parameters = NULL, *address = NULL, *refusal = NULL,
+             *names = NULL;
+    if (!PyArg_ParseTuple(args, "OOOUOO!", &capsule, &tensors, &parameters, &address, &refusal,
+                          &PyTuple_Type, &names) ||
+        !require_shim(false))
         return NULL;
     const struct dlpack_exchange *found = PyCapsule_GetPointer(capsule, "dlpack_exchange_api");
     if (!found || !(is_neg = PyObject_GetAttrString(tensors, "is_neg")))
@@ -31,6 +34,7 @@ PyObject *torch_bind(PyObject *module, PyObject *args) {
     parameter_class = Py_NewRef(parameters);
     address_attribute = Py_NewRef(address);
     refusal_class = Py_NewRef(refusal);
+    operand_names = Py_NewRef(names);
     return Py_NewRef(Py_None);
 }
 
@@ -62,17 +66,38 @@ static bool read_tensor(PyObject *object, struct dlpack_tensor *t) {
            (t->device_type == DLPACK_CPU || t->device_type == DLPACK_CUDA);
 }
 
+static void require_storage_of(struct call *call, const char *name, PyObject *object,
+                               const struct dlpack_tensor *t) {
+    PyObject *address = PyObject_GetAttr(object, address_attribute);
+    void *implementation = address ? PyLong_AsVoidPtr(address) : NULL;
+    Py_XDECREF(address);
+    if (!implementation) {
+        PyErr_Clear();
+        stop_call(call, REFUSED, "the storage of %s cannot be found", name);
+        return;
+    }
+    // The C interface takes the address of an at::Tensor, which holds nothing but this pointer.
+    require_storage(call, name, (tensor)&implementation, (struct dims){t->rank, t->shape},
+                    t->strides, dtype_in(t));
+}
+
+// It checks the storage too, since PyTorch's own copies and formulas would crash on a freed one.
 PyObject *torch_signature(PyObject *module, PyObject *operands) {
     int64_t words[MOST_OPERANDS * (1 + 2 * NORMKIT_MAX_RANK)], *next = words;
     const Py_ssize_t count = PyTuple_Size(operands);
-    if (count < 0 || count > MOST_OPERANDS)
-        return PyErr_Format(PyExc_TypeError, "expected a tuple of at most %d", MOST_OPERANDS);
+    if (count < 0 || count > PyTuple_Size(operand_names))
+        return PyErr_Format(PyExc_TypeError, "expected a tuple of operands");
+    struct call call;
+    start_call(&call, "norm", false);
+    bool readable = true;
     for (Py_ssize_t i = 0; i < count; i++) {
         PyObject *object = PyTuple_GetItem(operands, i);
         struct dlpack_tensor t;
         if (object == Py_None) {
             *next++ = 0;
         } else if (read_tensor(object, &t)) {
+            const char *name = PyUnicode_AsUTF8AndSize(PyTuple_GetItem(operand_names, i), NULL);
+            require_storage_of(&call, name, object, &t);
             *next++ =
                 (int64_t)t.device_index << 24 | t.device_type << 16 | dtype_in(&t) << 8 | t.rank;
             for (int axis = 0; axis < t.rank; axis++) {
@@ -82,9 +107,13 @@ PyObject *torch_signature(PyObject *module, PyObject *operands) {
         } else if (PyFloat_Check(object) || PyLong_Check(object)) {
             *next++ = 1;
         } else {
-            return Py_NewRef(Py_None);
+            readable = false;
         }
     }
+    if (call.outcome == FAILED)
+        return PyErr_Format(PyExc_RuntimeError, "%s", call.error);
+    if (!readable)
+        return Py_NewRef(Py_None);
     return PyBytes_FromStringAndSize((char *)words, (char *)next - (char *)words);
 }
 
@@ -106,25 +135,14 @@ static bool is_negated(PyObject *object) {
     return answer != Py_False;
 }
 
-static void *implementation_of(PyObject *object) {
-    PyObject *address = PyObject_GetAttr(object, address_attribute);
-    void *implementation = address ? PyLong_AsVoidPtr(address) : NULL;
-    Py_XDECREF(address);
-    return implementation;
-}
-
 void view_argument(struct call *call, const char *name, PyObject *object, struct dlpack_tensor *t,
                    normkit_tensor *view) {
-    void *implementation =
-        read_tensor(object, t) && !is_negated(object) ? implementation_of(object) : NULL;
-    if (!implementation) {
+    if (!read_tensor(object, t) || is_negated(object)) {
         PyErr_Clear();
         stop_call(call, REFUSED, "%s is no plain, dense tensor of floating-point numbers", name);
         return;
     }
-    // The C interface takes the address of an at::Tensor, which holds nothing but this pointer.
-    require_storage(call, name, (tensor)&implementation, (struct dims){t->rank, t->shape},
-                    t->strides, dtype_in(t));
+    require_storage_of(call, name, object, t);
     if (!t->data && !is_empty(t)) // autograd's zeros have a storage without memory
         stop_call(call, REFUSED, "%s has no data", name);
     if (!has_stopped(call))

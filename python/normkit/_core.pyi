@@ -17,7 +17,13 @@ def run(
     /,
 ) -> None: ...
 def torch_bind(
-    exchange: object, tensor: type, parameter: type, address: str, refusal: type, /
+    exchange: object,
+    tensor: type,
+    parameter: type,
+    address: str,
+    refusal: type,
+    operands: tuple[str, ...],
+    /,
 ) -> None: ...
 def torch_signature(operands: tuple[object, ...], /) -> bytes | None: ...
 def torch_prepare(

@@ -113,7 +113,7 @@ def describe(tensor):
     return {
         "class": type(tensor),
         "shape": tuple(tensor.shape),
-        "strides": tensor.stride(),
+        "strides": tensor.stride() if tensor.numel() else "of no element",
         "dtype": tensor.dtype,
         "requires_grad": tensor.requires_grad,
     }
@@ -151,6 +151,7 @@ def largest_finite(tensor):
 def check_values(name, ours, theirs, exact, bound):
     """`theirs` is PyTorch's result, or None if that is no excuse."""
     errors = distance(ours, exact)
+    errors[exact.isnan() & ours.isfinite()] = 0  # PyTorch makes NaN of a statistic of no values
     allowed = bound * max(largest_finite(exact), 1.0)
     if theirs is not None:
         allowed = max(allowed, TIMES_PYTORCHS_ERROR * largest_finite(distance(theirs, exact)))
@@ -158,7 +159,7 @@ def check_values(name, ours, theirs, exact, bound):
     assert (errors <= allowed).all(), f"{name} is off by {errors.max():.3g}, over {allowed:.3g}"
 
 
-def check_run(ours, theirs, reference, rounds_to, pytorch_is_wrong):
+def check_run(ours, theirs, reference, rounds_to=(), rstd=1, pytorch_is_wrong=False):
     if type(ours.error) is not type(theirs.error):
         message = f"normkit raised {ours.error!r}, and PyTorch {theirs.error!r}"
         raise AssertionError(message) from ours.error
@@ -175,20 +176,22 @@ def check_run(ours, theirs, reference, rounds_to, pytorch_is_wrong):
         comparable = type(reference.error) is type(theirs.error) and name in reference.results
         exact = reference.results[name][1] if comparable else expected_values
         bound = max(BOUNDS.get(dtype, 0) for dtype in (facts["dtype"], *rounds_to))
+        bound *= max(rstd, 1) if name == "argument 0['grad']" else 1
         check_values(name, values, None if pytorch_is_wrong else expected_values, exact, bound)
 
 
-def compare(program, routes, description, *, rounds_to=(), pytorch_is_wrong=False):
+def compare(program, routes, description, **allowances):
     """Asserts that each route does what PyTorch does, and returns the runs by route.
 
     Exception types, classes, shapes, strides and dtypes must be equal. Values must be within the
     bound of their type or, unless `pytorch_is_wrong`, about as near the reference as PyTorch's.
     `rounds_to` has the types that the program itself rounds to on the way to a wider result.
+    The bound on dx, the gradient of "argument 0", grows with the largest `rstd`.
     """
     runs = {route: Run(program, route) for route in ("reference", "pytorch", *routes)}
     for route in routes:
         try:
-            check_run(runs[route], runs["pytorch"], runs["reference"], rounds_to, pytorch_is_wrong)
+            check_run(runs[route], runs["pytorch"], runs["reference"], **allowances)
         except AssertionError as failure:
             failure.add_note(f"by the route {route!r}, in {description}")
             raise

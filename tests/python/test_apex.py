@@ -345,7 +345,9 @@ def test_tensor_subclasses_and_the_meta_device(norm, form, efficient):
     case.check(case.results(case.through("Function", efficient)))
     y, *statistics = case.forward(case.inputs[0], SHAPE, *case.parameters, EPS)
     kept, unused_eps = y if efficient else case.inputs[0], 0
-    found = case.backward(case.dy, *statistics, kept, SHAPE, *case.parameters, unused_eps, efficient)
+    found = case.backward(
+        case.dy, *statistics, kept, SHAPE, *case.parameters, unused_eps, efficient
+    )
     case.check([y, *([found] if form == "plain" else found)], kept.dtype)
     case = Case(norm, form, device="meta")
     for way in ways(form):

@@ -331,6 +331,8 @@ def hessian(job, of):
         y = job.model(x)
         return (y.square() * gradient_for(y)).sum()
 
+    # PyTorch's vectorized Hessian of GroupNorm is wrong, and so is no reference.
+    of = torch.autograd.functional.hessian if job.run.route == "reference" else of
     yield "hessian", dense(of(loss, job.x))
 
 
@@ -529,6 +531,7 @@ PAST_FAULTS = [
     Case("InstanceNorm", (2, 2, 3), tool="vectorized hessian"),
     Case("BatchNorm", layout="every other channel"),
     Case("BatchNorm", options={"momentum": None}, tool="checkpoint"),
+    Case("BatchNorm", (1, 6, 3, 3, 4), layout="channels last", tool="double backward"),
     Case("RMSNorm", tool="run_decompositions"),
     Case("RMSNorm", switched=("recomputation", "backward"), tool="checkpoint"),
     Case("RMSNorm", dtype=torch.bfloat16, parameter_dtype=torch.bfloat16, tool="jvp"),

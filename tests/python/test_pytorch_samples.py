@@ -45,7 +45,9 @@ def compare_operator(op, sample):
         return forward_and_backward(run, function, (sample.input, *sample.args), sample.kwargs)
 
     routes = ["enable", "own"] if name in NORMS else ["enable"]
-    return compare(program, routes, f"{op.name} of {sample.summary()}")
+    # A lone value has no variance, so its rstd is that of the samples' eps.
+    rstd = 1e-5**-0.5 if sample.input.numel() == 1 else 1
+    return compare(program, routes, f"{op.name} of {sample.summary()}", rstd=rstd)
 
 
 def compare_module(info, sample, dtype, training):
@@ -59,7 +61,11 @@ def compare_module(info, sample, dtype, training):
 
     shapes = [tuple(tensor.shape) for tensor in called.args]
     description = f"{info.name} with {made.args} and {made.kwargs}, of {shapes}"
-    return compare(program, ["enable", "convert", "own"], description)
+    rstd = 1
+    if info.module_cls is torch.nn.GroupNorm and called.args[0].numel():  # some groups are tiny
+        groups = called.args[0].detach().double().reshape(len(called.args[0]), made.args[0], -1)
+        rstd = groups.var(2, correction=0).add(1e-5).rsqrt().max().item()
+    return compare(program, ["enable", "convert", "own"], description, rstd=rstd)
 
 
 def assert_served(comparisons):

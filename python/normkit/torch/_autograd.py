@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, is_grad_enabled
 from torch.compiler import is_compiling
 
+from .._core import torch_signature
 from . import _private
 from ._call import INSTANCE, Operands, Refusal, Results
 from ._fallbacks import count_fallback, find_observer, find_obstacle
@@ -101,8 +102,10 @@ def by_formula(plan: Any, dy: Any, dsum: Any, drstd: Any, saved: Any) -> Gradien
     x, weight, bias, scale, shift, mean, rstd = saved
     if unsaved := plan.unsaved_bias:  # its gradient does not depend on its value
         bias = torch.zeros(unsaved.shape, dtype=unsaved.dtype, device=x.device, requires_grad=True)
-    running = (None, None) if plan.how.training else (mean, rstd)
-    given = Operands(x, weight, bias, *running, scale=scale, shift=shift)
+    running_mean, running_var = (None, None) if plan.how.training else (mean, rstd)
+    given = Operands(x, weight, bias, running_mean, running_var, scale=scale, shift=shift)
+    if not is_compiling():
+        torch_signature(given)  # raises if a storage has been freed
     if plan.how.memory_efficient:
         with torch.enable_grad():
             given = given._replace(x=recover_input(plan.how, given, rstd))
@@ -119,9 +122,10 @@ def differentiate(
     """Returns a gradient for each operand that requires one."""
     create_graph, gradients = is_grad_enabled(), {}
     with torch.enable_grad(), pytorch_only():
-        # Aliases, or one operand's gradient would include what reaches it through another.
+        # Aliases, or one operand's gradient would include what reaches it through another. A view
+        # would change the strides of axes of size 1, from which PyTorch's kernels guess a layout.
         wanted = {
-            name: tensor.view_as(tensor)
+            name: tensor[...]
             for name, tensor in given._asdict().items()
             if isinstance(tensor, Tensor) and tensor.requires_grad
         }

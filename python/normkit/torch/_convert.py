@@ -4,6 +4,7 @@ Tools find a module by its exact class, so that must not change. The price is th
 instance's attributes is still bound to the original, so we also take over its two ways of copying.
 """
 
+import copyreg
 from collections.abc import Collection
 from types import MethodType
 from typing import Any, TypeVar
@@ -89,26 +90,29 @@ def places_of(module: nn.Module, functions: Collection[Any]) -> list[tuple[dict[
     ]
 
 
+def own_places(module: nn.Module) -> list[tuple[dict[str, Any], str]]:
+    return places_of(module, [*stand_ins.values(), *COPYING])
+
+
 def install(module: nn.Module) -> None:
     attributes, stand_in = vars(module), find_stand_in(type(module))
     # timm's fast norms follow apex's rules for autocast, and Gemma computes in `_norm`.
-    if stand_in is None or any(attributes.get(name) for name in ("_fast_norm", "_norm", *COPYING)):
+    if stand_in is None or attributes.get("_fast_norm") or "_norm" in attributes:
         return
     name = stand_in.__name__
-    places = places_of(module, [getattr(type(module), name)])
+    places = places_of(module, [getattr(type(module), name), stand_in])
     if name not in attributes:
         places.append((attributes, name))
     for holder, key in places:
         holder[key] = MethodType(stand_in, module)
     if places:
-        attributes.update({key: MethodType(method, module) for key, method in COPYING.items()})
+        attributes.update({method.__name__: MethodType(method, module) for method in COPYING})
 
 
 def uninstall(module: nn.Module) -> None:
-    attributes = vars(module)
-    for holder, key in places_of(module, [*stand_ins.values(), *COPYING.values()]):
+    for holder, key in own_places(module):
         name = holder[key].__name__
-        if holder is attributes and key in (name, *COPYING):
+        if holder is vars(module) and key == name:
             del holder[key]
         else:
             holder[key] = MethodType(getattr(type(module), name), module)
@@ -117,10 +121,13 @@ def uninstall(module: nn.Module) -> None:
 # ---- Copies ----
 
 
-def without_ours(module: nn.Module, attributes: dict[str, Any]) -> dict[str, Any]:
-    ours = places_of(module, [*stand_ins.values(), *COPYING.values()])
-    names = {key for holder, key in ours if key in (holder[key].__name__, *COPYING)}
-    return {name: value for name, value in attributes.items() if name not in names}
+def without_ours(module: nn.Module, state: dict[str, Any]) -> dict[str, Any]:
+    ours = [holder[key] for holder, key in own_places(module)]
+    return {
+        key: value
+        for key, value in state.items()
+        if not any(value is method and key == method.__name__ for method in ours)
+    }
 
 
 def new_converted(cls: type[nn.Module]) -> nn.Module:
@@ -131,11 +138,13 @@ def new_converted(cls: type[nn.Module]) -> nn.Module:
 
 
 def reduce(module: nn.Module, protocol: int) -> Any:
-    """A hook's `forward` is pickled as the attribute of that name, and so finds our new one."""
-    reduced = type(module).__reduce_ex__(module, protocol)
-    if type(module).__reduce__ is not object.__reduce__ or not isinstance(reduced[2], dict):
-        return reduced  # the class has its own way
-    return new_converted, (type(module),), without_ours(module, reduced[2])
+    """What a hook has kept is pickled as the attribute of its name, and so finds the new one."""
+    make, arguments, *rest = type(module).__reduce_ex__(module, max(protocol, 2))
+    if rest and isinstance(rest[0], dict):
+        rest[0] = without_ours(module, rest[0])
+    # A class that makes its copies in its own way gets plain ones.
+    is_usual = make is vars(copyreg)["__newobj__"] and len(arguments) == 1
+    return new_converted if is_usual else make, arguments, *rest
 
 
 def replicate(module: nn.Module) -> nn.Module:
@@ -145,7 +154,8 @@ def replicate(module: nn.Module) -> nn.Module:
     return replica
 
 
-COPYING: dict[str, Any] = {"__reduce_ex__": reduce, _private.REPLICATE: replicate}
+reduce.__name__, replicate.__name__ = "__reduce_ex__", _private.REPLICATE
+COPYING: list[Any] = [reduce, replicate]
 
 
 # ---- Whole models ----

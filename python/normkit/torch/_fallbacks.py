@@ -1,7 +1,6 @@
 """Says why a call must go to PyTorch's operations instead of our kernels, and counts those."""
 
 import collections
-import functools
 
 import torch
 from torch import Tensor
@@ -19,7 +18,7 @@ wants_cuda = CUDA_BY_DEFAULT
 _counts: collections.Counter[str] = collections.Counter()
 
 
-@functools.cache
+@_private.untraced
 def has_cuda() -> bool:
     try:
         _core.check_cuda()
@@ -28,7 +27,6 @@ def has_cuda() -> bool:
     return True
 
 
-@_private.untraced
 def takes_cuda() -> bool:
     return wants_cuda and has_cuda()
 

@@ -51,7 +51,9 @@ def convnext(module: Any, x: Tensor, drop_in: bool) -> Tensor:
     return adapter(module, x, drop_in)
 
 
-LLAMA, GEMMA, T5 = (partial(hand_written, rule) for rule in (llama, gemma, t5))
+LLAMA: Adapter = partial(hand_written, llama)
+GEMMA: Adapter = partial(hand_written, gemma)
+T5: Adapter = partial(hand_written, t5)
 #: By package and class. Relatives such as Gemma3nRMSNorm compute something else.
 ADAPTERS: dict[tuple[str, str], Adapter] = {
     (package, name): adapter

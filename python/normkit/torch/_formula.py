@@ -95,7 +95,7 @@ class Measured(NamedTuple):
     rstd: Tensor
 
 
-def measure(x: Tensor, over: Reduction, eps: float | Tensor, centres: bool) -> Measured:
+def measure(x: Tensor, over: Reduction, eps: Any, centres: bool) -> Measured:
     """Keeps the kernels' accuracy for any mean and scale.
 
     It first moves x close to mean 0 and size 1. The result does not depend on how far, so the shift

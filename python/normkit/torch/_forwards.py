@@ -37,12 +37,14 @@ def home_of(function: object) -> str:
 
 
 def layer_norm(module: Any, x: Tensor, drop_in: bool) -> Tensor:
-    settings = LAYER, drop_in, module.eps, module.normalized_shape
+    settings = LAYER, drop_in, module.eps, tuple(module.normalized_shape)
     return serve(settings, (x, module.weight, module.bias))[0]
 
 
 def rms_norm(module: Any, x: Tensor, drop_in: bool) -> Tensor:
-    return serve((RMS, drop_in, module.eps, module.normalized_shape), (x, module.weight, None))[0]
+    return serve(
+        (RMS, drop_in, module.eps, tuple(module.normalized_shape)), (x, module.weight, None)
+    )[0]
 
 
 def group_norm(module: Any, x: Tensor, drop_in: bool) -> Tensor:

@@ -1,15 +1,16 @@
 """PyTorch's norm modules, with another `forward`. Arguments and state are inherited."""
 
+from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor, nn
 
 from . import _forwards, _private, functional
-from ._forwards import Adapter, Method, disguise
+from ._forwards import Adapter, disguise
 from ._fx import add_module, tracer_for
 
 
-def replace(original: Any, adapter: Adapter) -> Method:
+def replace(original: Any, adapter: Adapter) -> Callable[..., Tensor]:
     """TorchScript cannot call the extension, and compiles the original in its place."""
     find_tracer, add = tracer_for, add_module
 

@@ -57,7 +57,7 @@ def call_pytorchs_kernel(name: str, *arguments: Any) -> Any:
     """For a call that the extension has refused. It throws our exception on, as a RuntimeError."""
     _fallbacks.count_fallback("arguments")
     device = "CUDA" if any(getattr(each, "is_cuda", False) for each in arguments) else "CPU"
-    keys = torch.DispatchKeySet(getattr(torch.DispatchKey, device))  # type: ignore[attr-defined]
+    keys = torch.DispatchKeySet(getattr(torch.DispatchKey, device))
     try:
         return _pytorchs_kernels[name, device].call_boxed(keys, *arguments)
     except Exception as error:

@@ -10,7 +10,7 @@ from torch import Tensor
 from .. import _core
 from .._options import INFERENCE, Options
 from . import _private
-from ._call import CODES, Refusal
+from ._call import CODES, Operands, Refusal
 from ._layout import Strides, packed
 
 Run = Callable[..., Any]
@@ -19,7 +19,12 @@ MOST_RESULTS = 6
 DTYPES = {code: dtype for dtype, code in CODES.items()}
 
 _core.torch_bind(
-    Tensor.__dlpack_c_exchange_api__, Tensor, torch.nn.Parameter, _private.ADDRESS, Refusal
+    Tensor.__dlpack_c_exchange_api__,
+    Tensor,
+    torch.nn.Parameter,
+    _private.ADDRESS,
+    Refusal,
+    ("input", *Operands._fields[1:]),
 )
 library = torch.library.Library("normkit", "FRAGMENT")
 

@@ -51,21 +51,21 @@ def options_of(how: Settings, x: Tensor) -> Options:
     )
 
 
+def own_output(how: Settings, x: Tensor) -> Result:
+    return Result("y", tuple(x.shape), _layout.own_strides(how, x), _call.output_dtype(how, x))
+
+
 def usual_output(how: Settings, given: Operands) -> Result | None:
     """None for a drop-in whose strides and type, or error, only PyTorch knows."""
     x = given.x
-    strides = _layout.pytorchs_strides(how, x) if how.drop_in else _layout.own_strides(how, x)
-    if how.drop_in and how.norm > RMS and any(v.dim() != 1 for v in vectors_of(given)):
+    if not how.drop_in:
+        return own_output(how, x)
+    if how.norm > RMS and any(vector is not None and vector.dim() != 1 for vector in given[1:5]):
         return None
-    if how.drop_in and how.dtype is None and not _call.pytorch_takes_types(how, given):
+    if how.dtype is None and not _call.pytorch_takes_types(how, given):
         return None
-    if strides is None:
-        return None
-    return Result("y", tuple(x.shape), strides, _call.output_dtype(how, x))
-
-
-def vectors_of(given: Operands) -> list[Tensor]:
-    return [vector for vector in given[1:5] if vector is not None]
+    strides = _layout.pytorchs_strides(how, x)
+    return None if strides is None else own_output(how, x)._replace(strides=strides)
 
 
 def ask_pytorch(how: Settings, given: Operands, original: Original | None) -> Result:

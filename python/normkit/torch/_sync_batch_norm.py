@@ -9,16 +9,16 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
+from .._core import torch_signature
 from .._options import Norm, Options
 from . import _call, _forwards, _private
 from ._autograd import materialize, runner_of
 from ._call import BATCH, Operands, Results, Settings
 from ._fallbacks import count_fallback, find_observer, find_obstacle
 from ._formula import Reduction, finish, measure
-from ._layout import own_strides
 from ._modules import replace
 from ._passes import Pass, Result, dense
-from ._plan import Plan, in_layout_of
+from ._plan import Plan, in_layout_of, own_output
 
 # ---- By the kernels ----
 
@@ -57,7 +57,7 @@ def backward(group: Any, options: Options, y: Result, wanted: Any, dy: Tensor, *
 
 def by_kernels(group: Any, how: Settings, given: Operands) -> Results:
     x, options = given.x, Options(_call.eps_of(how, given.x))
-    y = Result("y", tuple(x.shape), own_strides(how, x), x.dtype)
+    y = own_output(how, x)
     plan = Plan(how, partial(forward, group, options, y))
     if torch.is_grad_enabled() and _private.any_requires_grad(*given):
         plan.backward = partial(backward, group, options, y)
@@ -130,6 +130,8 @@ def serve_across(group: Any, settings: tuple[Any, ...], operands: tuple[Any, ...
     how, given = Settings(*settings), Operands(*operands)
     if not given.x.is_floating_point():
         raise RuntimeError(f"input must hold floating-point numbers, not {given.x.dtype}")
+    if not torch.compiler.is_compiling():
+        torch_signature(given)  # raises if a storage has been freed
     if reason := find_reason(*given[:5]):
         count_fallback(reason)
         return by_formula(group, how, given)
@@ -198,7 +200,8 @@ class SyncBatchNorm(_private.BatchNormBase):
         for path, each in module.named_modules():
             if isinstance(each, _private.BatchNormBase):
                 require_replaceable(path, each)
-        return replace_batch_norms(cls, module, process_group, {})
+        converted: nn.Module = replace_batch_norms(cls, module, process_group, {})
+        return converted
 
 
 def require_replaceable(path: str, norm: nn.Module) -> None:

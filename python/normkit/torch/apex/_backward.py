@@ -10,7 +10,7 @@ from .._autograd import by_kernels, differentiate
 from .._call import LAYER, Operands, Settings, axes_of, wide_dtype
 from .._fallbacks import count_fallback, find_obstacle
 from .._formula import by_formula
-from .._plan import make_plan, require_servable, usual_output
+from .._plan import make_plan, own_output, require_servable
 from .._recovery import by_row, can_recover, recover_input
 from ._layer import Shape, settings_of
 
@@ -72,7 +72,7 @@ def backward(
     if reason := "compiler" if torch.compiler.is_compiling() else find_obstacle(dy, *given):
         count_fallback(reason)
     else:
-        plan = make_plan(how, given, usual_output(how, given), records=True, observed=False)
+        plan = make_plan(how, given, own_output(how, kept), records=True, observed=False)
         wanted, saved = (False, True, True, True), (kept, weight, bias, None, None, mean, rstd)
         gradients = by_kernels(plan, wanted, dy, None, saved)
     return [each for each in gradients or without_kernels(how, given, dy, rstd) if each is not None]
