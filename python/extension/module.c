@@ -23,6 +23,7 @@ static PyMethodDef methods[] = {
     {"prepare_for_numpy", prepare_for_numpy, METH_O, NULL},
     {"run", run_on_arrays, METH_VARARGS, NULL},
     {"torch_bind", torch_bind, METH_VARARGS, NULL},
+    {"torch_check_storage", torch_check_storage, METH_VARARGS, NULL},
     {"torch_signature", torch_signature, METH_O, NULL},
     {"torch_prepare", torch_prepare, METH_VARARGS, NULL},
     {"torch_override", torch_override, METH_VARARGS, NULL},

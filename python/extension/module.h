@@ -13,6 +13,7 @@ PyObject *run_on_arrays(PyObject *module, PyObject *args);
 bool require_shim(bool cuda);
 
 PyObject *torch_bind(PyObject *module, PyObject *args);
+PyObject *torch_check_storage(PyObject *module, PyObject *args);
 PyObject *torch_signature(PyObject *module, PyObject *tensors);
 PyObject *torch_prepare(PyObject *module, PyObject *args);
 PyObject *torch_override(PyObject *module, PyObject *args);

@@ -13,7 +13,7 @@ static const char *const function_names[FUNCTIONS][2] = {
     {"batch_norm", "batch_norm_backward"}, {"batch_norm_moments", "batch_norm_gradient_sums"},
     {"merge_moments", "merge_moments"}};
 
-enum kind { NOTHING, TENSOR, MOMENTUM, WANTED };
+enum kind { NOTHING, TENSOR, MOMENTUM };
 
 struct slot {
     enum kind kind;
@@ -37,7 +37,6 @@ struct run {
     struct call call;
     struct request request;
     struct dlpack_tensor first; // its device is the call's
-    PyObject *wanted;
 };
 
 static normkit_tensor *view_in(struct run *run, const struct slot *slot) {
@@ -54,12 +53,11 @@ static void require_device(struct run *run, const char *name, const struct dlpac
 }
 
 static bool read_input(struct run *run, const struct slot *slot, PyObject *object) {
-    if (slot->kind == WANTED) {
-        run->wanted = object;
-    } else if (slot->kind == MOMENTUM) {
+    if (slot->kind == MOMENTUM) {
         run->request.args.forward.momentum = PyFloat_AsDouble(object);
         return !PyErr_Occurred();
-    } else if (object != Py_None) {
+    }
+    if (object != Py_None) {
         struct dlpack_tensor t;
         view_argument(&run->call, slot->name, object, &t, view_in(run, slot));
         require_device(run, slot->name, &t);
@@ -67,16 +65,11 @@ static bool read_input(struct run *run, const struct slot *slot, PyObject *objec
     return true;
 }
 
-static bool is_wanted(const struct run *run, Py_ssize_t place) {
-    return !run->wanted ||
-           (place < PyTuple_Size(run->wanted) && PyTuple_GetItem(run->wanted, place) == Py_True);
-}
-
 static PyObject *allocate_results(struct run *run, const struct pass *pass) {
     PyObject *results = PyTuple_New(pass->result_count);
     for (Py_ssize_t i = 0; results && i < pass->result_count; i++) {
         const struct slot *slot = &pass->results[i];
-        const bool wanted = slot->kind == TENSOR && is_wanted(run, i) && !has_stopped(&run->call);
+        const bool wanted = slot->kind == TENSOR && !has_stopped(&run->call);
         PyObject *result = wanted ? PyObject_CallNoArgs(slot->allocator) : Py_NewRef(Py_None);
         if (!result || PyTuple_SetItem(results, i, result) != 0) {
             Py_CLEAR(results);
@@ -112,7 +105,6 @@ static PyObject *run_pass(PyObject *capsule, PyObject *const *args, Py_ssize_t c
     start_call(&run.call, function_names[pass->request.function][pass->backward], false);
     run.request = pass->request;
     run.first = (struct dlpack_tensor){0};
-    run.wanted = NULL;
     for (Py_ssize_t i = 0; i < count; i++)
         if (!read_input(&run, &pass->inputs[i], args[i]))
             return NULL;
@@ -135,8 +127,8 @@ static bool name_slot(struct pass *pass, PyObject *name, struct slot *slot) {
     slot->name = PyUnicode_AsUTF8AndSize(name, NULL);
     if (!slot->name)
         return false;
-    if (strcmp(slot->name, pass->backward ? "wanted" : "momentum") == 0) {
-        slot->kind = pass->backward ? WANTED : MOMENTUM;
+    if (!pass->backward && strcmp(slot->name, "momentum") == 0) {
+        slot->kind = MOMENTUM;
         return true;
     }
     const normkit_tensor *view = find_operand(&pass->request, name);

@@ -5,7 +5,7 @@
 
 PyObject *refusal_class;
 static const struct dlpack_exchange *exchange;
-static PyObject *tensor_class, *parameter_class, *is_neg, *address_attribute, *operand_names;
+static PyObject *tensor_class, *parameter_class, *is_neg, *requires_grad, *address_attribute;
 
 bool require_shim(bool cuda) {
     const char *missing = load_shim();
@@ -16,14 +16,13 @@ bool require_shim(bool cuda) {
 }
 
 PyObject *torch_bind(PyObject *module, PyObject *args) {
-    PyObject *capsule = NULL, *tensors = NULL, *parameters = NULL, *address = NULL, *refusal = NULL,
-             *names = NULL;
-    if (!PyArg_ParseTuple(args, "OOOUOO!", &capsule, &tensors, &parameters, &address, &refusal,
-                          &PyTuple_Type, &names) ||
+    PyObject *capsule = NULL, *tensors = NULL, *parameters = NULL, *address = NULL, *refusal = NULL;
+    if (!PyArg_ParseTuple(args, "OOOUO", &capsule, &tensors, &parameters, &address, &refusal) ||
         !require_shim(false))
         return NULL;
     const struct dlpack_exchange *found = PyCapsule_GetPointer(capsule, "dlpack_exchange_api");
-    if (!found || !(is_neg = PyObject_GetAttrString(tensors, "is_neg")))
+    if (!found || !(is_neg = PyObject_GetAttrString(tensors, "is_neg")) ||
+        !(requires_grad = PyUnicode_InternFromString("requires_grad")))
         return NULL;
     while (found && found->major_version != DLPACK_MAJOR_VERSION)
         found = found->older;
@@ -34,7 +33,6 @@ PyObject *torch_bind(PyObject *module, PyObject *args) {
     parameter_class = Py_NewRef(parameters);
     address_attribute = Py_NewRef(address);
     refusal_class = Py_NewRef(refusal);
-    operand_names = Py_NewRef(names);
     return Py_NewRef(Py_None);
 }
 
@@ -81,25 +79,40 @@ static void require_storage_of(struct call *call, const char *name, PyObject *ob
                     t->strides, dtype_in(t));
 }
 
-// It checks the storage too, since PyTorch's own copies and formulas would crash on a freed one.
+PyObject *torch_check_storage(PyObject *module, PyObject *args) {
+    const char *name = NULL;
+    PyObject *object = NULL;
+    if (!PyArg_ParseTuple(args, "sO", &name, &object))
+        return NULL;
+    struct call call;
+    struct dlpack_tensor t;
+    start_call(&call, "norm", false);
+    if (read_tensor(object, &t))
+        require_storage_of(&call, name, object, &t);
+    return call.outcome == FAILED ? PyErr_Format(PyExc_RuntimeError, "%s", call.error)
+                                  : Py_NewRef(Py_None);
+}
+
+static bool is_true(PyObject *answer) {
+    Py_XDECREF(answer);
+    return answer == Py_True;
+}
+
 PyObject *torch_signature(PyObject *module, PyObject *operands) {
     int64_t words[MOST_OPERANDS * (1 + 2 * NORMKIT_MAX_RANK)], *next = words;
     const Py_ssize_t count = PyTuple_Size(operands);
-    if (count < 0 || count > PyTuple_Size(operand_names))
+    if (count < 0 || count > MOST_OPERANDS)
         return PyErr_Format(PyExc_TypeError, "expected a tuple of operands");
-    struct call call;
-    start_call(&call, "norm", false);
-    bool readable = true;
+    const bool records = shim.is_grad_enabled();
     for (Py_ssize_t i = 0; i < count; i++) {
         PyObject *object = PyTuple_GetItem(operands, i);
         struct dlpack_tensor t;
         if (object == Py_None) {
             *next++ = 0;
         } else if (read_tensor(object, &t)) {
-            const char *name = PyUnicode_AsUTF8AndSize(PyTuple_GetItem(operand_names, i), NULL);
-            require_storage_of(&call, name, object, &t);
-            *next++ =
-                (int64_t)t.device_index << 24 | t.device_type << 16 | dtype_in(&t) << 8 | t.rank;
+            const bool wanted = records && is_true(PyObject_GetAttr(object, requires_grad));
+            *next++ = (int64_t)t.device_index << 32 | t.device_type << 24 | wanted << 16 |
+                      dtype_in(&t) << 8 | t.rank;
             for (int axis = 0; axis < t.rank; axis++) {
                 *next++ = t.shape[axis];
                 *next++ = t.strides[axis];
@@ -107,13 +120,9 @@ PyObject *torch_signature(PyObject *module, PyObject *operands) {
         } else if (PyFloat_Check(object) || PyLong_Check(object)) {
             *next++ = 1;
         } else {
-            readable = false;
+            return Py_NewRef(Py_None);
         }
     }
-    if (call.outcome == FAILED)
-        return PyErr_Format(PyExc_RuntimeError, "%s", call.error);
-    if (!readable)
-        return Py_NewRef(Py_None);
     return PyBytes_FromStringAndSize((char *)words, (char *)next - (char *)words);
 }
 

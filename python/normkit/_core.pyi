@@ -17,14 +17,9 @@ def run(
     /,
 ) -> None: ...
 def torch_bind(
-    exchange: object,
-    tensor: type,
-    parameter: type,
-    address: str,
-    refusal: type,
-    operands: tuple[str, ...],
-    /,
+    exchange: object, tensor: type, parameter: type, address: str, refusal: type, /
 ) -> None: ...
+def torch_check_storage(name: str, tensor: object, /) -> None: ...
 def torch_signature(operands: tuple[object, ...], /) -> bytes | None: ...
 def torch_prepare(
     function: int,

@@ -7,14 +7,13 @@ from typing import Any
 
 import torch
 from torch import Tensor, is_grad_enabled
-from torch.compiler import is_compiling
+from torch.compiler import is_compiling, is_dynamo_compiling
 
-from .._core import torch_signature
 from . import _private
 from ._call import INSTANCE, Operands, Refusal, Results
 from ._fallbacks import count_fallback, find_observer, find_obstacle
 from ._formula import pytorch_only
-from ._passes import Run
+from ._passes import Run, check_storage
 from ._plan import Plan
 from ._recovery import by_row, recover_input
 
@@ -24,65 +23,38 @@ X, RESIDUAL = 1, 1 + Operands._fields.index("residual")
 
 
 class Norm(torch.autograd.Function):
-    """Returns y, the sum, mean and rstd. Without x, a second derivative must go through rstd."""
+    """Takes a plan and the operands. This runs cold, so all that can be is decided in the plan."""
 
     @staticmethod
-    def forward(
-        ctx: Any,
-        plan: Plan,
-        x: Tensor,
-        weight: Tensor | None,
-        bias: Tensor | None,
-        running_mean: Any = None,
-        running_var: Any = None,
-        momentum: float = 0.0,
-        residual: Tensor | None = None,
-        scale: Tensor | None = None,
-        shift: Tensor | None = None,
-    ) -> Gradients:
-        if running_mean is not None and (running_mean.requires_grad or running_var.requires_grad):
-            raise Refusal
-        y, total, mean, rstd = plan.forward(
-            x, weight, bias, running_mean, running_var, momentum, residual, scale, shift
-        )
-        how, ctx.plan = plan.how, plan
+    def forward(ctx: Any, plan: Plan, *operands: Any) -> Any:
+        results = plan.forward(*operands)
+        ctx.plan = plan
         ctx.set_materialize_grads(False)
-        if total is not None and not (ctx.needs_input_grad[X] or ctx.needs_input_grad[RESIDUAL]):
-            ctx.mark_non_differentiable(total)
-        if how.memory_efficient:
-            ctx.save_for_backward(y, weight, bias, scale, shift, None, rstd)
-            return y, total, mean, rstd
-        if not how.training:  # copies, since training may change them before backward
-            mean, rstd = running_mean.clone(), running_var.clone()
-        bias = None if plan.unsaved_bias else bias
-        ctx.save_for_backward(x if total is None else total, weight, bias, scale, shift, mean, rstd)
-        return (y, total, mean, rstd) if how.return_statistics else (y, total, None, None)
+        ctx.save_for_backward(*plan.pick(results + operands))
+        if plan.outputs > 1 and results[1] is not None and not plan.wanted & {"x", "residual"}:
+            ctx.mark_non_differentiable(results[1])
+        return results[: plan.outputs]
 
     @staticmethod
-    def backward(ctx: Any, dy: Any, dsum: Any, dmean: Any, drstd: Any) -> Gradients:
-        plan, wanted, saved = ctx.plan, ctx.needs_input_grad, ctx.saved_tensors
-        shares_dx = len(wanted) > RESIDUAL and wanted[RESIDUAL]
-        if shares_dx:
-            wanted = (False, True, *wanted[X + 1 :])
-        gradients = None
-        if dy is not None and drstd is None:
-            gradients = by_kernels(plan, wanted, dy, dsum, saved)
-        if gradients is None:
-            gradients = by_formula(plan, dy, dsum, drstd, saved)
-        if shares_dx and gradients[RESIDUAL] is None:
+    def backward(ctx: Any, dy: Any, dsum: Any = None, _: Any = None, drstd: Any = None) -> Any:
+        plan, saved = ctx.plan, ctx.saved_tensors
+        gradients = by_kernels(plan, dy, dsum, saved) if dy is not None and drstd is None else None
+        gradients = gradients or by_formula(plan, dy, dsum, drstd, saved)
+        if "residual" in plan.wanted and gradients[RESIDUAL] is None:
             return *gradients[:RESIDUAL], gradients[X], *gradients[RESIDUAL + 1 :]
         return gradients
 
 
-def by_kernels(plan: Any, wanted: Any, dy: Tensor, dsum: Any, saved: Any) -> Gradients | None:
+def by_kernels(plan: Any, dy: Tensor, dsum: Any, saved: Any) -> Gradients | None:
     """If they cannot serve, this counts why."""
-    reason = (
-        "double backward" if is_grad_enabled() else "mode" if is_compiling() else find_observer()
-    )
+    if is_grad_enabled():
+        reason: str | None = "double backward"
+    else:
+        reason = "mode" if is_dynamo_compiling() else find_observer()
     run = plan.backward if reason is None else plan.backward_operator if reason == "mode" else None
     if run is not None:
         try:
-            gradients: Gradients = run(wanted, dy, dsum, *saved)
+            gradients: Gradients = run(dy, dsum, *saved)
         except Refusal:
             reason = find_obstacle(dy, dsum, *saved)
         else:
@@ -99,19 +71,20 @@ def materialize(gradient: Tensor) -> Tensor:
 
 
 def by_formula(plan: Any, dy: Any, dsum: Any, drstd: Any, saved: Any) -> Gradients:
-    x, weight, bias, scale, shift, mean, rstd = saved
+    x, named = saved[0], dict(zip(plan.saved[1:], saved[1:], strict=True))
+    given = Operands(x, **{name: named[name] for name in Operands._fields if name in named})
     if unsaved := plan.unsaved_bias:  # its gradient does not depend on its value
         bias = torch.zeros(unsaved.shape, dtype=unsaved.dtype, device=x.device, requires_grad=True)
-    running_mean, running_var = (None, None) if plan.how.training else (mean, rstd)
-    given = Operands(x, weight, bias, running_mean, running_var, scale=scale, shift=shift)
+        given = given._replace(bias=bias)
     if not is_compiling():
-        torch_signature(given)  # raises if a storage has been freed
+        check_storage(given)
     if plan.how.memory_efficient:
         with torch.enable_grad():
-            given = given._replace(x=recover_input(plan.how, given, rstd))
+            given = given._replace(x=recover_input(plan.how, given, named["rstd"]))
     dx, *gradients = differentiate(plan.formula, given, dy)
     if drstd is not None:
-        drstd = by_row(plan.how, x, -drstd * rstd**3) * given.x / math.prod(plan.how.shape)
+        drstd = by_row(plan.how, x, -drstd * named["rstd"] ** 3)
+        drstd = drstd * given.x / math.prod(plan.how.shape)
     terms = [materialize(term) for term in (dx, dsum, drstd) if term is not None]
     return None, sum(terms[1:], terms[0]) if terms else None, *gradients
 
@@ -141,9 +114,11 @@ def differentiate(
 # ---- Running a plan ----
 
 record = _private.apply_of(Norm)
+_private.call_backward_directly(Norm)
 
 
 def on_copies(layouts: dict[int, torch.memory_format], run: Run, *operands: Any) -> Any:
+    check_storage(operands)
     copies = list(operands)
     for place, layout in layouts.items():
         copies[place] = operands[place].clone(memory_format=layout)
@@ -156,6 +131,7 @@ def updating_last(run: Run, *operands: Any) -> Any:
     given = Operands(*operands)
     if given.running_mean is None or given.running_var is None:
         return run(*operands)
+    check_storage(given)
     mean, var = given.running_mean.clone(), given.running_var.clone()
     results = run(*given._replace(running_mean=mean, running_var=var))
     given.running_mean.copy_(mean)
@@ -165,7 +141,7 @@ def updating_last(run: Run, *operands: Any) -> Any:
 
 def runner_of(plan: Plan) -> Run:
     """A function of the operands that returns the results."""
-    run = plan.forward if plan.backward is None else partial(record, plan)
-    if plan.backward is not None and plan.how.norm == INSTANCE and plan.how.training:
+    run = partial(record, plan) if plan.wanted else plan.forward
+    if plan.wanted and plan.how.norm == INSTANCE and plan.how.training:
         run = partial(updating_last, run)
     return partial(on_copies, plan.copies, run) if plan.copies else run

@@ -41,13 +41,13 @@ class Settings(NamedTuple):
     negative_slope: float = 0.0
     dtype: torch.dtype | None = None
     round_to: torch.dtype | None = None
-    zero_centered: bool = False
     memory_efficient: bool = False
+    contiguous: bool = False  # the output, whatever the input's layout
+    return_statistics: bool = False
+    zero_centered: bool = False
     return_sum: bool = False
     sum_dtype: torch.dtype | None = None
-    return_statistics: bool = False
     over_channels: bool = False  # as in LayerNorm2d
-    contiguous: bool = False  # the output, whatever the input's layout
 
 
 class Operands(NamedTuple):
@@ -67,6 +67,12 @@ class Operands(NamedTuple):
 def tensors_of(given: Operands) -> dict[str, Tensor]:
     named = zip(Operands._fields, given, strict=True)
     return {name: t for name, t in named if t is not None and name != "momentum"}  # type: ignore[misc]
+
+
+def wanted_of(given: Operands) -> frozenset[str]:
+    """The operands that autograd will want a gradient for."""
+    tensors = tensors_of(given) if torch.is_grad_enabled() else {}
+    return frozenset(name for name, tensor in tensors.items() if tensor.requires_grad)
 
 
 def axes_of(how: Settings, x: Tensor) -> list[int]:

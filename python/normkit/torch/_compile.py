@@ -7,7 +7,7 @@ from torch import Tensor
 
 from . import _private
 from ._autograd import runner_of
-from ._call import GROUP, Operands, Refusal, Results, Settings
+from ._call import GROUP, Operands, Refusal, Results, Settings, wanted_of
 from ._fallbacks import count_fallback, find_obstacle
 from ._formula import fall_back
 from ._passes import define
@@ -91,8 +91,7 @@ def by_operators(how: Settings, given: Operands) -> Results | None:
         return None
     if (y := usual_output(how, given)) is None:
         return None
-    records = torch.is_grad_enabled() and _private.any_requires_grad(*given)
-    plan = make_plan(how, given, y, records, observed=True)
+    plan = make_plan(how, given, y, wanted_of(given), observed=True)
     plan.copies = {}  # the compiler has made every change in place a new tensor
     try:
         results: Results = runner_of(plan)(*given)
@@ -106,8 +105,8 @@ operator = define(
     "Tensor(b!)? running_var, float momentum, Tensor? residual, Tensor? scale, Tensor? shift, "
     "int norm, bool drop_in, float? eps, SymInt[] shape, int groups, bool training, "
     "str? activation, float negative_slope, ScalarType? dtype, ScalarType? round_to, "
-    "bool zero_centered, bool memory_efficient, bool return_sum, ScalarType? sum_dtype, "
-    "bool return_statistics, bool over_channels, bool contiguous) -> Tensor[]",
+    "bool memory_efficient, bool contiguous, bool return_statistics, bool zero_centered, "
+    "bool return_sum, ScalarType? sum_dtype, bool over_channels) -> Tensor[]",
     "CompositeImplicitAutograd",
     expand,
 )

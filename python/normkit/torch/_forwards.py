@@ -11,7 +11,7 @@ from typing import Any
 from torch import Tensor
 
 from ._call import BATCH, GROUP, INSTANCE, LAYER, RMS
-from ._private import check_input_dim
+from ._private import check_input_dim, weight_and_bias
 from ._route import serve
 
 #: Takes the module, its input, and `drop_in`.
@@ -38,18 +38,19 @@ def home_of(function: object) -> str:
 
 def layer_norm(module: Any, x: Tensor, drop_in: bool) -> Tensor:
     settings = LAYER, drop_in, module.eps, tuple(module.normalized_shape)
-    return serve(settings, (x, module.weight, module.bias))[0]
+    weight, bias = weight_and_bias(module)
+    return serve(settings, (x, weight, bias))[0]
 
 
 def rms_norm(module: Any, x: Tensor, drop_in: bool) -> Tensor:
-    return serve(
-        (RMS, drop_in, module.eps, tuple(module.normalized_shape)), (x, module.weight, None)
-    )[0]
+    settings = RMS, drop_in, module.eps, tuple(module.normalized_shape)
+    return serve(settings, (x, module.weight))[0]
 
 
 def group_norm(module: Any, x: Tensor, drop_in: bool) -> Tensor:
     settings = GROUP, drop_in, module.eps, (), module.num_groups
-    return serve(settings, (x, module.weight, module.bias))[0]
+    weight, bias = weight_and_bias(module)
+    return serve(settings, (x, weight, bias))[0]
 
 
 def instance_norm(module: Any, x: Tensor, drop_in: bool) -> Tensor:
@@ -57,7 +58,7 @@ def instance_norm(module: Any, x: Tensor, drop_in: bool) -> Tensor:
     training = module.training or not module.track_running_stats
     running = module.running_mean, module.running_var, module.momentum or 0.0
     settings = INSTANCE, drop_in, module.eps, (), 0, training
-    return serve(settings, (x, module.weight, module.bias, *running))[0]
+    return serve(settings, (x, *weight_and_bias(module), *running))[0]
 
 
 def batch_norm(module: Any, x: Tensor, drop_in: bool, serve: Any = serve) -> Tensor:
@@ -70,7 +71,7 @@ def batch_norm(module: Any, x: Tensor, drop_in: bool, serve: Any = serve) -> Ten
         momentum = 1 / float(counter) if momentum is None else momentum
     mean, var = (module.running_mean, module.running_var) if tracks or not training else (None,) * 2
     settings = BATCH, drop_in, module.eps, (), 0, training or (mean is None and var is None)
-    operands = x, module.weight, module.bias, mean, var, 0.0 if momentum is None else momentum
+    operands = x, *weight_and_bias(module), mean, var, 0.0 if momentum is None else momentum
     try:
         y: Tensor = serve(settings, operands)[0]
     except (RuntimeError, TypeError, ValueError):

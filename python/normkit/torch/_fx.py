@@ -4,13 +4,10 @@ from collections.abc import Callable
 from typing import Any, cast
 
 from torch import Tensor, nn
-from torch.compiler import is_compiling
+from torch.compiler import is_dynamo_compiling
 from torch.fx import Proxy
 
-from ._private import forward_hooks_of
-
-#: While it traces, fx replaces this method with one that makes a proxy of each parameter.
-PLAIN_GETATTR = nn.Module.__getattr__
+from ._private import PLAIN_GETATTR, forward_hooks_of
 
 
 def tracer_of(input: object, weight: object) -> Any:
@@ -22,7 +19,7 @@ def tracer_of(input: object, weight: object) -> Any:
 def tracer_for(module: nn.Module, input: object) -> Any:
     """Also None if the module cannot be one node: the root of the trace, or the module whose
     subclass has called us from a `forward` that does more."""
-    if is_compiling() or nn.Module.__getattr__ is PLAIN_GETATTR:
+    if is_dynamo_compiling() or nn.Module.__getattr__ is PLAIN_GETATTR:
         return None
     tracer = tracer_of(input, module.weight)
     is_ours = hasattr(type(module).forward, "__wrapped__")

@@ -19,14 +19,15 @@ MOST_RESULTS = 6
 DTYPES = {code: dtype for dtype, code in CODES.items()}
 
 _core.torch_bind(
-    Tensor.__dlpack_c_exchange_api__,
-    Tensor,
-    torch.nn.Parameter,
-    _private.ADDRESS,
-    Refusal,
-    ("input", *Operands._fields[1:]),
+    Tensor.__dlpack_c_exchange_api__, Tensor, torch.nn.Parameter, _private.ADDRESS, Refusal
 )
 library = torch.library.Library("normkit", "FRAGMENT")
+
+
+def check_storage(operands: Sequence[object]) -> None:
+    """A pass does this itself. PyTorch's copies and formulas would crash on a freed storage."""
+    for name, operand in zip(("input", *Operands._fields[1:]), operands, strict=False):
+        _core.torch_check_storage(name, operand)
 
 
 class Result(NamedTuple):
@@ -48,8 +49,7 @@ def dense(name: str, shape: Sequence[int], dtype: torch.dtype) -> Result:
 class Pass(NamedTuple):
     """It takes `inputs` by position, of which the last may be left out, and returns `results`.
 
-    Inputs are tensors or None, except for forward's "momentum" and backward's "wanted". That one is
-    a tuple with a flag for each result. The first tensor's device is the call's.
+    Inputs are tensors or None, except for "momentum". The first tensor's device is the call's.
     """
 
     function: int
@@ -66,11 +66,10 @@ class Pass(NamedTuple):
     def run_operator(self, *values: Any) -> tuple[Tensor | None, ...]:
         """The same, where a compiler or a dispatch mode must see it."""
         given = {n: v for n, v in zip(self.inputs, values, strict=False) if v is not None}
-        wanted = given.pop("wanted", [True] * len(self.results))
         options = self.options._replace(momentum=given.pop("momentum", 0.0))
         updates = not (self.backward or options.flags & INFERENCE)
         running = [given.pop(name, None) if updates else None for name in RUNNING]
-        made = {i: r for i, r in enumerate(self.results[: len(wanted)]) if r and wanted[i]}
+        made = {place: result for place, result in enumerate(self.results) if result}
         tensors = operator(
             int(self.function), self.backward, *options, " ".join(given), list(given.values()),
             *running, " ".join([r.name for r in made.values()]),

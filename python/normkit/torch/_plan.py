@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
+from operator import itemgetter
 from typing import Any
 
 import torch
@@ -21,21 +22,34 @@ Original = Callable[[Tensor], Tensor]
 @dataclass(slots=True)
 class Plan:
     how: Settings
-    #: Takes the operands, and returns y, the sum, mean and rstd.
+    #: Takes the operands, and returns RESULTS.
     forward: Run
-    #: The rest is for a call that autograd records. These two take the arguments of BACKWARD, and
-    #: return a gradient for each argument of the autograd Function.
+    #: The operands to copy first, by position, with the copies' layouts.
+    copies: dict[int, torch.memory_format] = field(default_factory=dict)
+    #: The operands that need a gradient. If there are none, the rest is not used.
+    wanted: frozenset[str] = frozenset()
+    #: How many of RESULTS autograd sees.
+    outputs: int = 1
+    #: The tensors to save, by their names in backward, and what picks them from the results and
+    #: operands.
+    saved: tuple[str, ...] = ()
+    pick: Run = tuple
+    #: These two take dy, the sum's gradient and the saved tensors. They return a gradient for each
+    #: argument of the autograd Function.
     backward: Run | None = None
     backward_operator: Run | None = None
     #: Forward in PyTorch's operations, given the sum as x.
     formula: Callable[[Operands], Results] | None = None
     #: A bias that backward has no use for is not saved, since PyTorch lets it change meanwhile.
     unsaved_bias: Result | None = None
-    #: The operands to copy first, by position, with the copies' layouts.
-    copies: dict[int, torch.memory_format] = field(default_factory=dict)
+
+    def save(self, sources: dict[str, str]) -> None:
+        """Takes the result or operand to save under each name."""
+        self.saved = tuple(sources)
+        self.pick = itemgetter(*map((RESULTS + Operands._fields).index, sources.values()))
 
 
-BACKWARD = "wanted", "dy", "dx_addend", "x", "weight", "bias", "scale", "shift", "mean", "rstd"
+RESULTS = "y", "sum", "mean", "rstd"
 
 
 def options_of(how: Settings, x: Tensor) -> Options:
@@ -96,22 +110,39 @@ def forward_pass(how: Settings, given: Operands, y: Result, records: bool) -> Pa
     return Pass(how.norm, False, options_of(how, x), Operands._fields, (y, total, mean, rstd))
 
 
-def backward_pass(how: Settings, given: Operands, y: Result) -> Pass:
-    renamed = {"x": "y"} if how.memory_efficient else {}
-    if not how.training:
-        renamed = {"mean": "running_mean", "rstd": "running_var"}
+def needed_by_backward(how: Settings, given: Operands, forward: Pass) -> dict[str, str]:
+    _, total, mean, rstd = forward.results
+    names = ["weight", "scale", "shift"]
+    if how.activation or how.memory_efficient or given.scale is not None:
+        names.append("bias")
+    names += ["running_mean", "running_var"] if not how.training else []
+    names = [name for name in names if getattr(given, name) is not None]
+    names += [each.name for each in (None if how.memory_efficient else mean, rstd) if each]
+    data = {"y": "y"} if how.memory_efficient else {"x": "sum" if total else "x"}
+    return data | {name: name for name in names}
+
+
+def with_copied_statistics(pick: Run, values: Any) -> Any:
+    """Training may change the running statistics before backward."""
+    *others, mean, var = pick(values)
+    return *others, mean.clone(), var.clone()
+
+
+def backward_pass(plan: Plan, given: Operands, y: Result) -> Pass:
     gradients = {
         name: dense(f"d{name}", tensor.shape, tensor.dtype)
         for name, tensor in _call.tensors_of(given).items()
-        if name in ("weight", "bias", "scale", "shift")
+        if name in plan.wanted - {"x", "residual"}
     }
-    gradients["x"] = y._replace(name="dx", dtype=given.x.dtype)
+    if plan.wanted & {"x", "residual"}:
+        gradients["x"] = y._replace(name="dx", dtype=given.x.dtype)
     # x and the residual share their gradient, unless their types differ.
-    if given.residual is not None and given.residual.dtype != given.x.dtype:
-        gradients["residual"] = y._replace(name="dresidual", dtype=given.residual.dtype)
-    inputs = tuple(renamed.get(name, name) for name in BACKWARD)
+    residual: Any = given.residual
+    if "residual" in plan.wanted and residual.dtype != given.x.dtype:
+        gradients["residual"] = y._replace(name="dresidual", dtype=residual.dtype)
+    inputs = "dy", "dx_addend", *plan.saved
     results = None, *(gradients.get(name) for name in Operands._fields)
-    return Pass(how.norm, True, options_of(how, given.x), inputs, results)
+    return Pass(plan.how.norm, True, options_of(plan.how, given.x), inputs, results)
 
 
 def copies_for(
@@ -133,21 +164,29 @@ def copies_for(
     return copies
 
 
-def in_layout_of(y: Result, backward: Run, wanted: Any, dy: Tensor, *others: Any) -> Any:
+def in_layout_of(y: Result, backward: Run, dy: Tensor, *others: Any) -> Any:
     """A GPU gathers slowly, so there a gradient that lies otherwise than y is copied."""
     if dy.stride() != y.strides:
         dy = dy.new_empty_strided(y.shape, y.strides).copy_(dy)
-    return backward(wanted, dy, *others)
+    return backward(dy, *others)
 
 
-def make_plan(how: Settings, given: Operands, y: Result, records: bool, observed: bool) -> Plan:
+def make_plan(
+    how: Settings, given: Operands, y: Result, wanted: frozenset[str], observed: bool
+) -> Plan:
     """For a checked call. If it is `observed`, its passes run as operators."""
-    device, forward = given.x.device, forward_pass(how, given, y, records)
-    plan = Plan(how, forward.run_operator if observed else forward.prepare(device))
-    plan.copies = copies_for(how, given, y, records)
-    if not records:
+    device, forward = given.x.device, forward_pass(how, given, y, bool(wanted))
+    run = forward.run_operator if observed else forward.prepare(device)
+    plan = Plan(how, run, copies_for(how, given, y, bool(wanted)), wanted)
+    if not wanted:
         return plan
-    backward = backward_pass(how, given, y)
+    # Without x, a second derivative must go through rstd.
+    shows_statistics = how.return_statistics or how.memory_efficient
+    plan.outputs = len(RESULTS) if shows_statistics else 2 if forward.results[1] else 1
+    plan.save(needed_by_backward(how, given, forward))
+    if not how.training:
+        plan.pick = partial(with_copied_statistics, plan.pick)
+    backward = backward_pass(plan, given, y)
     plan.backward_operator = backward.run_operator
     plan.backward = backward.run_operator if observed else backward.prepare(device)
     if given.x.is_cuda:
@@ -158,7 +197,7 @@ def make_plan(how: Settings, given: Operands, y: Result, records: bool, observed
         eps = _call.eps_of(how, given.x)
         again = how._replace(eps=eps, dtype=y.dtype, return_statistics=False)
         plan.formula = partial(_formula.by_formula, again)
-    if not (how.activation or how.memory_efficient or given.scale is not None):
+    if "bias" not in plan.saved:
         plan.unsaved_bias = backward.results[1 + Operands._fields.index("bias")]
     return plan
 
@@ -169,3 +208,5 @@ def require_servable(how: Settings, given: Operands) -> None:
     if not _call.has_usual_numbers(how, given) or (how.norm == BATCH and given.x.dim() < 2):
         raise Refusal
     _call.check(how, given)
+    if _call.wanted_of(given) & {"running_mean", "running_var"}:
+        raise Refusal

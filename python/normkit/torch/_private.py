@@ -5,6 +5,7 @@ call is safe to take, so all go to PyTorch. A `required` one raises a clear erro
 """
 
 import contextlib
+import functools
 import pkgutil
 import warnings
 from collections.abc import Callable, Iterable, Iterator
@@ -13,6 +14,7 @@ from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
 import torch
 from torch import Tensor, nn
 from torch.autograd import forward_ad
+from torch.compiler import is_dynamo_compiling
 
 Function = TypeVar("Function")
 
@@ -75,10 +77,6 @@ needed(f"torch:Tensor.{ADDRESS}")
 is_zero_tensor = needed("torch:Tensor._is_zerotensor")
 #: It takes a third of the time of `torch.empty_like`, which is much of a small call.
 empty_strided_cpu = optional("torch._C:_dynamo.guards._empty_strided_cpu", None)
-any_requires_grad = optional(
-    "torch._C:_any_requires_grad",
-    lambda *values: any(isinstance(v, Tensor) and v.requires_grad for v in values),
-)
 
 
 def apply_of(function: type[torch.autograd.Function]) -> Callable[..., Any]:
@@ -88,6 +86,12 @@ def apply_of(function: type[torch.autograd.Function]) -> Callable[..., Any]:
         vars(base)["apply"].__get__(None, function) if base else function.apply
     )
     return apply
+
+
+def call_backward_directly(function: type[torch.autograd.Function]) -> None:
+    """Each backward would otherwise look it up anew, in two more Python calls."""
+    if node := getattr(function, "_backward_cls", None):
+        node.apply = function.backward
 
 
 # ---- The compiler ----
@@ -145,6 +149,29 @@ REPLICATE = "_replicate_for_data_parallel"
 #: BatchNorm's `forward` starts with this method. A release without it has no such check to repeat.
 CHECK_INPUT_DIM = "_check_input_dim"
 has_input_check = optional(f"torch.nn:BatchNorm1d.{CHECK_INPUT_DIM}", None) is not None
+
+
+#: While it traces, fx replaces this method with one that makes a proxy of each parameter.
+PLAIN_GETATTR = nn.Module.__getattr__
+
+
+@functools.lru_cache
+def has_properties(cls: type) -> bool:
+    return hasattr(cls, "weight") or hasattr(cls, "bias")
+
+
+def weight_and_bias(module: Any) -> tuple[Any, Any]:
+    """Through `Module.__getattr__`, finding them takes longer than a row's arithmetic.
+
+    But pruning takes a parameter out of its dictionary, and a property or attribute hides one.
+    """
+    cls = type(module)
+    if not is_dynamo_compiling() and cls.__getattr__ is PLAIN_GETATTR and not has_properties(cls):
+        own = module.__dict__
+        found = own.get("_parameters", ())
+        if "weight" in found and "bias" in found and "weight" not in own and "bias" not in own:
+            return found["weight"], found["bias"]
+    return module.weight, module.bias
 
 
 def check_input_dim(module: nn.Module, x: Tensor) -> None:

@@ -1,32 +1,35 @@
 """The one way from a call to the kernels: directly, through a compiled graph, or not at all."""
 
 from functools import partial
-from typing import Any, NoReturn
+from typing import Any, NoReturn, TypeVar
 
-from torch import is_autocast_enabled, is_grad_enabled
-from torch.compiler import is_compiling
+from torch import is_autocast_enabled
+from torch.compiler import is_compiling, is_dynamo_compiling
 
 from .._core import torch_signature
+from . import _fallbacks
 from ._autograd import runner_of
-from ._call import Operands, Refusal, Results, Settings
+from ._call import Operands, Refusal, Results, Settings, wanted_of
 from ._compile import serve_compiled
 from ._fallbacks import count_fallback, find_observer, find_obstacle
 from ._formula import fall_back
-from ._passes import Run
+from ._passes import Run, check_storage
 from ._plan import Original, Plan, ask_pytorch, make_plan, require_servable, usual_output
-from ._private import any_requires_grad, has_saved_tensors_hooks
+from ._private import has_saved_tensors_hooks
 from ._recovery import can_recover
+
+Kept = TypeVar("Kept")
 
 MOST_RUNNERS = 1024
 #: To check and plan a small call takes far longer than to run it.
-runners: dict[object, Run] = {}
+runners: dict[object, Any] = {}
 
 
 def serve(
     settings: tuple[Any, ...], operands: tuple[Any, ...], original: Original | None = None
 ) -> Results:
     """Takes leading fields of Settings and Operands. A drop-in may bring its own fallback."""
-    if is_compiling():
+    if is_dynamo_compiling():
         results = serve_compiled(Settings(*settings), Operands(*operands))
     else:
         results = try_kernels(settings, operands, original)
@@ -42,10 +45,12 @@ def try_kernels(
 ) -> Results | None:
     """If they cannot serve, this counts why."""
     observer = find_observer()
+    if observer and is_compiling():  # without Dynamo, as in `torch.export`
+        return serve_compiled(Settings(*settings), Operands(*operands))
     # A checkpoint runs forward twice, perhaps once under a mode, and both must save the same.
     if observer is None or (observer == "mode" and has_saved_tensors_hooks()):
-        records = is_grad_enabled() and any_requires_grad(*operands)
-        key = torch_signature(operands), settings, records, observer, is_autocast_enabled()
+        autocasts = _fallbacks.wants_cuda and is_autocast_enabled()
+        key = torch_signature(operands), settings, observer, autocasts
         try:
             run = runners[key]
         except KeyError:
@@ -60,6 +65,7 @@ def try_kernels(
             pass
         else:
             return results
+    check_storage(operands)
     count_fallback(observer or find_obstacle(*operands) or "arguments")
     return None
 
@@ -68,7 +74,7 @@ def refuse(*operands: object) -> NoReturn:
     raise Refusal
 
 
-def remember(key: object, run: Run) -> Run:
+def remember(key: object, run: Kept) -> Kept:
     if len(runners) >= MOST_RUNNERS:
         runners.clear()
     runners[key] = run
@@ -76,8 +82,9 @@ def remember(key: object, run: Run) -> Run:
 
 
 def prepare(key: Any, given: Operands, original: Original | None) -> Run:
-    _, settings, records, observer, _ = key
+    _, settings, observer, _ = key
     how = Settings(*settings)
+    check_storage(given)
     try:
         if find_obstacle(*given) == "device":
             raise Refusal
@@ -90,10 +97,10 @@ def prepare(key: Any, given: Operands, original: Original | None) -> Run:
 
     def plan(memory_efficient: bool) -> Plan:
         chosen = how._replace(memory_efficient=memory_efficient)
-        return make_plan(chosen, given, y, records, observed=observer is not None)
+        return make_plan(chosen, given, y, wanted_of(given), observed=observer is not None)
 
     run = runner_of(plan(False))
-    if how.memory_efficient and records:
+    if how.memory_efficient and wanted_of(given):
         run = partial(keep_either, how, y.dtype, run, runner_of(plan(True)))
     return remember(key, run)
 
@@ -101,4 +108,5 @@ def prepare(key: Any, given: Operands, original: Original | None) -> Run:
 def keep_either(
     how: Settings, dtype: Any, keep_input: Run, keep_output: Run, *operands: Any
 ) -> Any:
+    check_storage(operands)
     return (keep_output if can_recover(how, Operands(*operands), dtype) else keep_input)(*operands)

@@ -9,7 +9,6 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
-from .._core import torch_signature
 from .._options import Norm, Options
 from . import _call, _forwards, _private
 from ._autograd import materialize, runner_of
@@ -17,7 +16,7 @@ from ._call import BATCH, Operands, Results, Settings
 from ._fallbacks import count_fallback, find_observer, find_obstacle
 from ._formula import Reduction, finish, measure
 from ._modules import replace
-from ._passes import Pass, Result, dense
+from ._passes import Pass, Result, check_storage, dense
 from ._plan import Plan, in_layout_of, own_output
 
 # ---- By the kernels ----
@@ -40,16 +39,18 @@ def forward(group: Any, options: Options, y: Result, *operands: Any) -> Any:
     return run(BATCH, False, options, y, **named, moments=moments), None, moments, None
 
 
-def backward(group: Any, options: Options, y: Result, wanted: Any, dy: Tensor, *saved: Any) -> Any:
-    _, x, weight, bias, _, _, moments, _ = saved
+def backward(
+    group: Any, options: Options, y: Result, wanted: frozenset[str], dy: Tensor, *others: Any
+) -> Any:
+    _, x, weight, bias, moments = others
     inputs = {"x": x, "dy": materialize(dy), "weight": weight, "moments": moments}
     shaped = dense("gradient_sums", [2, x.shape[1]], torch.float64)
     sums = run(Norm.OWN_PART, True, options, shaped, **inputs)
     # These stay this process's own, like any layer's, for the trainer to average.
-    dweight = sums[0].to(weight.dtype, copy=True) if wanted[2] else None
-    dbias = sums[1].to(bias.dtype, copy=True) if wanted[3] else None
+    dweight = sums[0].to(weight.dtype, copy=True) if "weight" in wanted else None
+    dbias = sums[1].to(bias.dtype, copy=True) if "bias" in wanted else None
     dx = None
-    if wanted[1]:
+    if "x" in wanted:
         dist.all_reduce(sums, group=group)
         dx = run(BATCH, True, options, y._replace(name="dx"), **inputs, gradient_sums=sums)
     return None, dx, dweight, dbias, None, None, None
@@ -58,9 +59,10 @@ def backward(group: Any, options: Options, y: Result, wanted: Any, dy: Tensor, *
 def by_kernels(group: Any, how: Settings, given: Operands) -> Results:
     x, options = given.x, Options(_call.eps_of(how, given.x))
     y = own_output(how, x)
-    plan = Plan(how, partial(forward, group, options, y))
-    if torch.is_grad_enabled() and _private.any_requires_grad(*given):
-        plan.backward = partial(backward, group, options, y)
+    plan = Plan(how, partial(forward, group, options, y), wanted=_call.wanted_of(given))
+    if plan.wanted:
+        plan.save({"x": "x", "weight": "weight", "bias": "bias", "moments": "mean"})
+        plan.backward = partial(backward, group, options, y, plan.wanted)
         plan.backward = partial(in_layout_of, y, plan.backward) if x.is_cuda else plan.backward
         plan.formula = partial(by_formula, group, how)
     results: Results = runner_of(plan)(*given[:6])
@@ -131,7 +133,7 @@ def serve_across(group: Any, settings: tuple[Any, ...], operands: tuple[Any, ...
     if not given.x.is_floating_point():
         raise RuntimeError(f"input must hold floating-point numbers, not {given.x.dtype}")
     if not torch.compiler.is_compiling():
-        torch_signature(given)  # raises if a storage has been freed
+        check_storage(given)
     if reason := find_reason(*given[:5]):
         count_fallback(reason)
         return by_formula(group, how, given)

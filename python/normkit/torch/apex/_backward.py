@@ -2,16 +2,20 @@
 
 import math
 from functools import partial
+from typing import Any, cast
 
 import torch
 from torch import Tensor
 
+from ..._core import torch_signature
 from .._autograd import by_kernels, differentiate
 from .._call import LAYER, Operands, Settings, axes_of, wide_dtype
 from .._fallbacks import count_fallback, find_obstacle
 from .._formula import by_formula
-from .._plan import make_plan, own_output, require_servable
+from .._passes import check_storage
+from .._plan import Plan, make_plan, own_output, require_servable
 from .._recovery import by_row, can_recover, recover_input
+from .._route import remember, runners
 from ._layer import Shape, settings_of
 
 
@@ -46,6 +50,20 @@ def without_kernels(
     return [dx.to(given.x.dtype).contiguous(), *gradients]  # type: ignore[union-attr]
 
 
+def plan_for(how: Settings, given: Operands, dy: Tensor, mean: Any, rstd: Tensor) -> Plan | None:
+    """Checks the call. If the kernels cannot serve it, this counts why."""
+    compiles = torch.compiler.is_compiling()
+    key = None if compiles else (torch_signature((*given[:3], dy, mean, rstd)), how)
+    if key and key[0] and key in runners:
+        return cast(Plan, runners[key])
+    check(how, given, dy, mean, rstd)
+    if reason := "compiler" if compiles else find_obstacle(dy, mean, rstd, *given):
+        count_fallback(reason)
+        return None
+    wanted = frozenset(["x", "weight", "bias"])
+    return remember(key, make_plan(how, given, own_output(how, given.x), wanted, observed=False))
+
+
 @torch.no_grad()
 def backward(
     norm: int,
@@ -60,19 +78,17 @@ def backward(
     from_output: bool,
 ) -> list[Tensor]:
     """Returns dx in the type of `kept`, and a gradient for each parameter."""
-    how = settings_of(norm, shape, eps, dy.dtype, from_output)
+    how = Settings(*settings_of(norm, shape, eps, dy.dtype, from_output))
     given, mean = Operands(kept, weight, bias), None if from_output else mean
-    check(how, given, dy, mean, rstd)
+    plan = plan_for(how, given, dy, mean, rstd)
+    if (from_output or plan is None) and not torch.compiler.is_compiling():
+        check_storage(given)
     if from_output and not (kept.is_meta or can_recover(how, given, kept.dtype)):
         raise RuntimeError(
             "memory_efficient: the output has lost the normalized value, since a weight is zero or "
             "far smaller than its bias; pass the input instead"
         )
     gradients = None
-    if reason := "compiler" if torch.compiler.is_compiling() else find_obstacle(dy, *given):
-        count_fallback(reason)
-    else:
-        plan = make_plan(how, given, own_output(how, kept), records=True, observed=False)
-        wanted, saved = (False, True, True, True), (kept, weight, bias, None, None, mean, rstd)
-        gradients = by_kernels(plan, wanted, dy, None, saved)
+    if plan is not None:
+        gradients = by_kernels(plan, dy, None, plan.pick((kept, None, mean, rstd, *given)))
     return [each for each in gradients or without_kernels(how, given, dy, rstd) if each is not None]

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._call import LAYER, Settings
+from .._call import LAYER
 from .._route import serve
 
 Shape = int | Sequence[int]
@@ -22,12 +22,11 @@ def rounding(dtype: torch.dtype) -> torch.dtype | None:
 
 
 def settings_of(
-    norm: int, shape: Shape, eps: float, dtype: torch.dtype, memory_efficient: bool, **others: Any
-) -> Settings:
-    return Settings(
-        norm, False, eps, as_size(shape), dtype=dtype, round_to=rounding(dtype),
-        memory_efficient=memory_efficient, contiguous=True, **others,
-    )  # fmt: skip
+    norm: int, shape: Shape, eps: float, dtype: torch.dtype, memory_efficient: bool
+) -> tuple[Any, ...]:
+    """The fields of Settings up to `contiguous`."""
+    shape = shape if isinstance(shape, tuple) else as_size(shape)
+    return norm, False, eps, shape, 0, True, None, 0, dtype, rounding(dtype), memory_efficient, True
 
 
 def normalize(
@@ -57,6 +56,6 @@ def with_statistics(
 ) -> list[Tensor]:
     """Returns [y, mean, rstd], or [y, rstd] for RMSNorm. Autograd follows only y."""
     dtype = weight.dtype if mixed and weight is not None else x.dtype
-    how = settings_of(norm, shape, eps, dtype, memory_efficient, return_statistics=True)
-    y, _, mean, rstd = serve(how, (x, weight, bias))
+    settings, return_statistics = settings_of(norm, shape, eps, dtype, memory_efficient), True
+    y, _, mean, rstd = serve((*settings, return_statistics), (x, weight, bias))
     return [y, mean.detach(), rstd.detach()] if norm == LAYER else [y, rstd.detach()]

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from .._call import LAYER, RMS
+from .._private import weight_and_bias
 from ._functions import autocast
 from ._layer import Shape, as_size
 
@@ -53,7 +54,7 @@ class FusedLayerNorm(FusedNorm):
         if torch.jit.is_scripting():  # type: ignore[attr-defined]
             return torch.layer_norm(input, self.normalized_shape, self.weight, self.bias, self.eps)
         options = self.normalized_shape, self.eps, self.memory_efficient, self._mixed
-        return autocast(LAYER, input, self.weight, self.bias, *options)
+        return autocast(LAYER, input, *weight_and_bias(self), *options)
 
 
 class FusedRMSNorm(FusedNorm):
@@ -114,6 +115,6 @@ class FastLayerNorm(nn.Module):
         nn.init.zeros_(self.bias)
 
     def forward(self, x: Tensor) -> Tensor:
-        weight = self.weight
+        weight, bias = weight_and_bias(self)
         options = weight.shape, self.epsilon, self.memory_efficient, True
-        return autocast(LAYER, x, weight, self.bias, *options)
+        return autocast(LAYER, x, weight, bias, *options)
