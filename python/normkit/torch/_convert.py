@@ -139,7 +139,8 @@ def new_converted(cls: type[nn.Module]) -> nn.Module:
 
 def reduce(module: nn.Module, protocol: int) -> Any:
     """What a hook has kept is pickled as the attribute of its name, and so finds the new one."""
-    make, arguments, *rest = type(module).__reduce_ex__(module, max(protocol, 2))
+    cls: Any = type(module)
+    make, arguments, *rest = cls.__reduce_ex__(module, max(protocol, 2))
     if rest and isinstance(rest[0], dict):
         rest[0] = without_ours(module, rest[0])
     # A class that makes its copies in its own way gets plain ones.

@@ -165,7 +165,7 @@ def weight_and_bias(module: Any) -> tuple[Any, Any]:
 
     But pruning takes a parameter out of its dictionary, and a property or attribute hides one.
     """
-    cls = type(module)
+    cls: Any = type(module)
     if not is_dynamo_compiling() and cls.__getattr__ is PLAIN_GETATTR and not has_properties(cls):
         own = module.__dict__
         found = own.get("_parameters", ())
