@@ -134,6 +134,7 @@ static bool name_slot(struct pass *pass, PyObject *name, struct slot *slot) {
     const normkit_tensor *view = find_operand(&pass->request, name);
     if (view) {
         slot->kind = TENSOR;
+        slot->name = strcmp(slot->name, "x") == 0 ? "input" : slot->name; // as PyTorch calls it
         slot->offset = (const char *)view - (const char *)&pass->request;
     }
     return view;

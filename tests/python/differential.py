@@ -176,7 +176,7 @@ def check_run(ours, theirs, reference, rounds_to=(), rstd=1, pytorch_is_wrong=Fa
         comparable = type(reference.error) is type(theirs.error) and name in reference.results
         exact = reference.results[name][1] if comparable else expected_values
         bound = max(BOUNDS.get(dtype, 0) for dtype in (facts["dtype"], *rounds_to))
-        bound *= max(rstd, 1) if name == "argument 0['grad']" else 1
+        bound *= max(rstd, 1) if name.endswith("['grad']") else 1
         check_values(name, values, None if pytorch_is_wrong else expected_values, exact, bound)
 
 
@@ -186,7 +186,8 @@ def compare(program, routes, description, **allowances):
     Exception types, classes, shapes, strides and dtypes must be equal. Values must be within the
     bound of their type or, unless `pytorch_is_wrong`, about as near the reference as PyTorch's.
     `rounds_to` has the types that the program itself rounds to on the way to a wider result.
-    The bound on dx, the gradient of "argument 0", grows with the largest `rstd`.
+    The bound on an argument's gradient grows with the largest `rstd`: that is so for any dx, and
+    for PyTorch's dweight, which is the reference.
     """
     runs = {route: Run(program, route) for route in ("reference", "pytorch", *routes)}
     for route in routes:

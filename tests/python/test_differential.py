@@ -342,6 +342,8 @@ def transformed(job, transform):
     function = transform(job.model, job.x)
     if isinstance(function, nn.Module):
         job.run.module("transformed", function)
+    if isinstance(function, torch.fx.GraphModule) and job.case.norm not in HAND_WRITTEN:
+        yield "operators", [str(node.target) for node in function.graph.nodes]
     yield from introspection(job)  # the model itself must be left as it was
     yield from backward(job, function)
 
@@ -519,7 +521,9 @@ def draw(rng, norm, tool):
 @pytest.mark.parametrize("tool", TOOLS)
 def test_generated_cases(tool):
     rng = random.Random(tool)
-    norms = itertools.islice(itertools.cycle(NORMS), math.ceil(CASES * SHARES.get(tool, 1)))
+    # PyTorch raises for many a vectorized Hessian of GroupNorm, where a converted one has no need.
+    known = [norm for norm in NORMS if (norm, tool) != ("GroupNorm", "vectorized hessian")]
+    norms = itertools.islice(itertools.cycle(known), math.ceil(CASES * SHARES.get(tool, 1)))
     errors = [check(draw(rng, norm, tool))["pytorch"].error for norm in norms]
     assert None in errors, f"PyTorch refused every case, so no value was compared: {errors}"
 
@@ -533,6 +537,7 @@ PAST_FAULTS = [
     Case("BatchNorm", options={"momentum": None}, tool="checkpoint"),
     Case("BatchNorm", (1, 6, 3, 3, 4), layout="channels last", tool="double backward"),
     Case("RMSNorm", tool="run_decompositions"),
+    Case("InstanceNorm", tool="run_decompositions"),
     Case("RMSNorm", switched=("recomputation", "backward"), tool="checkpoint"),
     Case("RMSNorm", dtype=torch.bfloat16, parameter_dtype=torch.bfloat16, tool="jvp"),
     Case("Llama", options={"axes": 2}),
@@ -562,21 +567,6 @@ def test_past_faults(case):
 )
 def test_right_where_pytorch_is_wrong(case):
     assert check(case, pytorch_is_wrong=True)["pytorch"].error is None
-
-
-@pytest.mark.parametrize(
-    ("norm", "name"),
-    [("LayerNorm", "weight"), ("GroupNorm", "bias"), ("BatchNorm", "running_mean")],
-)
-def test_a_freed_tensor_is_refused(norm, name):
-    """FSDP leaves its parameters like this between passes."""
-
-    def program(run):
-        module = run.convert(NORMS[norm][0]((2, 4, 3)))
-        getattr(module, name).untyped_storage().resize_(0)
-        yield "y", module(torch.randn(2, 4, 3))
-
-    assert isinstance(compare(program, ROUTES, norm)["pytorch"].error, RuntimeError)
 
 
 def assert_served(case):

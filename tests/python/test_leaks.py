@@ -114,7 +114,7 @@ def test_modules_and_functions():
         lambda x: functional.group_norm(x, 2, activation="relu"),
     ]
     bad = [
-        lambda x: functional.layer_norm(x.detach(), [8], eps=-1.0),
+        lambda x: functional.layer_norm(x.detach(), [7]),
         lambda x: functional.group_norm(x, 2, short),
     ]
     check_layers(five_norms(normkit.torch), more, bad)

@@ -62,7 +62,7 @@ def compare_module(info, sample, dtype, training):
     shapes = [tuple(tensor.shape) for tensor in called.args]
     description = f"{info.name} with {made.args} and {made.kwargs}, of {shapes}"
     rstd = 1
-    if info.module_cls is torch.nn.GroupNorm and called.args[0].numel():  # some groups are tiny
+    if info.module_cls is torch.nn.GroupNorm and shapes and all(shapes[0]):  # groups may be tiny
         groups = called.args[0].detach().double().reshape(len(called.args[0]), made.args[0], -1)
         rstd = groups.var(2, correction=0).add(1e-5).rsqrt().max().item()
     return compare(program, ["enable", "convert", "own"], description, rstd=rstd)

@@ -14,7 +14,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.testing import assert_close
 
-from normkit.torch import SyncBatchNorm, convert
+from normkit.torch import SyncBatchNorm, convert, use_cuda_kernels
 
 RANKS = 3
 #: Each rank's samples, at each step.
@@ -118,6 +118,7 @@ def outlive_a_rank(rank):
 def work(rank, folder):
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     torch.set_num_threads(1)
+    use_cuda_kernels(torch.cuda.is_available())
     timeout = datetime.timedelta(seconds=120)
     dist.init_process_group("gloo", f"file://{folder}/store", timeout, RANKS, rank)
     trained = {(name, device): train(rank, name, device) for name in SETTINGS for device in DEVICES}
@@ -197,3 +198,21 @@ def test_conversion_keeps_the_tensors_and_the_mode():
     after = model.state_dict(keep_vars=True)
     assert list(after) == list(before)
     assert all(after[name] is before[name] for name in before)
+
+
+def test_conversion_keeps_the_qconfig_and_the_hooks():
+    norm = nn.BatchNorm1d(4)
+    norm.qconfig = "marker"
+    norm.register_forward_hook(lambda module, args, y: y.relu())
+    converted = SyncBatchNorm.convert_sync_batchnorm(norm)
+    assert (type(converted), converted.qconfig) == (SyncBatchNorm, "marker")
+    assert converted(torch.randn(5, 4)).min() == 0
+
+
+def test_conversion_refuses_a_norm_that_does_more():
+    from timm.layers import BatchNormAct2d  # noqa: PLC0415 (each rank imports this file)
+
+    model = nn.Sequential(nn.BatchNorm2d(4), BatchNormAct2d(4))
+    with pytest.raises(TypeError, match="1 cannot become a SyncBatchNorm: this BatchNormAct2d"):
+        SyncBatchNorm.convert_sync_batchnorm(model)
+    assert type(model[0]) is nn.BatchNorm2d

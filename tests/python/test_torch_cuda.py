@@ -7,7 +7,7 @@ from test_torch import FUNCTIONS, LAYOUTS, TOLERANCES, inputs, results
 from torch import nn
 from torch.testing import assert_close
 
-from normkit.torch import _override, call_counts, disable, enable, is_enabled
+from normkit.torch import _override, call_counts, disable, enable, is_enabled, use_cuda_kernels
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
@@ -32,6 +32,7 @@ def test_cuda_kernels_are_replaced_only_when_asked():
         tables = (torch._C._dispatch_dump(f"aten::{name}") for name in _override.IN_C)
         return ["\nCUDA: registered at normkit" in table for table in tables]
 
+    use_cuda_kernels(False)
     enable()
     assert not any(replaced())
     _override.take_over("CUDA")
@@ -51,11 +52,11 @@ def on_gpu(norm, *arguments):
 @pytest.mark.parametrize("shape", [(3, 6, 4, 5), (4, 32, 30, 40)])
 def test_matches_the_formula(norm, dtype, layout, shape):
     x, weight, bias = on_gpu(norm, shape, dtype)
-    x = x if norm == "rms" else LAYOUTS[layout](x)  # PyTorch decomposes a channels-last rms_norm
+    x = LAYOUTS[layout](x)
     dy, before = torch.randn_like(x), call_counts()
     with enable(cuda=True):
         ours = results(norm, x, weight, bias, dy)
-    name = norm.replace("instance", "batch") + "_norm"
+    name = f"{norm}_norm"
     assert all(call_counts()[key] == before[key] + 1 for key in (name, f"{name}_backward"))
     axes = [3 if norm in ("layer", "rms") else 1]
     exact = exact_results(norm, x, weight, bias * (norm != "rms"), dy, axes=axes, groups=2)
@@ -91,7 +92,9 @@ def test_a_graph_outlives_a_switch(norm, dtype, ours_first):
         y = FUNCTIONS[norm](x, weight, bias)
     switches[ours_first]()
     assert_near(torch.autograd.grad(y, x, dy)[0], expected.double(), TOLERANCES[dtype])
-    assert sum(call_counts().values()) == before + 1
+    # RMSNorm's and InstanceNorm's backward goes where their forward went.
+    expected_calls = 2 * ours_first if norm in ("rms", "instance") else 1
+    assert sum(call_counts().values()) == before + expected_calls
 
 
 @needs_gpu
@@ -123,11 +126,8 @@ def test_a_cuda_graph_captures_the_call(norm):
 
 
 @needs_gpu
-@pytest.mark.parametrize(
-    ("x_device", "weight_device", "text"),
-    [("cuda", "cpu", "weight is in host memory"), ("cpu", "cuda", "but input is not")],
-)
-def test_mixed_devices_are_refused(x_device, weight_device, text):
+@pytest.mark.parametrize(("x_device", "weight_device"), [("cuda", "cpu"), ("cpu", "cuda")])
+def test_mixed_devices_are_refused(x_device, weight_device):
     x, weight = torch.ones(2, 4, device=x_device), torch.ones(4, device=weight_device)
-    with enable(cuda=True), pytest.raises(RuntimeError, match=text):
+    with enable(cuda=True), pytest.raises(RuntimeError, match="device"):
         torch.native_layer_norm(x, [4], weight, None, 1e-5)

@@ -349,6 +349,17 @@ def test_onnx_has_standard_operators(dynamo):
     assert_close(torch.from_numpy(y), model(x), atol=1e-4, rtol=1e-4)
 
 
+def test_onnx_under_enable_is_as_without_it():
+    def operators():
+        program = torch.onnx.export(model, (image(),), dynamo=True, verbose=False)
+        return [node.op_type for node in program.model_proto.graph.node]
+
+    model = make_models()[1].eval()
+    expected = operators()
+    with ours.enable():
+        assert operators() == expected
+
+
 @pytest.mark.parametrize("hooked", [False, True])
 def test_fx_keeps_the_kernels_the_mode_and_the_hooks(hooked):
     model, peer = (each.double() for each in make_models())

@@ -72,6 +72,8 @@ def define_ways_back() -> None:
         schema = f"pytorchs_{name}({arguments}) -> (Tensor, Tensor, Tensor)"
         kernel = functools.partial(call_pytorchs_kernel, name)
         _passes.define(schema, "CompositeExplicitAutograd", kernel)
+    for name in IN_PYTHON:
+        _private.keep_decomposable(getattr(torch.ops.aten, name).default)
 
 
 # ---- The overrides in Python ----

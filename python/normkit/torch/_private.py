@@ -128,6 +128,20 @@ def spend_override_warning() -> None:
             destroy_library(library)
 
 
+def keep_decomposable(operator: Any) -> None:
+    """Exporters and compilers take an operator apart only if it has no kernel for the device, so
+    ours would leave it whole in their graphs. This does what they would have done."""
+
+    def decompose(mode: Any, *arguments: Any) -> Any:
+        with mode:
+            result = operator.decompose(*arguments)
+        kept_whole = result is NotImplemented
+        return mode.__torch_dispatch__(operator, (), arguments) if kept_whole else result
+
+    if tracer := optional("torch._subclasses.functional_tensor:FunctionalTensorMode", None):
+        operator.py_impl(tracer)(decompose)
+
+
 @contextlib.contextmanager
 def unseen() -> Iterator[None]:
     """For operations that are no part of the user's program."""
