@@ -150,7 +150,7 @@ static void cut_planes(const struct plan *plan, struct schedule *s) {
 
 static void cut_columns(const struct plan *plan, struct schedule *s) {
     const int64_t span = plan->line_span;
-    if (!plan->parameters_by_position) {
+    if (!plan->parameters_by_position && plan->lines * plan->positions < 4 * ELEMENTS_PER_WINDOW) {
         const int64_t windows = most(span * dtype_size(s->tile_type) / WINDOW_BYTES, 1);
         s->workers = least(s->workers, plan->lines / span * s->parts * windows);
     }
