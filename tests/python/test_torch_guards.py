@@ -9,6 +9,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from formulas import normalize
+from test_torch_convert import RMS_NORMS, from_transformers
 from test_torch_modules import ONE_OF_EACH, TRACKED, counting, make_pair, needs_gpu
 from torch import nn
 from torch.testing import assert_close
@@ -94,34 +95,63 @@ def test_memory_efficient_and_the_formula_refuse_it_too(freed):
 # Changes between forward and backward.
 
 
-@each_route
-@each_norm
-@pytest.mark.parametrize("changed", ["input", "weight", "bias"])
-@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
-def test_what_pytorch_lets_change_in_place_may(route, name, arguments, shape, changed, layout):
-    leaf, dy = torch.randn(shape, requires_grad=True), torch.randn(shape)
+def outcome_of(module, leaf, changed, frozen):
+    """Whether backward is still right after a tensor has changed in place, or refuses to run."""
 
     def run(module, changes):
-        x = leaf.clone(memory_format=layout)
-        y = module(x)
-        tensor = x if changed == "input" else getattr(module, changed, None)
-        if changes and tensor is not None:
+        x = leaf.detach().requires_grad_(frozen != "input")
+        tensors = {"input": x.clone(), **dict(module.named_parameters())}
+        module.weight.requires_grad_(frozen != "weight")
+        y = module(tensors["input"])
+        if changes and changed in tensors:
             with torch.no_grad():
-                tensor.mul_(3)
-        return torch.autograd.grad(y, leaf, dy)
+                tensors[changed].mul_(3)
+        wanted = [each for each in (x, *module.parameters()) if each.requires_grad]
+        return torch.autograd.grad(y, wanted, leaf.cos())
 
-    def outcome(module):
-        expected = run(copy.deepcopy(module), changes=False)
-        try:
-            assert_close(run(module, changes=True), expected)
-        except RuntimeError as error:
-            assert "modified by an inplace operation" in str(error)  # noqa: PT017
-            return "refused"
-        return "right"
+    expected = run(copy.deepcopy(module), changes=False)
+    try:
+        assert_close(run(copy.deepcopy(module), changes=True), expected)
+    except RuntimeError as error:
+        assert "modified by an inplace operation" in str(error)  # noqa: PT017
+        return "refused"
+    return "right"
 
-    pytorchs = outcome(getattr(nn, name)(**arguments))
-    actual = outcome(by_route(route, name, arguments))
-    assert actual == "right" or pytorchs == "refused" or route == "module"
+
+CHANGED_AND_FROZEN = list(itertools.product(["input", "weight", "bias"], [None, "input", "weight"]))
+
+
+@each_route
+@each_norm
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
+def test_what_pytorch_lets_change_in_place_may(route, name, arguments, shape, layout):
+    x, peer = torch.randn(shape).contiguous(memory_format=layout), getattr(nn, name)(**arguments)
+    # PyTorch 2.13 crashes on the backward of this one, if the input needs no gradient.
+    crashes = name == "GroupNorm" and layout == torch.channels_last
+    cases = [case for case in CHANGED_AND_FROZEN if not (crashes and case[1] == "input")]
+    pytorchs = {case: outcome_of(peer, x, *case) for case in cases}
+    module = by_route(route, name, arguments)
+    for case, expected in pytorchs.items():
+        actual = outcome_of(module, x, *case)
+        assert actual == "right" or expected == "refused" or route == "module", case
+
+
+@pytest.mark.parametrize("name", ["LlamaRMSNorm", "GemmaRMSNorm", "T5LayerNorm"])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_so_may_what_a_hand_written_norm_lets_change(name, dtype):
+    peer, x = from_transformers(RMS_NORMS[name], name)(8).to(dtype), torch.randn(3, 8).to(dtype)
+    module = ours.convert(copy.deepcopy(peer))
+    for case in CHANGED_AND_FROZEN:
+        assert outcome_of(module, x, *case) in ("right", outcome_of(peer, x, *case)), case
+
+
+@pytest.mark.parametrize("route", ["enable", "convert"])
+def test_rms_norm_learns_from_an_inference_tensor(route):
+    with torch.inference_mode():
+        x = torch.randn(3, 5)
+    expected = F.rms_norm(x, [5]).sum(0)
+    module = by_route(route, "RMSNorm", {"normalized_shape": 5})
+    assert_close(torch.autograd.grad(module(x).sum(), module.weight)[0], expected)
 
 
 @pytest.mark.parametrize("route", ["module", "convert"])

@@ -146,7 +146,7 @@ def backward_pass(plan: Plan, given: Operands, y: Result) -> Pass:
 
 
 def copies_for(
-    how: Settings, given: Operands, y: Result, records: bool
+    how: Settings, given: Operands, y: Result, wanted: frozenset[str]
 ) -> dict[int, torch.memory_format]:
     x, layout = given.x, _layout.layout_of(y.shape, y.strides)
     copies = {}
@@ -154,12 +154,18 @@ def copies_for(
     if x.is_cuda and x.stride(inner) != 1:  # a GPU gathers slowly
         copies[0] = layout
     # Where PyTorch saves a copy for backward, its users may change the original in place.
-    if how.drop_in and records:
+    if how.drop_in and wanted:
         if how.norm in (GROUP, INSTANCE) and not x.is_contiguous(memory_format=layout):
             copies[0] = layout
-        if how.norm == RMS and not (x.dtype == torch.float32 and x.is_contiguous()):
+        # For the weight's gradient alone, PyTorch's RMSNorm saves just the normalized value.
+        saves_neither = how.norm == RMS and "x" not in wanted
+        if saves_neither or (
+            how.norm == RMS and (x.dtype != torch.float32 or not x.is_contiguous())
+        ):
             copies.setdefault(0, torch.preserve_format)
-        if given.weight is not None and (how.norm == INSTANCE or how.zero_centered):
+        if given.weight is not None and (
+            saves_neither or how.norm == INSTANCE or how.zero_centered
+        ):
             copies[1] = torch.preserve_format
     return copies
 
@@ -177,7 +183,7 @@ def make_plan(
     """For a checked call. If it is `observed`, its passes run as operators."""
     device, forward = given.x.device, forward_pass(how, given, y, bool(wanted))
     run = forward.run_operator if observed else forward.prepare(device)
-    plan = Plan(how, run, copies_for(how, given, y, bool(wanted)), wanted)
+    plan = Plan(how, run, copies_for(how, given, y, wanted), wanted)
     if not wanted:
         return plan
     # Without x, a second derivative must go through rstd.
