@@ -6,6 +6,7 @@
 PyObject *refusal_class;
 static const struct dlpack_exchange *exchange;
 static PyObject *tensor_class, *parameter_class, *is_neg, *requires_grad, *address_attribute;
+static PyObject *is_inference_mode_enabled;
 
 bool require_shim(bool cuda) {
     const char *missing = load_shim();
@@ -17,7 +18,9 @@ bool require_shim(bool cuda) {
 
 PyObject *torch_bind(PyObject *module, PyObject *args) {
     PyObject *capsule = NULL, *tensors = NULL, *parameters = NULL, *address = NULL, *refusal = NULL;
-    if (!PyArg_ParseTuple(args, "OOOUO", &capsule, &tensors, &parameters, &address, &refusal) ||
+    PyObject *inference = NULL;
+    if (!PyArg_ParseTuple(args, "OOOUOO", &capsule, &tensors, &parameters, &address, &refusal,
+                          &inference) ||
         !require_shim(false))
         return NULL;
     const struct dlpack_exchange *found = PyCapsule_GetPointer(capsule, "dlpack_exchange_api");
@@ -33,6 +36,7 @@ PyObject *torch_bind(PyObject *module, PyObject *args) {
     parameter_class = Py_NewRef(parameters);
     address_attribute = Py_NewRef(address);
     refusal_class = Py_NewRef(refusal);
+    is_inference_mode_enabled = Py_NewRef(inference);
     return Py_NewRef(Py_None);
 }
 
@@ -103,7 +107,9 @@ PyObject *torch_signature(PyObject *module, PyObject *operands) {
     const Py_ssize_t count = PyTuple_Size(operands);
     if (count < 0 || count > MOST_OPERANDS)
         return PyErr_Format(PyExc_TypeError, "expected a tuple of operands");
-    const bool records = shim.is_grad_enabled();
+    // Inference mode records nothing, even where gradients have been enabled inside it.
+    const bool records =
+        shim.is_grad_enabled() && !is_true(PyObject_CallNoArgs(is_inference_mode_enabled));
     for (Py_ssize_t i = 0; i < count; i++) {
         PyObject *object = PyTuple_GetItem(operands, i);
         struct dlpack_tensor t;

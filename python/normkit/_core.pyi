@@ -17,7 +17,13 @@ def run(
     /,
 ) -> None: ...
 def torch_bind(
-    exchange: object, tensor: type, parameter: type, address: str, refusal: type, /
+    exchange: object,
+    tensor: type,
+    parameter: type,
+    address: str,
+    refusal: type,
+    is_inference_mode_enabled: object,
+    /,
 ) -> None: ...
 def torch_check_storage(name: str, tensor: object, /) -> None: ...
 def torch_signature(operands: tuple[object, ...], /) -> bytes | None: ...

@@ -174,6 +174,15 @@ def test_freezing_a_tensor_later_changes_which_gradients_are_made():
         )
 
 
+@each_route
+@each_norm
+def test_inference_mode_records_nothing_even_with_gradients_enabled(route, name, arguments, shape):
+    module, x = by_route(route, name, arguments), torch.randn(shape)
+    for infers in (False, True, False):
+        with torch.inference_mode(infers), torch.enable_grad():
+            assert module(x.clone()).requires_grad != infers
+
+
 # What only PyTorch takes.
 
 

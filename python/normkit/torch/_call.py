@@ -71,7 +71,8 @@ def tensors_of(given: Operands) -> dict[str, Tensor]:
 
 def wanted_of(given: Operands) -> frozenset[str]:
     """The operands that autograd will want a gradient for."""
-    tensors = tensors_of(given) if torch.is_grad_enabled() else {}
+    records = torch.is_grad_enabled() and not torch.is_inference_mode_enabled()
+    tensors = tensors_of(given) if records else {}
     return frozenset(name for name, tensor in tensors.items() if tensor.requires_grad)
 
 

@@ -19,7 +19,12 @@ MOST_RESULTS = 6
 DTYPES = {code: dtype for dtype, code in CODES.items()}
 
 _core.torch_bind(
-    Tensor.__dlpack_c_exchange_api__, Tensor, torch.nn.Parameter, _private.ADDRESS, Refusal
+    Tensor.__dlpack_c_exchange_api__,
+    Tensor,
+    torch.nn.Parameter,
+    _private.ADDRESS,
+    Refusal,
+    torch.is_inference_mode_enabled,
 )
 library = torch.library.Library("normkit", "FRAGMENT")
 
