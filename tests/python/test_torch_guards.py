@@ -13,9 +13,10 @@ from test_torch_convert import RMS_NORMS, from_transformers
 from test_torch_modules import ONE_OF_EACH, TRACKED, counting, make_pair, needs_gpu
 from torch import nn
 from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
 
 import normkit.torch as ours
-from normkit.torch import _fallbacks, apex, functional
+from normkit.torch import _fallbacks, _passes, _plan, apex, functional
 
 
 @pytest.fixture(autouse=True)
@@ -72,6 +73,32 @@ def test_backward_refuses_a_freed_input(route, name, arguments, shape, create_gr
     free(x)
     with pytest.raises(RuntimeError, match="freed"):
         torch.autograd.grad(y, x, torch.ones(shape), create_graph=create_graph)
+
+
+@each_route
+@each_norm
+def test_a_checkpoint_refuses_a_freed_weight(route, name, arguments, shape):
+    module = by_route(route, name, arguments)
+    free(module.weight)
+    with pytest.raises(RuntimeError, match="freed"):
+        checkpoint(module, torch.randn(shape), use_reentrant=False)
+
+
+@pytest.mark.parametrize("freed", [0, 1], ids=["dy", "dsum"])
+@pytest.mark.parametrize("create_graph", [False, True])
+def test_backward_refuses_a_freed_gradient(freed, create_graph):
+    x, gradients = torch.randn(3, 8, requires_grad=True), [torch.ones(3, 8), torch.ones(3, 8)]
+    outputs = functional.layer_norm(x, [8], residual=x, return_sum=True)
+    free(gradients[freed])
+    with pytest.raises(RuntimeError, match="freed"):
+        torch.autograd.grad(outputs, x, gradients, create_graph=create_graph)
+
+
+def test_so_does_the_copy_of_a_gradient_for_a_gpu():
+    dy = torch.ones(8, 3).t()
+    free(dy)
+    with pytest.raises(RuntimeError, match="freed"):
+        _plan.in_layout_of(_passes.dense("y", dy.shape, dy.dtype), print, dy)
 
 
 @pytest.mark.parametrize("freed", [0, 1])

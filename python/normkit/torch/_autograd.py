@@ -64,9 +64,11 @@ def by_kernels(plan: Any, dy: Tensor, dsum: Any, saved: Any) -> Gradients | None
 
 
 def materialize(gradient: Tensor) -> Tensor:
-    """Autograd may pass a gradient that is negated lazily, or all zeros without memory."""
-    if not is_compiling() and _private.is_zero_tensor(gradient):
-        return torch.zeros(gradient.shape, dtype=gradient.dtype, device=gradient.device)
+    """Autograd may pass a gradient that is negated lazily, all zeros without memory, or freed."""
+    if not is_compiling():
+        if _private.is_zero_tensor(gradient):
+            return torch.zeros(gradient.shape, dtype=gradient.dtype, device=gradient.device)
+        check_storage([gradient], ["gradient"])
     return gradient.resolve_neg()
 
 

@@ -84,6 +84,7 @@ def try_kernels(settings: tuple[Any, ...], operands: tuple[Any, ...]) -> Tensor 
         return None
     # A checkpoint's two forwards must save the same tensors, and one may come after `disable`.
     if torch.is_grad_enabled() and _private.has_saved_tensors_hooks():
+        _passes.check_storage(operands)
         _fallbacks.count_fallback("checkpoint")
         return None
     results = _route.try_kernels(settings, operands)

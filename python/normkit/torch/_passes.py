@@ -17,6 +17,7 @@ Run = Callable[..., Any]
 #: An operator that changes its arguments may not return a list, so it pads its results to these.
 MOST_RESULTS = 6
 DTYPES = {code: dtype for dtype, code in CODES.items()}
+OPERAND_NAMES = "input", *Operands._fields[1:]
 
 _core.torch_bind(
     Tensor.__dlpack_c_exchange_api__,
@@ -29,9 +30,9 @@ _core.torch_bind(
 library = torch.library.Library("normkit", "FRAGMENT")
 
 
-def check_storage(operands: Sequence[object]) -> None:
+def check_storage(operands: Sequence[object], names: Sequence[str] = OPERAND_NAMES) -> None:
     """A pass does this itself. PyTorch's copies and formulas would crash on a freed storage."""
-    for name, operand in zip(("input", *Operands._fields[1:]), operands, strict=False):
+    for name, operand in zip(names, operands, strict=False):
         _core.torch_check_storage(name, operand)
 
 

@@ -13,7 +13,7 @@ from torch import Tensor
 from .._options import INFERENCE, ZERO_CENTERED, Options, activation_options
 from . import _call, _formula, _layout, _private
 from ._call import BATCH, CODES, GROUP, INSTANCE, RMS, Operands, Refusal, Results, Settings
-from ._passes import Pass, Result, Run, dense
+from ._passes import Pass, Result, Run, check_storage, dense
 
 #: A hand-written norm's own `forward`, bound to its module.
 Original = Callable[[Tensor], Tensor]
@@ -173,6 +173,7 @@ def copies_for(
 def in_layout_of(y: Result, backward: Run, dy: Tensor, *others: Any) -> Any:
     """A GPU gathers slowly, so there a gradient that lies otherwise than y is copied."""
     if dy.stride() != y.strides:
+        check_storage([dy], ["dy"])
         dy = dy.new_empty_strided(y.shape, y.strides).copy_(dy)
     return backward(dy, *others)
 

@@ -83,6 +83,7 @@ def backward(
     plan = plan_for(how, given, dy, mean, rstd)
     if (from_output or plan is None) and not torch.compiler.is_compiling():
         check_storage(given)
+        check_storage([rstd], ["rstd"])
     if from_output and not (kept.is_meta or can_recover(how, given, kept.dtype)):
         raise RuntimeError(
             "memory_efficient: the output has lost the normalized value, since a weight is zero or "
