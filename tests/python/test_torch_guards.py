@@ -181,6 +181,19 @@ def test_rms_norm_learns_from_an_inference_tensor(route):
     assert_close(torch.autograd.grad(module(x).sum(), module.weight)[0], expected)
 
 
+@each_route
+@each_norm
+def test_saved_tensors_may_change_where_that_is_allowed(route, name, arguments, shape):
+    module, leaf = by_route(route, name, arguments), torch.randn(shape, requires_grad=True)
+    twin, dy = copy.deepcopy(module), torch.randn(shape)
+    expected = torch.autograd.grad(twin(leaf), leaf, dy)
+    with torch.autograd.graph.allow_mutation_on_saved_tensors():
+        y = module(x := leaf.clone())
+        x.mul_(3)
+        assert_close(torch.autograd.grad(y, leaf, dy), expected)
+    assert_close(module.state_dict(), twin.state_dict())
+
+
 @pytest.mark.parametrize("route", ["module", "convert"])
 def test_batch_norm_may_train_between_inference_and_its_backward(route):
     module, x = by_route(route, "BatchNorm1d", {"num_features": 6, **TRACKED}), torch.randn(5, 6)

@@ -74,11 +74,11 @@ class Pass(NamedTuple):
         given = {n: v for n, v in zip(self.inputs, values, strict=False) if v is not None}
         options = self.options._replace(momentum=given.pop("momentum", 0.0))
         updates = not (self.backward or options.flags & INFERENCE)
-        running = [given.pop(name, None) if updates else None for name in RUNNING]
+        running = [given.pop(name) for name in RUNNING if updates and name in given]
         made = {place: result for place, result in enumerate(self.results) if result}
         tensors = operator(
             int(self.function), self.backward, *options, " ".join(given), list(given.values()),
-            *running, " ".join([r.name for r in made.values()]),
+            running, " ".join([r.name for r in made.values()]),
             [CODES[r.dtype] for r in made.values()], [len(r.shape) for r in made.values()],
             [number for r in made.values() for number in (*r.shape, *r.strides)],
         )  # fmt: skip
@@ -88,11 +88,13 @@ class Pass(NamedTuple):
 
 # ---- The operator ----
 
+#: The operator takes both in a list, or an empty list. Optional arguments would not do, since
+#: `allow_mutation_on_saved_tensors` fails on None for an argument that may change.
 RUNNING = "running_mean", "running_var"
 SCHEMA = (
     "run_pass(int function, bool backward, float eps, int axes, int flags, int groups, "
     "float momentum, int round_to, int activation, float negative_slope, str input_names, "
-    "Tensor[] inputs, Tensor(a!)? running_mean, Tensor(b!)? running_var, str result_names, "
+    "Tensor[] inputs, Tensor(a!)[] running, str result_names, "
     f"int[] dtypes, int[] ranks, SymInt[] layouts) -> ({', '.join(['Tensor'] * MOST_RESULTS)})"
 )
 
@@ -109,19 +111,15 @@ def read_results(
 
 
 def kernel(function: int, backward: bool, *arguments: Any) -> Any:
-    options, (names, inputs, *running) = Options(*arguments[:8]), arguments[8:12]
-    names, inputs = names.split(), list(inputs)
-    for name, tensor in zip(RUNNING, running, strict=True):
-        if tensor is not None:
-            names.append(name)
-            inputs.append(tensor)
-    described = Pass(function, backward, options, tuple(names), read_results(*arguments[12:]))
-    return described.prepare(inputs[0].device)(*inputs)
+    options, (names, inputs, running) = Options(*arguments[:8]), arguments[8:11]
+    names = *names.split(), *RUNNING[: len(running)]
+    described = Pass(function, backward, options, names, read_results(*arguments[11:]))
+    return described.prepare(inputs[0].device)(*inputs, *running)
 
 
 def fake_kernel(*arguments: Any) -> tuple[Tensor | None, ...]:
     x: Tensor = arguments[11][0]
-    results = read_results(*arguments[14:])
+    results = read_results(*arguments[13:])
     return tuple(r and x.new_empty_strided(r.shape, r.strides, dtype=r.dtype) for r in results)
 
 
