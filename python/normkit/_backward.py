@@ -2,6 +2,7 @@
 
 import copy
 import enum
+import math
 from collections.abc import Iterable
 from typing import Any
 
@@ -111,8 +112,15 @@ def check_addend(
 # ---- Backward from the output ----
 
 
+def largest_usable_ratio(spacing: float) -> float:
+    """The |bias / weight| at which (y - bias) / weight keeps half of y's digits.
+
+    `spacing` is that of y's type at 1. Beyond this, a backward that has only y refuses.
+    """
+    return 1 / math.sqrt(spacing)
+
+
 def check_recoverable(call: Call) -> None:
-    """(y - bias) / weight must keep at least half of y's digits."""
     samples, size = call.x.shape[0], np.prod(call.parameter_shape, dtype=int)
 
     def values(name: str, rows: int, if_absent: float) -> Any:
@@ -129,7 +137,8 @@ def check_recoverable(call: Call) -> None:
         one = 1 if call.flags & ZERO_CENTERED else 0
         weight, scale = one + values("weight", 1, 1 - one), 1 + values("scale", samples, 0)
         offset = abs(values("bias", 1, 0) * scale) + abs(values("shift", samples, 0))
-        is_lost = abs(weight * scale) < spacing**0.5 * offset + float(limits.smallest_normal)
+        least = offset / largest_usable_ratio(spacing) + float(limits.smallest_normal)
+        is_lost = abs(weight * scale) < least
     if call.x.size and is_lost.any():
         place = np.nonzero(np.atleast_2d(is_lost))[1][0]
         name = "weight * (1 + scale)" if "scale" in call.operands else "weight"

@@ -12,6 +12,7 @@ from test_fusions import needs_gpu, on_each_device
 from test_torch import TOLERANCES
 from torch._subclasses import FakeTensorMode
 from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
 
 from normkit.torch import apex, call_counts
 from normkit.torch.apex import fast_layer_norm
@@ -296,6 +297,34 @@ def test_memory_efficient_at_a_zero_weight(device, norm, dtype):
     y, *statistics = case.forward(case.x, case.shape, *case.parameters, EPS)
     with pytest.raises(RuntimeError, match="a weight is zero"):
         case.backward(case.dy, *statistics, y, case.shape, *case.parameters, EPS, True)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
+@pytest.mark.parametrize(
+    ("deviation", "weight", "bias"), [(1e-4, 1, 1), (1e-6, 1, 0.1), (1e-6, 1e-4, 0)]
+)
+def test_memory_efficient_at_a_variance_far_below_eps(dtype, deviation, weight, bias):
+    x, dy = (torch.randn(16, 64) * deviation).to(dtype), torch.randn(16, 64).to(dtype)
+    parameters = [
+        torch.full([64], each, dtype=dtype, requires_grad=True) for each in (weight, bias)
+    ]
+
+    def gradients(efficient):
+        norm = apex.fused_layer_norm_affine
+        y = checkpoint(norm, x, *parameters, [64], 1e-5, efficient, use_reentrant=False)
+        return torch.autograd.grad(y, parameters, dy)
+
+    assert_close(gradients(True), gradients(False), atol=0, rtol=0)
+
+
+def test_backward_from_the_output_takes_a_weight_that_costs_few_digits():
+    (x, dy), weight, bias = torch.randn(2, 4, 8), torch.full([8], 0.05), torch.full([8], 0.25)
+    y, *statistics = extension.forward_affine(x, [8], weight, bias, EPS)
+    from_y, from_x = (
+        extension.backward_affine(dy, *statistics, kept, [8], weight, bias, EPS, kept is y)
+        for kept in (y, x)
+    )
+    assert_close(from_y, from_x)
 
 
 @each_form

@@ -11,16 +11,22 @@ from ._formula import affine_steps
 #: The output's rounding error returns multiplied by |bias / weight|. Up to this ratio, the
 #: gradients' errors stay within a few times those from the input.
 LARGEST_RATIO = 4
+#: rstd is too coarse to tell a smaller mean square of the normalized values from zero.
+LEAST_MEAN_SQUARE = 1e-4
 
 
 @torch.no_grad()
-def can_recover(how: Settings, given: Operands, dtype: torch.dtype) -> bool:
-    """`dtype` is the output's. Of x, only the shape counts."""
+def least_size(how: Settings, given: Operands, dtype: torch.dtype, ratio: float) -> float:
+    """How large normalized values must be to be found again in an output of this type.
+
+    What is added to them may be `ratio` times as large as they become. They are at most 1 on
+    average, so more than that, or NaN, means never. Of x, only the shape counts.
+    """
     x = given.x
     if torch.compiler.is_compiling() or x.is_meta:
-        return False
+        return math.inf
     if x.is_cuda and torch.cuda.is_current_stream_capturing():  # a replay may have other weights
-        return False
+        return math.inf
     wide = x.new_ones((), dtype=torch.promote_types(dtype, torch.float32))
     factor, addend = wide, 0 * wide
     for times, plus in affine_steps(how, given._replace(x=wide.expand(x.shape))):
@@ -29,10 +35,18 @@ def can_recover(how: Settings, given: Operands, dtype: torch.dtype) -> bool:
         if plus is not None:
             addend = addend + plus.abs()
     # No normalized value is larger than the root of their number.
-    largest = math.sqrt(math.prod(x.shape[axis] for axis in axes_of(how, x))) + LARGEST_RATIO
+    largest = math.sqrt(math.prod(x.shape[axis] for axis in axes_of(how, x))) + ratio
     limits = torch.finfo(dtype)
-    lowest = (addend / LARGEST_RATIO).clamp(min=limits.tiny)
-    return bool(((lowest <= factor) & (factor <= limits.max / largest)).all())
+    sizes = (addend / ratio).clamp(min=limits.tiny) / factor
+    sizes = sizes.where(factor <= limits.max / largest, math.inf)
+    return float(sizes.max()) if sizes.numel() else 0.0
+
+
+@torch.no_grad()
+def reaches_size(size: float, eps: float, rstd: Tensor) -> bool:
+    """Whether the normalized values are about that large. A variance below eps shrinks them."""
+    mean_square = 1 - eps * float(rstd.square().mean())
+    return mean_square >= max(size**2 / 2, LEAST_MEAN_SQUARE)
 
 
 def recover_input(how: Settings, given: Operands, rstd: Tensor) -> Tensor:

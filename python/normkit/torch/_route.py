@@ -9,14 +9,14 @@ from torch.compiler import is_compiling, is_dynamo_compiling
 from .._core import torch_signature
 from . import _fallbacks
 from ._autograd import runner_of
-from ._call import Operands, Refusal, Results, Settings, wanted_of
+from ._call import Operands, Refusal, Results, Settings, eps_of, wanted_of
 from ._compile import serve_compiled
 from ._fallbacks import count_fallback, find_observer, find_obstacle
 from ._formula import fall_back
 from ._passes import Run, check_storage
 from ._plan import Original, Plan, ask_pytorch, make_plan, require_servable, usual_output
 from ._private import has_saved_tensors_hooks
-from ._recovery import can_recover
+from ._recovery import LARGEST_RATIO, least_size, reaches_size
 
 Kept = TypeVar("Kept")
 
@@ -101,12 +101,18 @@ def prepare(key: Any, given: Operands, original: Original | None) -> Run:
 
     run = runner_of(plan(False))
     if how.memory_efficient and wanted_of(given):
-        run = partial(keep_either, how, y.dtype, run, runner_of(plan(True)))
+        run = partial(keep_output_if_safe, how, y.dtype, run, runner_of(plan(True)))
     return remember(key, run)
 
 
-def keep_either(
+def keep_output_if_safe(
     how: Settings, dtype: Any, keep_input: Run, keep_output: Run, *operands: Any
 ) -> Any:
-    check_storage(operands)
-    return (keep_output if can_recover(how, Operands(*operands), dtype) else keep_input)(*operands)
+    """Only forward's rstd shows a variance that is too small, so such a call runs twice."""
+    given = Operands(*operands)
+    check_storage(given)
+    if (size := least_size(how, given, dtype, LARGEST_RATIO)) <= 1:
+        *_, rstd = results = keep_output(*operands)
+        if reaches_size(size, eps_of(how, given.x), rstd):
+            return results
+    return keep_input(*operands)

@@ -7,6 +7,7 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 
+from ..._backward import largest_usable_ratio
 from ..._core import torch_signature
 from .._autograd import by_kernels, differentiate
 from .._call import LAYER, Operands, Settings, axes_of, wide_dtype
@@ -14,7 +15,7 @@ from .._fallbacks import count_fallback, find_obstacle
 from .._formula import by_formula
 from .._passes import check_storage
 from .._plan import Plan, make_plan, own_output, require_servable
-from .._recovery import by_row, can_recover, recover_input
+from .._recovery import by_row, least_size, recover_input
 from .._route import remember, runners
 from ._layer import Shape, settings_of
 
@@ -32,6 +33,12 @@ def check(how: Settings, given: Operands, dy: Tensor, mean: Tensor | None, rstd:
             raise RuntimeError(
                 f"{name} has {statistic.numel()} elements, but input has {rows} rows"
             )
+
+
+def is_recoverable(how: Settings, given: Operands) -> bool:
+    """The input is gone, so a less accurate gradient is better than none."""
+    dtype = given.x.dtype
+    return least_size(how, given, dtype, largest_usable_ratio(torch.finfo(dtype).eps)) <= 1
 
 
 def without_kernels(
@@ -84,7 +91,7 @@ def backward(
     if (from_output or plan is None) and not torch.compiler.is_compiling():
         check_storage(given)
         check_storage([rstd], ["rstd"])
-    if from_output and not (kept.is_meta or can_recover(how, given, kept.dtype)):
+    if from_output and not (kept.is_meta or is_recoverable(how, given)):
         raise RuntimeError(
             "memory_efficient: the output has lost the normalized value, since a weight is zero or "
             "far smaller than its bias; pass the input instead"
