@@ -11,7 +11,7 @@ import numpy as np
 from ._arrays import Array, Input, Output
 from ._call import Call
 from ._options import ACCUMULATE, NO_BIAS, NO_SHIFT, ZERO_CENTERED, Norm
-from ._statistics import Forward, recall, start_of
+from ._statistics import Forward, recall, sample_of
 
 
 class Unstated(enum.Enum):
@@ -83,12 +83,33 @@ def check_against(forward: Forward, call: Call) -> None:
     for name in ("weight", "scale"):
         if name in forward.operands and name not in call.operands:
             raise ValueError(f"{name} is required, since forward had one")
-    if is_whole and call.norm in (Norm.LAYER, Norm.RMS) and forward.x_start != forward.y_start:
-        start, from_output = start_of(call.x), "y" in call.operands
-        if start == forward.y_start and not from_output:
-            raise ValueError("x holds forward's output: pass its input, or from_output=True")
-        if start == forward.x_start and from_output:
-            raise ValueError("from_output is True, but x holds forward's input")
+    if call.x.size == math.prod(forward.shape):
+        check_data(forward.samples, call)
+
+
+def check_data(samples: dict[str, Array], call: Call) -> None:
+    """Refuses one of forward's arrays in the place of another.
+
+    An x that is none of them passes, since the caller may have rounded it or computed it again.
+    """
+    given = sample_of(call.x).tobytes()
+    held = [field for field, sample in samples.items() if sample.tobytes() == given]
+    needed = "y" if "y" in call.operands else "sum" if "residual" in samples else "x"
+    if not held or needed in held:
+        return
+    with np.errstate(all="ignore"):
+        right = samples.get(needed)
+        if right is None:  # forward did not write the sum
+            right = samples["x"].astype(np.float64) + samples["residual"].astype(np.float64)
+        if right.astype(call.x.dtype).tobytes() == given:  # as after a residual of zeros
+            return
+    words = {"x": "input", "y": "output", "residual": "residual", "sum": "sum"}
+    wrong = f"x holds forward's {words[held[0]]}"
+    if needed == "y":
+        raise ValueError(f"from_output is True, but {wrong}")
+    advice = "the sum of its input and residual" if needed == "sum" else "its input"
+    has_other_way = "y" in held and call.norm in (Norm.LAYER, Norm.RMS)
+    raise ValueError(f"{wrong}: pass {advice}{', or from_output=True' if has_other_way else ''}")
 
 
 def check_addend(

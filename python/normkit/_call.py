@@ -89,27 +89,26 @@ class Call:
     def forward(self, out: Output | None, return_stats: bool, *more: Array) -> Any:
         y = self.write_like_x("y", out)
         if return_stats:
-            return y, *more, *self.run_with_statistics(y)
+            return y, *more, *self.run_with_statistics()
         self.run(backward=False)
         return (y, *more) if more else y
 
-    def run_with_statistics(self, y: Array) -> list[Array]:
+    def run_with_statistics(self) -> list[Array]:
         dtype = np.float64 if self.activation else self.arithmetic_dtype()
         statistics = [
             self.write(name, name, _statistics.new_statistics(self.statistic_shape, dtype))
             for name in (("rstd",) if self.norm == Norm.RMS else ("mean", "rstd"))
         ]
-        x_start = _statistics.start_of(self.x)  # now, since y may replace x
+        samples = self.sample("x", "residual")  # now, since a result may replace them
         self.run(backward=False)
+        samples |= self.sample("y", "sum")
         forward = _statistics.Forward(
-            self.norm,
-            self.eps,
-            self.x.shape,
-            self.settings,
-            frozenset(self.operands),
-            x_start,
-            _statistics.start_of(y),
+            self.norm, self.eps, self.x.shape, self.settings, frozenset(self.operands), samples
         )
         for each in statistics:
             _statistics.remember(each, forward)
         return statistics
+
+    def sample(self, *fields: str) -> dict[str, Array]:
+        given = (field for field in fields if field in self.operands)
+        return {field: _statistics.sample_of(self.operands[field][0]) for field in given}

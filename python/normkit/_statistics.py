@@ -4,6 +4,7 @@ They reach the caller as plain arrays. What they remember hangs on their `base`,
 keep it, and a copy or a pickle holds only the values.
 """
 
+import functools
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,6 +12,8 @@ from numpy.typing import DTypeLike
 
 from ._arrays import Array
 from ._options import Norm
+
+SAMPLE_SIZE = 64
 
 
 class Forward(NamedTuple):
@@ -23,9 +26,8 @@ class Forward(NamedTuple):
     settings: dict[str, object]
     #: The names of the arrays that were given.
     operands: frozenset[str]
-    #: The first bytes of x and of y, which tell one from the other without keeping either.
-    x_start: bytes
-    y_start: bytes
+    #: A few elements of x, y, the residual and the sum, which tell them apart without keeping any.
+    samples: dict[str, Array]
 
 
 class Statistics(np.ndarray[Any, Any]):
@@ -49,5 +51,14 @@ def recall(statistics: object) -> Forward | None:
     return statistics.forward if isinstance(statistics, Statistics) else None
 
 
-def start_of(array: Array) -> bytes:
-    return array[(0,) * (array.ndim - 1)][:8].tobytes() if array.size else b""
+@functools.lru_cache
+def sample_places(size: int) -> Array:
+    """Steps of the golden ratio spread evenly over rows and columns, so padding hides few."""
+    if size <= SAMPLE_SIZE:
+        return np.arange(size)
+    return (np.arange(SAMPLE_SIZE) * (5**0.5 - 1) / 2 % 1 * size).astype(np.intp)
+
+
+def sample_of(array: Array) -> Array:
+    """It is the same for any layout and reshaping of the array."""
+    return np.asarray(array).flat[sample_places(array.size)]

@@ -191,6 +191,33 @@ def test_input_and_output_are_not_taken_for_each_other(norm):
         backward(norm, X, weight=WEIGHT, **statistics, from_output=True)
 
 
+def test_nor_are_they_behind_padding_or_in_another_shape():
+    x = np.random.default_rng(0).standard_normal((4, 16, 32))
+    x[:, :12] = 0
+    y, statistics = forward("rms", x)
+    with pytest.raises(ValueError, match="x holds forward's output"):
+        backward("rms", *[y.reshape(64, 32)] * 2, rstd=statistics["rstd"].ravel())
+
+
+@pytest.mark.parametrize("norm", NORMS)
+def test_an_input_that_forward_overwrote_is_refused(norm):
+    _, statistics = forward(norm, x := X.copy(), out=x)
+    with pytest.raises(ValueError, match="x holds forward's output"):
+        backward(norm, x, **statistics)
+
+
+@pytest.mark.parametrize("written", [False, True])
+def test_after_a_residual_backward_takes_only_the_sum(written):
+    sum_out = np.empty_like(X) if written else None
+    _, statistics = forward("rms", residual=DY, sum_out=sum_out)
+    backward("rms", X + DY, **statistics)
+    for addend in (X, DY):
+        with pytest.raises(ValueError, match="pass the sum"):
+            backward("rms", addend, **statistics)
+    x = X.astype(np.float16)
+    backward("rms", x, **forward("rms", x, residual=np.zeros_like(X), sum_out=sum_out)[1])
+
+
 @pytest.mark.parametrize(
     ("norm", "name", "reason", "others"),
     [
