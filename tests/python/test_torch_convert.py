@@ -2,6 +2,8 @@
 
 import copy
 import pickle
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -133,6 +135,38 @@ def test_a_patch_of_pytorch_is_still_called(owner, name, convert_first, monkeypa
     module = convert(nn.GroupNorm(2, 4)) if convert_first else nn.GroupNorm(2, 4)
     monkeypatch.setattr(owner, name, lambda *arguments: "patched")
     assert convert(module)(torch.randn(2, 4, 3)) == "patched"
+
+
+@pytest.mark.parametrize(
+    ("name", "owner", "attribute"),
+    [
+        *[(name, F, "layer_norm") for name in LAYER_NORMS],
+        ("ConvNextLayerNorm", nn.LayerNorm, "forward"),
+        ("GemmaRMSNorm", "class", "_norm"),
+        ("GemmaRMSNorm", "instance", "_norm"),
+    ],
+)
+def test_so_is_a_later_patch_under_another_librarys_norm(name, owner, attribute, monkeypatch):
+    module = LAYER_NORMS[name]() if name in LAYER_NORMS else from_transformers("gemma", name)(6)
+    x = torch.randn(2, 6, 3, 6)
+    assert calls_in(convert(module), x) == 1
+    owner = {"class": type(module), "instance": module}.get(owner, owner)
+    monkeypatch.setattr(owner, attribute, lambda *arguments: torch.zeros_like(x))
+    assert not module(x).any()
+
+
+PATCHED_FIRST = """
+import functools, torch, torch.nn.functional as F
+F.layer_norm = functools.wraps(F.layer_norm)(lambda *arguments: "patched")
+F.rms_norm = lambda *arguments: "patched"
+from normkit.torch import convert
+for cls in (torch.nn.LayerNorm, torch.nn.RMSNorm):
+    assert convert(cls(4))(torch.ones(4)) == "patched"
+"""
+
+
+def test_so_is_a_patch_from_before_our_import():
+    subprocess.run([sys.executable, "-c", PATCHED_FIRST], check=True)
 
 
 @pytest.mark.parametrize("make", [Small, lambda: from_transformers("llama", "LlamaRMSNorm")(4)])

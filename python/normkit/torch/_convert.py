@@ -13,21 +13,24 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from . import _fallbacks, _foreign, _forwards, _modules, _private
-from ._forwards import Adapter, Method, disguise, home_of
+from ._forwards import Known, Method, disguise, home_of, unless_patched
 from ._sync_batch_norm import SyncBatchNorm, sync_batch_norm
 
 Model = TypeVar("Model")
 
-#: By the method that it stands in for: an adapter, and the function that the method calls.
-PYTORCH: dict[Any, tuple[Adapter, Any]] = {
-    nn.LayerNorm.forward: (_forwards.layer_norm, F.layer_norm),
-    nn.RMSNorm.forward: (_forwards.rms_norm, F.rms_norm),
-    nn.GroupNorm.forward: (_forwards.group_norm, F.group_norm),
-    nn.BatchNorm1d.forward: (_forwards.batch_norm, F.batch_norm),
-    nn.SyncBatchNorm.forward: (sync_batch_norm, F.batch_norm),
+PYTORCH: dict[Any, Known] = {
+    nn.LayerNorm.forward: Known(_forwards.layer_norm, "layer_norm"),
+    nn.RMSNorm.forward: Known(_forwards.rms_norm, "rms_norm"),
+    nn.GroupNorm.forward: Known(_forwards.group_norm, "group_norm"),
+    nn.BatchNorm1d.forward: Known(_forwards.batch_norm, "batch_norm"),
+    nn.SyncBatchNorm.forward: Known(sync_batch_norm, "batch_norm"),
 }
 if apply_instance_norm := getattr(nn.InstanceNorm1d, _private.APPLY_INSTANCE_NORM, None):
-    PYTORCH[apply_instance_norm] = _forwards.instance_norm, F.instance_norm
+    PYTORCH[apply_instance_norm] = Known(_forwards.instance_norm, "instance_norm")
+#: PyTorch's own functions by name, or None for one that was patched before we were imported.
+FUNCTIONS = {
+    name: unless_patched(getattr(F, name), F.__name__) for _, name, _ in PYTORCH.values() if name
+}
 #: PyTorch's class for each of ours.
 ORIGINALS: dict[type, type] = {
     ours: getattr(nn, name)
@@ -36,15 +39,20 @@ ORIGINALS: dict[type, type] = {
 }
 
 
-def make_stand_in(original: Any, adapter: Adapter, function: Any) -> Method:
+def make_stand_in(original: Any, known: Known) -> Method:
     """A tool may keep the stand-in after `revert`, and may patch the class after `convert`."""
     name, fallbacks, functional, tensor = original.__name__, _fallbacks, F, Tensor
-    function_name = function and function.__name__
+    adapter, function_name, is_patched = known
+    function = FUNCTIONS[function_name] if function_name else None
 
     def stand_in(self: Any, input: Any) -> Any:
         method = getattr(type(self), name)
+        # `install` gives the instance a `__reduce_ex__`, and `revert` takes that away. It does so
+        # even where a tool's wrapper keeps this function, which must then call the original.
         if method is original and "__reduce_ex__" in self.__dict__ and isinstance(input, tensor):
-            if function is not None and getattr(functional, function_name) is not function:
+            if (function_name and getattr(functional, function_name) is not function) or (
+                is_patched is not None and is_patched(self)
+            ):
                 fallbacks.count_fallback("patch")
             elif input.is_cuda and not fallbacks.wants_cuda:  # quickly, since a GPU is waiting
                 fallbacks.count_fallback("device")
@@ -60,16 +68,16 @@ stand_ins: dict[Any, Method] = {}
 
 
 def find_stand_in(cls: Any) -> Method | None:
-    if adapter := _foreign.find_adapter(cls):
-        known = {cls.forward: (adapter, None)}
+    if foreign := _foreign.describe(cls):
+        known = {cls.forward: foreign}
     else:
         methods = [getattr(cls, name, None) for name in ("forward", _private.APPLY_INSTANCE_NORM)]
         # A method from elsewhere was patched in before we were imported.
         known = {
             m: PYTORCH[m] for m in methods if home_of(m).startswith("torch.nn.") and m in PYTORCH
         }
-    for method, (adapter, function) in known.items():
-        return stand_ins.setdefault(method, make_stand_in(method, adapter, function))
+    for method, each in known.items():
+        return stand_ins.setdefault(method, make_stand_in(method, each))
     return None
 
 

@@ -8,10 +8,10 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from ._call import RMS, Settings
-from ._forwards import Adapter, home_of, layer_norm
+from ._forwards import Adapter, Known, home_of, layer_norm, unless_patched
 from ._route import serve
 
 #: Takes the module and the types of its input and weight, and gives fields of Settings.
@@ -81,3 +81,26 @@ def find_adapter(cls: type) -> Adapter | None:
             is_inherited = cls.forward is known.forward  # type: ignore[attr-defined]
             return adapter if is_inherited and homes == {known.__module__} else None
     return None
+
+
+# ---- Patches of what `forward` calls, which may come after `convert` ----
+
+LAYER_NORM_FORWARD = unless_patched(nn.LayerNorm.forward, nn.LayerNorm.__module__)
+
+
+def has_other_layer_norm(module: Any) -> bool:
+    """timm's fast norms follow apex's rules for autocast, and ConvNeXt calls its base class."""
+    return bool(module.__dict__.get("_fast_norm")) or nn.LayerNorm.forward is not LAYER_NORM_FORWARD
+
+
+def has_other_norm(own: Any, module: Any) -> bool:
+    """Gemma computes in the method `_norm`."""
+    return "_norm" in module.__dict__ or type(module)._norm is not own
+
+
+def describe(cls: Any) -> Known | None:
+    if (adapter := find_adapter(cls)) is None:
+        return None
+    if issubclass(cls, nn.LayerNorm):
+        return Known(adapter, "layer_norm", has_other_layer_norm)
+    return Known(adapter, None, partial(has_other_norm, cls._norm) if adapter is GEMMA else None)

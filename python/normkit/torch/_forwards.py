@@ -6,7 +6,7 @@ A converted module and a module of our own class differ only in `drop_in`.
 import types
 from collections.abc import Callable
 from functools import update_wrapper
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
@@ -17,6 +17,16 @@ from ._route import serve
 #: Takes the module, its input, and `drop_in`.
 Adapter = Callable[[Any, Tensor, bool], Tensor]
 Method = Callable[[Any, Tensor], Tensor]
+
+
+class Known(NamedTuple):
+    """A method that a converted module may do without."""
+
+    adapter: Adapter
+    #: The function of `torch.nn.functional` that the method calls.
+    function_name: str | None
+    #: Takes the module, and tells whether anything else that the method calls has been replaced.
+    is_patched: Callable[[Any], bool] | None = None
 
 
 def disguise(function: Method, original: Any) -> Method:
@@ -34,6 +44,11 @@ def disguise(function: Method, original: Any) -> Method:
 def home_of(function: object) -> str:
     """The module that it was written in, which `functools.wraps` cannot hide."""
     return str(getattr(function, "__globals__", {}).get("__name__", ""))
+
+
+def unless_patched(function: object, home: str) -> object:
+    """None for a function that someone has put in the place of that module's own."""
+    return function if home_of(function) == home else None
 
 
 def layer_norm(module: Any, x: Tensor, drop_in: bool) -> Tensor:
