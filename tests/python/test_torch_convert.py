@@ -4,6 +4,7 @@ import copy
 import pickle
 import subprocess
 import sys
+from unittest import mock
 
 import pytest
 import torch
@@ -180,6 +181,25 @@ def test_another_class_keeps_its_name_and_can_be_copied(make, duplicate):
         assert_close(module(x), original(x))
     assert served.total() == 1
     assert type(revert(module)) is type(original)
+
+
+@pytest.mark.parametrize("name", ["LlamaRMSNorm", "T5LayerNorm"])
+def test_a_random_parametrization_draws_what_it_did(name):
+    peer, x = from_transformers(RMS_NORMS[name], name)(6), torch.randn(7, 5, 6).transpose(0, 1)
+    nn.utils.parametrize.register_parametrization(peer, "weight", nn.Dropout())
+    results = []
+    for module in (peer, convert(copy.deepcopy(peer))):
+        torch.manual_seed(0)
+        results.append([module(x), torch.rand(1)])
+    assert_close(*results)
+
+
+def test_a_passing_error_of_pytorchs_is_not_remembered():
+    module, x = convert(nn.RMSNorm(3)), torch.randn(11, 2, 3).transpose(0, 1)
+    failing = mock.patch.object(torch, "rms_norm", side_effect=torch.OutOfMemoryError)
+    with failing, pytest.raises(torch.OutOfMemoryError):
+        module(x)
+    assert calls_in(module, x) == 1
 
 
 def test_every_known_name_is_tested():

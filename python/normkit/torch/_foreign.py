@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from ._call import RMS, Settings
+from ._fallbacks import count_fallback
 from ._forwards import Adapter, Known, home_of, layer_norm, unless_patched
 from ._route import serve
 
@@ -20,7 +21,13 @@ Rule = Callable[[Any, torch.dtype, torch.dtype], dict[str, Any]]
 
 def hand_written(rule: Rule, module: Any, x: Tensor, drop_in: bool) -> Tensor:
     """An RMSNorm that was written from `mean` and `rsqrt`, and so is over the last axis alone."""
-    weight, original = module.weight, partial(type(module).forward, module)
+    original = partial(type(module).forward, module)
+    # A parametrization computes the weight anew at each use, perhaps at random. Only the original
+    # uses it as often as the original does.
+    if hasattr(type(module), "weight"):
+        count_fallback("patch")
+        return original(x)  # type: ignore[no-any-return]
+    weight = module.weight
     if not isinstance(weight, Tensor):  # as under torch.fx
         return original(x)  # type: ignore[no-any-return]
     how = Settings(RMS, drop_in, shape=weight.shape[-1:], **rule(module, x.dtype, weight.dtype))

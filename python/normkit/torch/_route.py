@@ -89,11 +89,14 @@ def prepare(key: Any, given: Operands, original: Original | None) -> Run:
         if find_obstacle(*given) == "device":
             raise Refusal
         require_servable(how, given)
-        y = usual_output(how, given) or ask_pytorch(how, given, original)
     except Exception as error:
         if how.drop_in or isinstance(error, Refusal):  # any error is for PyTorch to raise
             return remember(key, refuse)
         raise
+    try:
+        y = usual_output(how, given) or ask_pytorch(how, given, original)
+    except Exception:  # not remembered, since it may pass, as a lack of memory does
+        return refuse
 
     def plan(memory_efficient: bool) -> Plan:
         chosen = how._replace(memory_efficient=memory_efficient)
