@@ -15,7 +15,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import normkit.torch
-from normkit.torch import _foreign, convert, revert
+from normkit.torch import _convert, _foreign, convert, revert
 
 #: The folder of each class in transformers.
 RMS_NORMS = {
@@ -200,6 +200,16 @@ def test_a_passing_error_of_pytorchs_is_not_remembered():
     with failing, pytest.raises(torch.OutOfMemoryError):
         module(x)
     assert calls_in(module, x) == 1
+
+
+def test_a_weights_only_load_needs_just_the_models_classes(tmp_path):
+    torch.save(convert(nn.LayerNorm(4)), path := tmp_path / "model.pt")
+    with pytest.raises(pickle.UnpicklingError, match="LayerNorm"):
+        torch.load(path)
+    with torch.serialization.safe_globals([nn.LayerNorm]):
+        assert calls_in(torch.load(path), torch.randn(2, 4)) == 1
+    with pytest.raises(TypeError, match="subclass of"):
+        _convert.new_converted(dict)
 
 
 def test_every_known_name_is_tested():

@@ -9,6 +9,7 @@ from collections.abc import Collection
 from types import MethodType
 from typing import Any, TypeVar
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
@@ -140,9 +141,15 @@ def without_ours(module: nn.Module, state: dict[str, Any]) -> dict[str, Any]:
 
 def new_converted(cls: type[nn.Module]) -> nn.Module:
     """For pickle and copy, which then add the state. Stored models call it by this name."""
+    if not (isinstance(cls, type) and issubclass(cls, nn.Module)):
+        raise TypeError(f"cls must be a subclass of torch.nn.Module, not {cls!r}")
     module = cls.__new__(cls)
     install(module)
     return module
+
+
+# A weights-only `torch.load` must still have been allowed the class that this is given.
+torch.serialization.add_safe_globals([new_converted])
 
 
 def reduce(module: nn.Module, protocol: int) -> Any:
