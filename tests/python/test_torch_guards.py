@@ -16,7 +16,7 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 import normkit.torch as ours
-from normkit.torch import _fallbacks, _passes, _plan, apex, functional
+from normkit.torch import _call, _fallbacks, _passes, _plan, _route, apex, functional
 
 
 @pytest.fixture(autouse=True)
@@ -283,6 +283,17 @@ def test_one_switch_sends_cuda_tensors_to_us(route, name, arguments, shape):
         with counting() as (served, _):
             module(x)
         assert served.total() == on
+
+
+@pytest.mark.parametrize(("name", "arguments", "shape"), [ONE_OF_EACH[0], ONE_OF_EACH[2]])
+def test_double_backward_casts_as_a_gpus_autocast_did(name, arguments, shape, monkeypatch):
+    monkeypatch.setattr(_route, "runners", {})
+    monkeypatch.setattr(_call, "is_widened_now", lambda how, x: True)
+    module = by_route("convert", name, arguments)
+    x, dy = torch.randn(shape).half().requires_grad_(), torch.randn(shape)
+    results = module(x), type(module).forward(module, x.float())
+    found = [torch.autograd.grad(y, [x, module.weight], dy, create_graph=True) for y in results]
+    assert_close(*found, atol=0, rtol=0)
 
 
 # A release of PyTorch without one of the private names.

@@ -110,17 +110,21 @@ def eps_of(how: Settings, x: Tensor) -> float:
 
 @_private.untraced
 def autocast_widens(norm: int) -> bool:
-    """Except on a CPU. Older releases leave RMSNorm out."""
+    """Whether a GPU's autocast runs this norm in float32. Older releases leave RMSNorm out."""
     if norm == RMS:
         return bool(_private.has_kernel("aten::rms_norm", "AutocastCUDA"))
     return norm in (LAYER, GROUP)
 
 
+def is_widened_now(how: Settings, x: Tensor) -> bool:
+    autocasts = not (x.is_cpu or x.is_meta) and torch.is_autocast_enabled(x.device.type)
+    return autocasts and autocast_widens(how.norm)
+
+
 def output_dtype(how: Settings, x: Tensor) -> torch.dtype:
     if how.dtype is not None:
         return how.dtype
-    autocasts = not (x.is_cpu or x.is_meta) and torch.is_autocast_enabled(x.device.type)
-    return wide_dtype(x.dtype) if autocasts and autocast_widens(how.norm) else x.dtype
+    return wide_dtype(x.dtype) if is_widened_now(how, x) else x.dtype
 
 
 def sum_dtype_of(how: Settings, given: Operands) -> torch.dtype | None:

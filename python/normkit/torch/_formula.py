@@ -52,6 +52,12 @@ def by_pytorch(how: Settings, given: Operands) -> Results:
     return (y.contiguous() if how.contiguous else y,)
 
 
+def by_pytorch_in(dtype: torch.dtype, how: Settings, given: Operands) -> Results:
+    """Casts as autocast did in forward, for a backward that runs outside it."""
+    cast: dict[str, Any] = {name: each.to(dtype) for name, each in _call.tensors_of(given).items()}
+    return by_pytorch(how, given._replace(**cast))
+
+
 def is_for_a_graph() -> bool:
     return torch.compiler.is_compiling() or is_tracing()
 

@@ -200,6 +200,8 @@ def make_plan(
         plan.backward = partial(in_layout_of, y, plan.backward)
     if how.drop_in and how.dtype is None:  # PyTorch's own higher derivatives are faster
         plan.formula = partial(_formula.by_pytorch, how)
+        if _call.is_widened_now(how, given.x):
+            plan.formula = partial(_formula.by_pytorch_in, y.dtype, how)
     else:
         eps = _call.eps_of(how, given.x)
         again = how._replace(eps=eps, dtype=y.dtype, return_statistics=False)
