@@ -189,6 +189,24 @@ def test_alone_it_is_batch_norm(options):
         assert_close(*results)
 
 
+@pytest.mark.parametrize(
+    ("name", "value", "error"),
+    [
+        ("eps", -1e-5, ValueError),
+        ("running_var", torch.ones(3), RuntimeError),
+        ("running_var", torch.ones(4, device="meta"), RuntimeError),
+    ],
+)
+def test_a_bad_argument_is_refused_before_any_collective(name, value, error):
+    setattr(norm := SyncBatchNorm(4), name, value)
+    with mock.patch("normkit.torch._sync_batch_norm.dist") as processes:
+        processes.get_world_size.return_value = 2
+        with pytest.raises(error, match=f"^{name} "):
+            norm(torch.randn(3, 4))
+    assert not processes.all_gather.called
+    assert not processes.all_reduce.called
+
+
 def test_conversion_keeps_the_tensors_and_the_mode():
     model = make_model("float32").eval()
     before = model.state_dict(keep_vars=True)

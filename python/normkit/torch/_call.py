@@ -196,12 +196,13 @@ def fits(tensor: Tensor, shape: Sequence[int]) -> bool:
     return [size for size in tensor.shape if size != 1] == [size for size in shape if size != 1]
 
 
-def check_channels(how: Settings, given: Operands) -> None:
+def check_channels(how: Settings, given: Operands, is_part: bool) -> None:
     x, eps = given.x, eps_of(how, given.x)
     if x.dim() < 2:
         raise RuntimeError(f"input needs 2 or more dimensions, but has {x.dim()}")
     values = math.prod(x.shape[2:]) * (1 if how.norm == INSTANCE else x.shape[0])
-    if how.training and values == 1 and (how.norm != GROUP or x.shape[1] == how.groups):
+    is_alone = values == 1 and not is_part and (how.norm != GROUP or x.shape[1] == how.groups)
+    if how.training and is_alone:
         raise ValueError(f"input of shape {list(x.shape)} has one value for each statistic")
     if how.norm == BATCH and (eps < 0 or (how.training and eps == 0)):
         raise ValueError(f"eps is {eps}, but must be positive, or 0 in inference")
@@ -218,11 +219,15 @@ def check_channels(how: Settings, given: Operands) -> None:
             )
 
 
-def check(how: Settings, given: Operands) -> None:
+def check(how: Settings, given: Operands, is_part: bool = False) -> None:
+    """`is_part` says that other processes hold the rest of the batch."""
     check_kinds(how, given)
     if not given.x.is_floating_point():
         raise RuntimeError(f"input must hold floating-point numbers, not {given.x.dtype}")
-    (check_trailing if how.norm <= RMS else check_channels)(how, given)
+    if how.norm <= RMS:
+        check_trailing(how, given)
+    else:
+        check_channels(how, given, is_part)
 
 
 def has_usual_numbers(how: Settings, given: Operands) -> bool:

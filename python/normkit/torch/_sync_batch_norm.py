@@ -1,6 +1,7 @@
 """BatchNorm over the samples of all processes."""
 
 import copy
+import numbers
 from functools import partial
 from typing import Any
 
@@ -122,19 +123,23 @@ def by_formula(group: Any, how: Settings, given: Operands) -> Results:
 # ---- The modules ----
 
 
-def find_reason(*tensors: Tensor | None) -> str | None:
-    compiles = torch.compiler.is_compiling()
-    return "compiler" if compiles else find_observer() or find_obstacle(*tensors)
+def find_reason(eps: Any, *tensors: Tensor | None) -> str | None:
+    if torch.compiler.is_compiling():
+        return "compiler"
+    is_usual = isinstance(eps, numbers.Real) and float(eps) > 0
+    return find_observer() or find_obstacle(*tensors) or (None if is_usual else "arguments")
 
 
 def serve_across(group: Any, settings: tuple[Any, ...], operands: tuple[Any, ...]) -> Results:
     """The way is chosen, and any error raised, before the first collective."""
     how, given = Settings(*settings), Operands(*operands)
-    if not given.x.is_floating_point():
-        raise RuntimeError(f"input must hold floating-point numbers, not {given.x.dtype}")
+    _call.check(how, given, is_part=True)
+    for name, tensor in _call.tensors_of(given).items():
+        if tensor.device != given.x.device:
+            raise RuntimeError(f"{name} is on {tensor.device}, but input is on {given.x.device}")
     if not torch.compiler.is_compiling():
         check_storage(given)
-    if reason := find_reason(*given[:5]):
+    if reason := find_reason(how.eps, *given[:5]):
         count_fallback(reason)
         return by_formula(group, how, given)
     return by_kernels(group, how, given)
@@ -144,7 +149,7 @@ def sync_batch_norm(module: Any, x: Tensor, drop_in: bool) -> Tensor:
     distributed = module.training and dist.is_available() and dist.is_initialized()
     if not distributed or dist.get_world_size(module.process_group) == 1:
         return _forwards.batch_norm(module, x, drop_in)
-    if drop_in and not x.is_cpu and (reason := find_reason(x, module.weight)):
+    if drop_in and not x.is_cpu and (reason := find_reason(module.eps, x, module.weight)):
         count_fallback(reason)
         y: Tensor = type(module).forward(module, x)
         return y
