@@ -262,3 +262,13 @@ def test_converted_classes_can_be_traced(record):
     peer = randomize(nn.Sequential(*norms, LAYER_NORMS["ConvNextV2LayerNorm"]())).bfloat16()
     x = torch.randn(2, 6, 3, 6).bfloat16()
     assert_close(record(convert(copy.deepcopy(peer)), x)(x), peer(x))
+
+
+@pytest.mark.parametrize("name", ["LlamaRMSNorm", "T5LayerNorm"])
+def test_export_records_what_it_did(name):
+    peer = from_transformers(RMS_NORMS[name], name)(6)
+    programs = [
+        torch.export.export(m, (torch.randn(2, 6),)) for m in (peer, convert(copy.deepcopy(peer)))
+    ]
+    expected, actual = ([node.target for node in each.graph.nodes] for each in programs)
+    assert actual == expected

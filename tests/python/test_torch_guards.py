@@ -203,6 +203,16 @@ def test_batch_norm_may_train_between_inference_and_its_backward(route):
     assert_close(torch.autograd.grad(y.sum(), x)[0], expected)
 
 
+@pytest.mark.parametrize("route", ["enable", "convert"])
+@pytest.mark.parametrize("records", [False, True])
+def test_instance_norm_marks_its_statistics_as_changed(route, records):
+    module = by_route(route, "InstanceNorm1d", {"num_features": 6, **TRACKED})
+    before = module.running_var._version
+    with torch.set_grad_enabled(records):
+        module(torch.randn(2, 6, 5))
+    assert module.running_var._version > before
+
+
 def test_freezing_a_tensor_later_changes_which_gradients_are_made():
     module, x = ours.LayerNorm(5), torch.randn(3, 5)
     for wanted in ([x], [module.bias], [x, module.weight], [module.weight, module.bias]):

@@ -10,7 +10,7 @@ from torch import Tensor, is_grad_enabled
 from torch.compiler import is_compiling, is_dynamo_compiling
 
 from . import _private
-from ._call import INSTANCE, Operands, Refusal, Results
+from ._call import Operands, Refusal, Results
 from ._fallbacks import count_fallback, find_observer, find_obstacle
 from ._formula import pytorch_only
 from ._passes import Run, check_storage
@@ -127,12 +127,13 @@ def on_copies(layouts: dict[int, torch.memory_format], run: Run, *operands: Any)
     return run(*copies)
 
 
-def updating_last(run: Run, *operands: Any) -> Any:
-    """A checkpoint's second forward stops at the last saved tensor. PyTorch's InstanceNorm has
-    not changed its running statistics by then, and so must ours not have."""
-    given = Operands(*operands)
-    if given.running_mean is None or given.running_var is None:
-        return run(*operands)
+def run_then_update_statistics(run: Run, *operands: Any) -> Any:
+    """Writes the running statistics last, with `copy_`, as PyTorch's InstanceNorm does.
+
+    That raises their versions. And a checkpoint's second forward, which stops at the last saved
+    tensor, leaves them alone.
+    """
+    given: Any = Operands(*operands)
     check_storage(given)
     mean, var = given.running_mean.clone(), given.running_var.clone()
     results = run(*given._replace(running_mean=mean, running_var=var))
@@ -144,6 +145,6 @@ def updating_last(run: Run, *operands: Any) -> Any:
 def runner_of(plan: Plan) -> Run:
     """A function of the operands that returns the results."""
     run = partial(record, plan) if plan.wanted else plan.forward
-    if plan.wanted and plan.how.norm == INSTANCE and plan.how.training:
-        run = partial(updating_last, run)
+    if plan.defers_statistics:
+        run = partial(run_then_update_statistics, run)
     return partial(on_copies, plan.copies, run) if plan.copies else run

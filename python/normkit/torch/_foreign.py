@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ._call import RMS, Settings
+from ._call import RMS, Settings, wide_dtype
 from ._fallbacks import count_fallback
 from ._forwards import Adapter, Known, home_of, layer_norm, unless_patched
 from ._route import serve
@@ -35,7 +35,9 @@ def hand_written(rule: Rule, module: Any, x: Tensor, drop_in: bool) -> Tensor:
 
 
 def llama(module: Any, x: torch.dtype, weight: torch.dtype) -> dict[str, Any]:
-    return {"eps": module.variance_epsilon, "round_to": x, "dtype": torch.promote_types(x, weight)}
+    # `torch.export` would record a call of `torch.promote_types` in its graph.
+    dtype = x if x == weight else wide_dtype(x, weight)
+    return {"eps": module.variance_epsilon, "round_to": x, "dtype": dtype}
 
 
 def gemma(module: Any, x: torch.dtype, weight: torch.dtype) -> dict[str, Any]:
@@ -45,8 +47,7 @@ def gemma(module: Any, x: torch.dtype, weight: torch.dtype) -> dict[str, Any]:
 def t5(module: Any, x: torch.dtype, weight: torch.dtype) -> dict[str, Any]:
     if weight.itemsize == 2:
         return {"eps": module.variance_epsilon, "round_to": weight, "dtype": weight}
-    dtype = torch.promote_types(torch.promote_types(x, torch.float32), weight)
-    return {"eps": module.variance_epsilon, "dtype": dtype}
+    return {"eps": module.variance_epsilon, "dtype": wide_dtype(x, weight)}
 
 
 def channels_first(module: Any, x: Tensor, drop_in: bool) -> Tensor:

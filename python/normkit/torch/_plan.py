@@ -26,6 +26,8 @@ class Plan:
     forward: Run
     #: The operands to copy first, by position, with the copies' layouts.
     copies: dict[int, torch.memory_format] = field(default_factory=dict)
+    #: Whether to update copies of the running statistics, and write those back afterwards.
+    defers_statistics: bool = False
     #: The operands that need a gradient. If there are none, the rest is not used.
     wanted: frozenset[str] = frozenset()
     #: How many of RESULTS autograd sees.
@@ -184,7 +186,9 @@ def make_plan(
     """For a checked call. If it is `observed`, its passes run as operators."""
     device, forward = given.x.device, forward_pass(how, given, y, bool(wanted))
     run = forward.run_operator if observed else forward.prepare(device)
-    plan = Plan(how, run, copies_for(how, given, y, wanted), wanted)
+    plan = Plan(how, run, copies_for(how, given, y, wanted), wanted=wanted)
+    if how.norm == INSTANCE and how.training and given.running_mean is not None:
+        plan.defers_statistics = how.drop_in or bool(wanted)
     if not wanted:
         return plan
     # Without x, a second derivative must go through rstd.
