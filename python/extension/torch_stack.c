@@ -216,7 +216,8 @@ static void view_as_is_or_packed(struct frame *frame, const char *name, tensor t
         stop_call(call, REFUSED, "a copy of %s would be updated", name);
     tensor copy = packs ? allocate(call, dims, view->dtype, channels_last, packed) : NULL;
     if (copy) {
-        shim.copy(copy, t, false);
+        if (shim.copy(copy, t, false) != 0)
+            stop_call(call, FAILED, "%s could not be copied", name);
         t = call->owned[call->owned_count++] = copy;
         strides = packed;
     }
@@ -294,7 +295,8 @@ void add_rstd(struct frame *frame, struct dims dims, normkit_dtype dtype, double
         shim.get_mutable_data(whole, &data);
         memcpy((char *)data + 2 * count, &trailer, sizeof trailer);
         pack(dims, false, strides);
-        shim.new_view(whole, dims.rank, dims.sizes, strides, 0, &rstd);
+        if (shim.new_view(whole, dims.rank, dims.sizes, strides, 0, &rstd) != 0)
+            stop_call(call, FAILED, "rstd could not be made");
     }
     add(frame, rstd, VECTOR, dims, strides, dtype, view);
 }

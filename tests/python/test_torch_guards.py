@@ -16,7 +16,7 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 import normkit.torch as ours
-from normkit.torch import _call, _fallbacks, _passes, _plan, _route, apex, functional
+from normkit.torch import _call, _compile, _fallbacks, _passes, _plan, _route, apex, functional
 
 
 @pytest.fixture(autouse=True)
@@ -248,6 +248,24 @@ def test_a_negative_eps_has_pytorchs_result(route, name, arguments, shape):
     assert set(passed_on) == {"arguments"}
     ours.disable()
     assert torch.equal(y, peer(x))
+
+
+# Calls that list the fields of Settings and Operands by position.
+
+
+def test_the_compiled_operator_takes_the_fields_in_order():
+    names = [argument.name for argument in _compile.operator._schema.arguments]
+    assert names == ["always", *_call.Operands._fields, *_call.Settings._fields]
+
+
+def test_apex_gives_the_settings_in_order(monkeypatch):
+    x, seen = torch.ones(2, 3).half(), []
+    monkeypatch.setattr(apex._layer, "serve", lambda settings, _: seen.append(settings) or [x] * 4)
+    apex._layer.with_statistics(_call.RMS, x, None, None, 3, 0.5, memory_efficient="efficient")
+    assert _call.Settings(*seen[0]) == _call.Settings(
+        _call.RMS, drop_in=False, eps=0.5, shape=(3,), dtype=x.dtype, round_to=x.dtype,
+        memory_efficient="efficient", contiguous=True, return_statistics=True,
+    )  # fmt: skip
 
 
 # The formula.

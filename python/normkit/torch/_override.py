@@ -31,6 +31,7 @@ IN_PYTHON = {
     "instance_norm": "Tensor" + " Tensor?" * 4 + " bool float float bool",
 }
 
+aten = torch.ops.aten
 _lock = threading.RLock()
 #: For each device whose kernels are ours, its overrides in Python.
 _libraries: dict[str, torch.library.Library] = {}
@@ -73,7 +74,7 @@ def define_ways_back() -> None:
         kernel = functools.partial(call_pytorchs_kernel, name)
         _passes.define(schema, "CompositeExplicitAutograd", kernel)
     for name in IN_PYTHON:
-        _private.keep_decomposable(getattr(torch.ops.aten, name).default)
+        _private.keep_decomposable(getattr(aten, name).default)
 
 
 # ---- The overrides in Python ----
@@ -93,13 +94,13 @@ def try_kernels(settings: tuple[Any, ...], operands: tuple[Any, ...]) -> Tensor 
 
 def rms_norm(x: Tensor, shape: list[int], weight: Any = None, eps: Any = None) -> Any:
     y = try_kernels((RMS, True, eps, tuple(shape)), (x, weight, None))
-    return torch.ops.aten.rms_norm.default.decompose(x, shape, weight, eps) if y is None else y
+    return _private.decompose(aten.rms_norm.default, x, shape, weight, eps) if y is None else y
 
 
 def instance_norm(*arguments: Any) -> Any:
     *tensors, training, momentum, eps, _cudnn_enabled = arguments
     y = try_kernels((INSTANCE, True, eps, (), 0, training), (*tensors, momentum))
-    return torch.ops.aten.instance_norm.default.decompose(*arguments) if y is None else y
+    return _private.decompose(aten.instance_norm.default, *arguments) if y is None else y
 
 
 def batch_norm_without_cudnn(*arguments: Any) -> Tensor:

@@ -116,6 +116,8 @@ def hint_of(size: int | torch.SymInt) -> int | None:
 has_kernel = required("torch._C:_dispatch_has_kernel_for_dispatch_key")
 get_schema = required("torch._C:_get_schema")
 destroy_library = required("torch.library:Library._destroy")
+#: Takes an operator that PyTorch builds from others, and its arguments, and calls those others.
+decompose = required("torch._ops:OpOverload.decompose")
 
 
 def spend_override_warning() -> None:
@@ -132,14 +134,14 @@ def keep_decomposable(operator: Any) -> None:
     """Exporters and compilers take an operator apart only if it has no kernel for the device, so
     ours would leave it whole in their graphs. This does what they would have done."""
 
-    def decompose(mode: Any, *arguments: Any) -> Any:
+    def decompose_under(mode: Any, *arguments: Any) -> Any:
         with mode:
-            result = operator.decompose(*arguments)
+            result = decompose(operator, *arguments)
         kept_whole = result is NotImplemented
         return mode.__torch_dispatch__(operator, (), arguments) if kept_whole else result
 
     if tracer := optional("torch._subclasses.functional_tensor:FunctionalTensorMode", None):
-        operator.py_impl(tracer)(decompose)
+        operator.py_impl(tracer)(decompose_under)
 
 
 @contextlib.contextmanager

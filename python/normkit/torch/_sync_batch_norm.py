@@ -192,10 +192,6 @@ class SyncBatchNorm(_private.BatchNormBase):
             if parameter is not None:
                 nn.init.constant_(parameter, value)
 
-    def _check_input_dim(self, input: Tensor) -> None:
-        if input.dim() < 2:
-            raise ValueError(f"input needs 2 or more dimensions, but has {input.dim()}")
-
     forward = replace(nn.BatchNorm1d.forward, sync_batch_norm)
 
     @classmethod
@@ -209,6 +205,14 @@ class SyncBatchNorm(_private.BatchNormBase):
                 require_replaceable(path, each)
         converted: nn.Module = replace_batch_norms(cls, module, process_group, {})
         return converted
+
+
+def require_channels(self: nn.Module, input: Tensor) -> None:
+    if input.dim() < 2:
+        raise ValueError(f"input needs 2 or more dimensions, but has {input.dim()}")
+
+
+setattr(SyncBatchNorm, _private.CHECK_INPUT_DIM, require_channels)
 
 
 def require_replaceable(path: str, norm: nn.Module) -> None:

@@ -61,8 +61,8 @@ def plan_for(how: Settings, given: Operands, dy: Tensor, mean: Any, rstd: Tensor
     """Checks the call. If the kernels cannot serve it, this counts why."""
     compiles = torch.compiler.is_compiling()
     key = None if compiles else (torch_signature((*given[:3], dy, mean, rstd)), how)
-    if key and key[0] and key in runners:
-        return cast(Plan, runners[key])
+    if key and key[0] and (plan := runners.get(key)):  # another thread may clear them
+        return cast(Plan, plan)
     check(how, given, dy, mean, rstd)
     if reason := "compiler" if compiles else find_obstacle(dy, mean, rstd, *given):
         count_fallback(reason)

@@ -21,6 +21,10 @@ def rounding(dtype: torch.dtype) -> torch.dtype | None:
     return dtype if dtype.itemsize == 2 else None
 
 
+def output_dtype(x: Tensor, weight: Tensor | None, mixed: bool) -> torch.dtype:
+    return weight.dtype if mixed and weight is not None else x.dtype
+
+
 def settings_of(
     norm: int, shape: Shape, eps: float, dtype: torch.dtype, memory_efficient: bool
 ) -> tuple[Any, ...]:
@@ -39,8 +43,7 @@ def normalize(
     memory_efficient: bool,
     mixed: bool = False,
 ) -> Tensor:
-    """The output has the weight's type if `mixed`, and otherwise that of x."""
-    dtype = weight.dtype if mixed and weight is not None else x.dtype
+    dtype = output_dtype(x, weight, mixed)
     return serve(settings_of(norm, shape, eps, dtype, memory_efficient), (x, weight, bias))[0]
 
 
@@ -55,7 +58,7 @@ def with_statistics(
     mixed: bool = False,
 ) -> list[Tensor]:
     """Returns [y, mean, rstd], or [y, rstd] for RMSNorm. Autograd follows only y."""
-    dtype = weight.dtype if mixed and weight is not None else x.dtype
+    dtype = output_dtype(x, weight, mixed)
     settings, return_statistics = settings_of(norm, shape, eps, dtype, memory_efficient), True
     y, _, mean, rstd = serve((*settings, return_statistics), (x, weight, bias))
     return [y, mean.detach(), rstd.detach()] if norm == LAYER else [y, rstd.detach()]
