@@ -23,7 +23,11 @@ X, RESIDUAL = 1, 1 + Operands._fields.index("residual")
 
 
 class Norm(torch.autograd.Function):
-    """Takes a plan and the operands. This runs cold, so all that can be is decided in the plan."""
+    """Takes a plan and the operands.
+
+    Between a model's large operations, each line here misses the CPU's caches. So whatever can be
+    decided once is decided in the plan.
+    """
 
     @staticmethod
     def forward(ctx: Any, plan: Plan, *operands: Any) -> Any:
@@ -38,14 +42,16 @@ class Norm(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, dy: Any, dsum: Any = None, _: Any = None, drstd: Any = None) -> Any:
         plan, saved = ctx.plan, ctx.saved_tensors
-        gradients = by_kernels(plan, dy, dsum, saved) if dy is not None and drstd is None else None
-        gradients = gradients or by_formula(plan, dy, dsum, drstd, saved)
+        gradients = (
+            backward_by_kernels(plan, dy, dsum, saved) if dy is not None and drstd is None else None
+        )
+        gradients = gradients or backward_by_formula(plan, dy, dsum, drstd, saved)
         if "residual" in plan.wanted and gradients[RESIDUAL] is None:
             return *gradients[:RESIDUAL], gradients[X], *gradients[RESIDUAL + 1 :]
         return gradients
 
 
-def by_kernels(plan: Any, dy: Tensor, dsum: Any, saved: Any) -> Gradients | None:
+def backward_by_kernels(plan: Any, dy: Tensor, dsum: Any, saved: Any) -> Gradients | None:
     """If they cannot serve, this counts why."""
     if is_grad_enabled():
         reason: str | None = "double backward"
@@ -72,7 +78,7 @@ def materialize(gradient: Tensor) -> Tensor:
     return gradient.resolve_neg()
 
 
-def by_formula(plan: Any, dy: Any, dsum: Any, drstd: Any, saved: Any) -> Gradients:
+def backward_by_formula(plan: Any, dy: Any, dsum: Any, drstd: Any, saved: Any) -> Gradients:
     x, named = saved[0], dict(zip(plan.saved[1:], saved[1:], strict=True))
     given = Operands(x, **{name: named[name] for name in Operands._fields if name in named})
     if unsaved := plan.unsaved_bias:  # its gradient does not depend on its value

@@ -134,7 +134,7 @@ def sum_dtype_of(how: Settings, given: Operands) -> torch.dtype | None:
 
 
 def pytorch_takes_types(how: Settings, given: Operands) -> bool:
-    """On this device. We take any mix."""
+    """Whether PyTorch's kernel for x's device takes this mix of types. Ours take any."""
     x, *parameters = tensors_of(given).values()
     dtypes = {parameter.dtype for parameter in parameters}
     takes_wide = how.norm in (INSTANCE, BATCH) or (how.norm != RMS and x.is_cpu)

@@ -77,14 +77,14 @@ def expand(always: bool, *arguments: Any) -> list[Tensor]:
     size = _private.hint_of(given.x.numel()) or 0
     results = None
     if always or (given.x.is_cpu and size >= FEWEST_ELEMENTS):
-        results = by_operators(how, given)
+        results = by_our_operators(how, given)
     if results is None:
         count_fallback("compiler")
         results = fall_back(how, given)
     return [results[0], results[1]] if how.return_sum else [results[0]]
 
 
-def by_operators(how: Settings, given: Operands) -> Results | None:
+def by_our_operators(how: Settings, given: Operands) -> Results | None:
     try:
         require_servable(how, given)
     except (RuntimeError, TypeError, ValueError):  # `fall_back` raises the error, if there is one

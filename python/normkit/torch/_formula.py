@@ -125,12 +125,12 @@ def measure(x: Tensor, over: Reduction, eps: Any, centres: bool) -> Measured:
     return Measured(x * rstd, mean, variance * size * size, rstd / size)
 
 
-def by_operator(how: Settings, given: Operands) -> Tensor:
+def normalize_by_pytorch(how: Settings, given: Operands) -> Tensor:
     """The normalized value from PyTorch's operator, which also updates the running statistics."""
     x, running = given.x, (given.running_mean, given.running_var)
     if how.over_channels:
         rows = given._replace(x=x.movedim(1, -1))
-        return by_operator(how._replace(over_channels=False), rows).movedim(-1, 1)
+        return normalize_by_pytorch(how._replace(over_channels=False), rows).movedim(-1, 1)
     if how.norm == RMS and is_for_a_graph():  # not every exporter knows rms_norm
         return x * (x.pow(2).mean(axes_of(how, x), keepdim=True) + eps_of(how, x)).rsqrt()
     widened = [None if vector is None else vector.to(x.dtype).flatten() for vector in running]
@@ -148,7 +148,7 @@ def normalize(how: Settings, given: Operands) -> tuple[Tensor, Any, Any]:
     # Compilers, exporters and other devices do far better with whole operators.
     prefers_operator = how.drop_in or is_for_a_graph() or not x.is_cpu
     if prefers_operator and not (is_transformed() or how.return_statistics):
-        return by_operator(how, given), None, None
+        return normalize_by_pytorch(how, given), None, None
     if not how.training:
         mean, var = (spread(how, x, vector) for vector in given[3:5])
         return (x - mean) * (var + eps).rsqrt(), None, None
@@ -158,7 +158,7 @@ def normalize(how: Settings, given: Operands) -> tuple[Tensor, Any, Any]:
         found = measure(groups, Reduction([*image, x.dim()]), eps, centres=True)
         return found.normal.flatten(1, 2), None, None
     if given.running_mean is not None:  # only this operator may update them under `torch.func`
-        by_operator(how, given._replace(x=x.detach()))
+        normalize_by_pytorch(how, given._replace(x=x.detach()))
     axes = axes_of(how, x) if how.norm <= RMS else [0, *image] if how.norm == BATCH else image
     found = measure(x, Reduction(axes), eps, centres=how.norm != RMS)
     return found.normal, found.mean.flatten(), found.rstd.flatten()

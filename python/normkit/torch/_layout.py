@@ -37,7 +37,8 @@ def own_strides(how: Settings, x: Tensor) -> Strides:
     if how.contiguous or (how.norm == LAYER and not how.over_channels):
         return packed(x.shape)
     layout = layout_of(x.shape, x.stride())
-    # An image of one pixel has either layout, and convolutions tell which from its idle strides.
+    # An image of one pixel fits both layouts. Convolutions choose by the strides of its axes of
+    # size 1, so those are kept.
     if x.dim() in CHANNELS_LAST and x.stride() == packed(x.shape, CHANNELS_LAST[x.dim()]):
         return x.stride()
     return packed(x.shape, layout)

@@ -67,7 +67,7 @@ def call_pytorchs_kernel(name: str, *arguments: Any) -> Any:
 
 
 @functools.cache
-def define_ways_back() -> None:
+def define_fallback_operators() -> None:
     for name, kinds in IN_C.items():
         arguments = ", ".join(f"{kind} argument{i}" for i, kind in enumerate(kinds.split()))
         schema = f"pytorchs_{name}({arguments}) -> (Tensor, Tensor, Tensor)"
@@ -114,7 +114,7 @@ def batch_norm_without_cudnn(*arguments: Any) -> Tensor:
 def take_over(device: str) -> None:
     check_schemas()
     _private.spend_override_warning()
-    define_ways_back()
+    define_fallback_operators()
     for name in IN_C:
         _pytorchs_kernels[name, device] = torch.library.get_kernel(f"aten::{name}", device)
         _core.torch_override(name, device == "CUDA", True)

@@ -105,7 +105,8 @@ def forward_pass(how: Settings, given: Operands, y: Result, records: bool) -> Pa
             dtype = _call.wide_dtype(x.dtype, y.dtype, sum_dtype or x.dtype, residual_dtype)
         else:
             count = (1 if how.norm == BATCH else x.shape[0]) * (how.groups or x.shape[1])
-            dtype = torch.float64  # an activation needs that
+            # Backward finds a fused activation's input again, and needs its sign exactly.
+            dtype = torch.float64
         rstd = dense("rstd", [count], dtype)
         if how.norm != RMS and (how.return_statistics or not how.memory_efficient):
             mean = dense("mean", [count], dtype)
@@ -173,7 +174,7 @@ def copies_for(
 
 
 def in_layout_of(y: Result, backward: Run, dy: Tensor, *others: Any) -> Any:
-    """A GPU gathers slowly, so there a gradient that lies otherwise than y is copied."""
+    """A GPU gathers slowly, so there a gradient whose strides are not y's is copied first."""
     if dy.stride() != y.strides:
         check_storage([dy], ["dy"])
         dy = dy.new_empty_strided(y.shape, y.strides).copy_(dy)

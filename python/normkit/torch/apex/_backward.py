@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ..._backward import largest_usable_ratio
 from ..._core import torch_signature
-from .._autograd import by_kernels, differentiate
+from .._autograd import backward_by_kernels, differentiate
 from .._call import LAYER, Operands, Settings, axes_of, wide_dtype
 from .._fallbacks import count_fallback, find_obstacle
 from .._formula import by_formula
@@ -98,5 +98,5 @@ def backward(
         )
     gradients = None
     if plan is not None:
-        gradients = by_kernels(plan, dy, None, plan.pick((kept, None, mean, rstd, *given)))
+        gradients = backward_by_kernels(plan, dy, None, plan.pick((kept, None, mean, rstd, *given)))
     return [each for each in gradients or without_kernels(how, given, dy, rstd) if each is not None]
