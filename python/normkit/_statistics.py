@@ -56,7 +56,8 @@ def sample_places(size: int) -> Array:
     """Steps of the golden ratio spread evenly over rows and columns, so padding hides few."""
     if size <= SAMPLE_SIZE:
         return np.arange(size)
-    return (np.arange(SAMPLE_SIZE) * (5**0.5 - 1) / 2 % 1 * size).astype(np.intp)
+    fractions: Array = np.arange(SAMPLE_SIZE) * (5**0.5 - 1) / 2 % 1
+    return (fractions * size).astype(np.intp)
 
 
 def sample_of(array: Array) -> Array:

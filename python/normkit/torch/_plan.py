@@ -105,7 +105,7 @@ def forward_pass(how: Settings, given: Operands, y: Result, records: bool) -> Pa
             dtype = _call.wide_dtype(x.dtype, y.dtype, sum_dtype or x.dtype, residual_dtype)
         else:
             count = (1 if how.norm == BATCH else x.shape[0]) * (how.groups or x.shape[1])
-            # Backward finds a fused activation's input again, and needs its sign exactly.
+            # Backward finds a fused activation's input again to the bit, which takes float64.
             dtype = torch.float64
         rstd = dense("rstd", [count], dtype)
         if how.norm != RMS and (how.return_statistics or not how.memory_efficient):
