@@ -183,14 +183,17 @@ def test_another_class_keeps_its_name_and_can_be_copied(make, duplicate):
     assert type(revert(module)) is type(original)
 
 
-@pytest.mark.parametrize("name", ["LlamaRMSNorm", "T5LayerNorm"])
-def test_a_random_parametrization_draws_what_it_did(name):
+@pytest.mark.parametrize("name", ["LlamaRMSNorm", "GemmaRMSNorm", "T5LayerNorm"])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_random_parametrization_draws_what_it_did(name, dtype):
     peer, x = from_transformers(RMS_NORMS[name], name)(6), torch.randn(7, 5, 6).transpose(0, 1)
-    nn.utils.parametrize.register_parametrization(peer, "weight", nn.Dropout())
+    nn.utils.parametrize.register_parametrization(peer.to(dtype), "weight", nn.Dropout())
     results = []
     for module in (peer, convert(copy.deepcopy(peer))):
         torch.manual_seed(0)
-        results.append([module(x), torch.rand(1)])
+        results.append(
+            [module(x), torch.func.grad(lambda x, m=module: m(x).sum())(x), torch.rand(1)]
+        )
     assert_close(*results)
 
 

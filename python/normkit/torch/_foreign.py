@@ -11,7 +11,6 @@ import torch
 from torch import Tensor, nn
 
 from ._call import RMS, Settings, wide_dtype
-from ._fallbacks import count_fallback
 from ._forwards import Adapter, Known, home_of, layer_norm, unless_patched
 from ._route import serve
 
@@ -19,17 +18,34 @@ from ._route import serve
 Rule = Callable[[Any, torch.dtype, torch.dtype], dict[str, Any]]
 
 
+def has_computed_weight(module: Any) -> bool:
+    """A parametrization makes the weight a property, which may give another value each time."""
+    return hasattr(type(module), "weight")
+
+
+class WithWeight:
+    """Stands for a module whose weight has been read already."""
+
+    def __init__(self, module: Any, weight: Any) -> None:
+        self.module, self.weight = module, weight
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.module, name)
+
+
+def call_original(module: Any, weight: Any, x: Tensor) -> Tensor:
+    """A parametrization would compute the weight once more, and might draw random numbers."""
+    reader = WithWeight(module, weight) if has_computed_weight(module) else module
+    y: Tensor = type(module).forward(reader, x)
+    return y
+
+
 def hand_written(rule: Rule, module: Any, x: Tensor, drop_in: bool) -> Tensor:
     """An RMSNorm that was written from `mean` and `rsqrt`, and so is over the last axis alone."""
-    original = partial(type(module).forward, module)
-    # A parametrization computes the weight anew at each use, perhaps at random. Only the original
-    # uses it as often as the original does.
-    if hasattr(type(module), "weight"):
-        count_fallback("patch")
-        return original(x)  # type: ignore[no-any-return]
     weight = module.weight
+    original = partial(call_original, module, weight)
     if not isinstance(weight, Tensor):  # as under torch.fx
-        return original(x)  # type: ignore[no-any-return]
+        return original(x)
     how = Settings(RMS, drop_in, shape=weight.shape[-1:], **rule(module, x.dtype, weight.dtype))
     return serve(how, (x, weight, None), original)[0]
 
@@ -50,6 +66,15 @@ def t5(module: Any, x: torch.dtype, weight: torch.dtype) -> dict[str, Any]:
     return {"eps": module.variance_epsilon, "dtype": wide_dtype(x, weight)}
 
 
+def t5_norm(module: Any, x: Tensor, drop_in: bool) -> Tensor:
+    """T5 first reads its weight for the type, twice if that has 16 bits. So must we, or a random
+    parametrization would draw other numbers."""
+    weight = module.weight if has_computed_weight(module) else None
+    if isinstance(weight, Tensor) and weight.dtype.itemsize == 2:
+        _ = module.weight
+    return hand_written(t5, module, x, drop_in)
+
+
 def channels_first(module: Any, x: Tensor, drop_in: bool) -> Tensor:
     return layer_norm(module, x.permute(0, 2, 3, 1), drop_in).permute(0, 3, 1, 2)
 
@@ -61,7 +86,7 @@ def convnext(module: Any, x: Tensor, drop_in: bool) -> Tensor:
 
 LLAMA: Adapter = partial(hand_written, llama)
 GEMMA: Adapter = partial(hand_written, gemma)
-T5: Adapter = partial(hand_written, t5)
+T5: Adapter = t5_norm
 #: By package and class. Relatives such as Gemma3nRMSNorm compute something else.
 ADAPTERS: dict[tuple[str, str], Adapter] = {
     (package, name): adapter
