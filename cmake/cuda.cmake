@@ -1,9 +1,14 @@
 # Adds the CUDA back end's objects.
 
 if(NOT DEFINED CMAKE_CUDA_ARCHITECTURES AND NOT DEFINED ENV{CUDAARCHS})
-    set(CMAKE_CUDA_ARCHITECTURES 80-real 90) # and PTX, from which newer GPUs compile their own
+    if(gpu_architectures)
+        set(CMAKE_CUDA_ARCHITECTURES ${gpu_architectures})
+    else()
+        set(CMAKE_CUDA_ARCHITECTURES 80-real 90) # and PTX, from which newer GPUs compile their own
+    endif()
 endif()
 enable_language(CUDA)
+message(STATUS "normkit: building CUDA for ${CMAKE_CUDA_ARCHITECTURES}")
 find_package(CUDAToolkit 12 REQUIRED)
 # The static runtime looks for the driver only when it is called, so the library loads without one.
 set(cuda_runtime CUDA::cudart_static)

@@ -5,46 +5,52 @@ find_package(Threads REQUIRED)
 function(normkit_add_objects name)
     add_library(${name} OBJECT ${ARGN})
     target_include_directories(${name} PRIVATE include src)
-    # These come after a host project's flags, and so undo its -Ofast. The last two change no
-    # result; they let loops with square roots and comparisons vectorize.
-    target_compile_options(${name} PRIVATE $<$<NOT:$<CONFIG:Debug>>:-O3>
-        -fno-fast-math -ffp-contract=off -fno-math-errno -fno-trapping-math)
+    # These come after a host project's flags, and so undo its -Ofast. The others change no result:
+    # they let loops vectorize, without the copies of each that -O3 would make.
+    target_compile_options(${name} PRIVATE -fno-fast-math -ffp-contract=off
+        $<$<NOT:$<CONFIG:Debug>>:-O2> -fno-math-errno -fno-trapping-math
+        $<$<C_COMPILER_ID:GNU>:-ftree-vectorize -fvect-cost-model=dynamic>)
     set(objects ${objects} $<TARGET_OBJECTS:${name}> PARENT_SCOPE)
 endfunction()
 
 # Only these objects get an instruction set's flags, so one binary runs on any CPU of its family.
-macro(normkit_add_kernels name header real)
-    normkit_add_objects(normkit_${name}_${real} src/cpu/kernels/kernels.c)
-    # Left to reorder a loop's expressions, gcc runs out of registers.
-    target_compile_options(normkit_${name}_${real} PRIVATE ${ARGN} $<$<C_COMPILER_ID:GNU>:-fno-tree-ter>)
-    target_compile_definitions(normkit_${name}_${real} PRIVATE SIMD_HEADER="${header}"
-        SIMD_F64=$<STREQUAL:${real},f64> KERNEL_TABLE=normkit_${name}_${real})
-endmacro()
-
-macro(normkit_add_isa name)
-    normkit_add_kernels(${name} ${name}.h f32 ${ARGN})
-    normkit_add_kernels(${name} ${name}.h f64 ${ARGN})
+# src/cpu/dispatch.c lists the same variants.
+macro(normkit_add_loops isa header types)
+    foreach(type ${types})
+        string(TOUPPER ${type} storage)
+        set(jobs apply.c sum.c)
+        if(type MATCHES "f32|f64")
+            list(APPEND jobs lines.c)
+        endif()
+        list(TRANSFORM jobs PREPEND src/cpu/loops/)
+        set(target normkit_${isa}_${type})
+        normkit_add_objects(${target} ${jobs})
+        # Left to reorder a loop's expressions, gcc runs out of registers.
+        target_compile_options(${target} PRIVATE ${ARGN} $<$<C_COMPILER_ID:GNU>:-fno-tree-ter>)
+        target_compile_definitions(${target} PRIVATE SIMD_HEADER="${header}" VARIANT=${isa}_${type}
+            STORAGE=NORMKIT_${storage} SIMD_F64=$<STREQUAL:${type},f64>)
+    endforeach()
 endmacro()
 
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64|amd64")
     set(avx2 -mavx2 -mfma -mf16c)
     set(avx512 ${avx2} -mavx512f -mavx512bw -mavx512dq -mavx512vl -mprefer-vector-width=512)
-    normkit_add_kernels(avx512_bf16 avx512.h f32 ${avx512} -mavx512bf16 -mavx512vbmi)
-    normkit_add_isa(avx512 ${avx512})
-    normkit_add_isa(avx2 ${avx2})
+    normkit_add_loops(avx2 avx2.h "f64;f32;f16;bf16" ${avx2})
+    normkit_add_loops(avx512 avx512.h "f32;f16;bf16" ${avx512})
+    normkit_add_loops(avx512bf16 avx512.h bf16 ${avx512} -mavx512bf16 -mavx512vbmi)
 elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
-    normkit_add_isa(neon)
+    normkit_add_loops(neon neon.h "f64;f32;f16;bf16")
 endif()
-normkit_add_isa(portable -DSIMD_UNSPECIALIZED)
+normkit_add_loops(portable portable.h "f64;f32;f16;bf16")
 
-normkit_add_objects(normkit_core
-    src/api.c src/error.c src/plan.c src/plan_fusions.c src/plan_sync.c src/views.c
-    src/cpu/apply.c src/cpu/cpu.c src/cpu/cpus.c src/cpu/gradients.c src/cpu/machine.c
-    src/cpu/parameters.c src/cpu/passes.c src/cpu/pool.c src/cpu/reduce.c src/cpu/schedule.c
-    src/cpu/scratch.c src/cpu/staging.c src/cpu/statistics.c src/cpu/sync.c src/cpu/totals.c)
+file(GLOB core CONFIGURE_DEPENDS src/*.c src/platform/*.c src/call/*.c src/cpu/*.c)
+normkit_add_objects(normkit_core ${core})
+target_compile_options(normkit_core PRIVATE $<$<NOT:$<CONFIG:Debug>>:-O3>)
+# normkit_run reads the caller's array of words as the struct that it holds.
+set_source_files_properties(src/api.c PROPERTIES COMPILE_OPTIONS -fno-strict-aliasing)
 set(cpu_objects ${objects})
 
-set(cuda_host_sources devices.c gpu.c schedule.c)
+set(cuda_host_sources devices.c gpu.c gpu_call.c schedule.c)
 list(TRANSFORM cuda_host_sources PREPEND ${PROJECT_SOURCE_DIR}/src/cuda/)
 set(cuda_types f32 f16 bf16 f64)
 set(cuda_storage float __half __nv_bfloat16 double)

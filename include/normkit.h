@@ -118,6 +118,9 @@ typedef void (*normkit_task)(int64_t begin, int64_t end, void *arg);
 // when all have finished. `count` is at most the context's `threads`.
 typedef void (*normkit_parallel_for)(void *host, int64_t count, normkit_task task, void *arg);
 
+// Returns when all threads that share a call have called it.
+typedef void (*normkit_barrier)(void *host);
+
 typedef enum normkit_backend {
     NORMKIT_CPU = 0,
     NORMKIT_CUDA = 1,
@@ -140,12 +143,35 @@ typedef struct normkit_context {
                                        //     the workspace_size that they need, which may be 0
     int64_t backend;                   // a normkit_backend
     void *stream; // CUDA: a cudaStream_t of the operands' GPU; NULL is its default stream
+    normkit_barrier barrier; // if set, the call runs only one share of its work:
+    int64_t share;           //     this one, of `threads`
 } normkit_context;
 
 static inline normkit_context normkit_make_context(normkit_parallel_for parallel_for, void *host,
                                                    int64_t threads) {
-    normkit_context context = {
-        sizeof(normkit_context), parallel_for, host, threads, NULL, 0, NULL, NORMKIT_CPU, NULL};
+    normkit_context context = {sizeof(normkit_context),
+                               parallel_for,
+                               host,
+                               threads,
+                               NULL,
+                               0,
+                               NULL,
+                               NORMKIT_CPU,
+                               NULL,
+                               NULL,
+                               0};
+    return context;
+}
+
+// For a host whose threads are already running. Each of them makes the same call, with its own
+// `share`, from 0 to shares - 1. All need the same workspace, unless a query answers 0. They call
+// `barrier` equally often, and in a forward LayerNorm or RMSNorm of usual rows never. The results
+// are whole when all have returned. A call that one share refuses, all do.
+static inline normkit_context normkit_make_share_context(int64_t share, int64_t shares,
+                                                         normkit_barrier barrier, void *host) {
+    normkit_context context = normkit_make_context(NULL, host, shares);
+    context.barrier = barrier;
+    context.share = share;
     return context;
 }
 
@@ -371,6 +397,55 @@ NORMKIT_API normkit_status normkit_batch_norm(const normkit_context *context,
                                               const normkit_forward_args *args);
 NORMKIT_API normkit_status normkit_batch_norm_backward(const normkit_context *context,
                                                        const normkit_backward_args *args);
+
+// ---- Prepared calls ----
+//
+// Checking and planning a call takes longer than normalizing one token. An engine can do both once:
+//
+//     normkit_prepared prepared;
+//     normkit_prepare(&prepared, NORMKIT_RMS_NORM, NULL, &args);
+//     ...
+//     normkit_run(&prepared, NULL, &(normkit_addresses){
+//         .size = sizeof(normkit_addresses), .x = x, .weight = gamma, .y = y});
+
+typedef enum normkit_norm {
+    NORMKIT_LAYER_NORM = 1,
+    NORMKIT_RMS_NORM = 2,
+    NORMKIT_GROUP_NORM = 3,
+    NORMKIT_INSTANCE_NORM = 4,
+    NORMKIT_BATCH_NORM = 5,
+} normkit_norm;
+
+// It holds no address of the caller's, and needs no freeing. It may be copied within the process,
+// and any number of threads may run it at once.
+typedef struct normkit_prepared {
+    uint64_t opaque[1024];
+} normkit_prepared;
+
+// The `data` of each operand of the same name.
+typedef struct normkit_addresses {
+    size_t size; // sizeof(normkit_addresses)
+    const void *x, *y, *weight, *bias, *mean, *rstd, *running_mean, *running_var;
+    const void *residual, *sum, *scale, *shift, *moments;
+    const void *dy, *dx, *dx_addend, *dweight, *dbias, *dresidual, *dscale, *dshift, *gradient_sums;
+} normkit_addresses;
+
+// These make all of a call's checks that need no address. Of an operand's `data` they note only
+// whether it is NULL. Of the context they use `backend` and `threads`, and answer
+// `workspace_query`.
+NORMKIT_API normkit_status normkit_prepare(normkit_prepared *prepared, normkit_norm norm,
+                                           const normkit_context *context,
+                                           const normkit_forward_args *args);
+NORMKIT_API normkit_status normkit_prepare_backward(normkit_prepared *prepared, normkit_norm norm,
+                                                    const normkit_context *context,
+                                                    const normkit_backward_args *args);
+
+// Gives the bits of the unprepared call, and never allocates. It still checks the context, which
+// must have the prepared back end and enough workspace; that just the prepared operands have
+// addresses; and their overlap. It uses no more threads than it was prepared for.
+NORMKIT_API normkit_status normkit_run(const normkit_prepared *prepared,
+                                       const normkit_context *context,
+                                       const normkit_addresses *addresses);
 
 // ---- BatchNorm across processes ----
 //

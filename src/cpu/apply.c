@@ -1,89 +1,102 @@
-// Writes a band's output.
-#include "worker.h"
+// The step that writes y or dx.
+#include "steps.h"
 
-// Rows by position always add to totals, wanted or not: that is cheaper than a second kernel.
-static struct column_totals column_totals(const struct worker *worker, const struct slice *slice) {
-    const struct plan *plan = worker->job->plan;
-    const int64_t offset =
-        (slice->positions.first - worker->totals.window.first) * dtype_size(plan->arithmetic);
-    const struct schedule *s = &worker->job->schedule;
-    const int64_t line = slice->lines.first % plan->sample_lines;
-    struct column_totals totals = {.lines_before = line % s->chunk_samples};
-    for (int i = 0; i < total_count(plan); i++) {
-        totals.high[i] = worker->totals.high[i] + offset;
-        totals.low[i] = worker->totals.low[i] + offset;
-    }
-    return totals;
+static void open_all(struct worker *w, struct area area, struct tile *tile) {
+    normkit_open_tile(w, area, tile);
+    if (w->g->backward)
+        normkit_open_gradient(w, area, tile);
+    normkit_open_parameters(w, area, tile);
+    normkit_open_output(w, area, tile);
 }
 
-static void differentiate_slice(struct worker *worker, const struct slice *slice) {
-    const struct job *job = worker->job;
-    const struct plan *plan = job->plan;
-    if (plan->parameters_by_position && plan->walk == ROWS) {
-        const struct column_totals totals = column_totals(worker, slice);
-        job->kernels->differentiate(&slice->tile, slice->factors, &totals);
+static struct row_totals row_totals_at(const struct worker *w, const struct totals *totals,
+                                       struct area area) {
+    const int64_t skipped = area.positions.first - totals->window.first;
+    const int64_t bytes = skipped * dtype_size(w->g->arithmetic);
+    return (struct row_totals){
+        totals->sums.data ? records_from(totals->sums, skipped) : totals->sums,
+        {(char *)totals->pending[0] + bytes, (char *)totals->pending[1] + bytes},
+        area.lines.first - totals->chunk.first,
+        totals->chunk.count};
+}
+
+static void differentiate(const struct worker *w, struct area area, const struct tile *tile,
+                          const struct totals *totals) {
+    const struct loops *loops = &w->loops[w->schedule->tile_type];
+    const bool sums = w->g->by_position && w->order->sums_totals;
+    if (sums && w->order->walk == ROWS) {
+        const struct row_totals own = row_totals_at(w, totals, area);
+        loops->apply->differentiate(tile, &own);
         return;
     }
-    if (plan->parameters_by_position &&
-        job->schedule.has_totals) { // first, since dx may replace dy
-        job->kernels->project_positions(&slice->tile, slice->factors, worker->position_sums);
-        normkit_add_to_total(worker, 0, slice->positions,
-                             field(worker->position_sums, SUM_PRODUCT));
-        normkit_add_to_total(worker, 1, slice->positions, field(worker->position_sums, SUM_DY));
-    }
-    if (plan->out.data)
-        job->kernels->differentiate(&slice->tile, slice->factors, NULL);
+    if (sums) // first, since dx may replace dy
+        loops->sum->sum(tile, POSITION_TOTALS,
+                        records_from(totals->sums, area.positions.first - totals->window.first),
+                        area.lines.first == totals->chunk.first);
+    if (has(w->g, OP_DX))
+        loops->apply->differentiate(tile, NULL);
 }
 
-static int64_t differentiate_rows(struct worker *worker, const struct slice *slice) {
-    normkit_find_statistics(worker);
-    if (worker->factors.rescaled)
-        return 0;
-    const struct column_totals totals = column_totals(worker, slice);
-    return worker->job->kernels->differentiate_rows(
-        &slice->tile, &worker->factors, worker->band_records, worker->job->plan->centred, &totals);
-}
-
-int64_t normkit_pipeline_band(struct worker *worker) {
-    const struct plan *plan = worker->job->plan;
-    const struct range positions = {0, plan->positions};
-    struct slice slice;
-    normkit_load_parameters(worker, positions);
-    normkit_open_slice(worker, 0, positions, OPERANDS, &slice);
-    worker->summed = true;
-    slice.lines.count = plan->backward ? differentiate_rows(worker, &slice)
-                                       : normkit_normalize_rows(worker, &slice.tile);
-    normkit_store_slice(worker, &slice);
-    return slice.lines.count;
-}
-
-void normkit_prepare_output(struct worker *worker) {
-    const struct job *job = worker->job;
-    if (job->plan->parameters_by_position) {
-        if (worker->factors.round_to && job->plan->walk == COLUMNS) // too rare for its own kernels
-            normkit_allow_rescaling(worker);
-        return;
-    }
-    normkit_load_parameters(worker, (struct range){0, 0});
-    if (job->plan->activation ||
-        job->kernels->fold(&worker->factors, worker->band.count * job->schedule.replicas,
-                           job->plan->backward, worker->leaf_records.data,
-                           field(worker->leaf_records, 1)))
-        return;
-    normkit_allow_rescaling(worker);
-    normkit_replicate_factors(worker);
-}
-
-void normkit_apply_leaf(struct worker *worker, struct range leaf) {
-    if (worker->job->plan->parameters_by_position)
-        normkit_load_parameters(worker, leaf);
-    struct slice slice;
-    for (int64_t line = 0; line < worker->band.count; line += slice.lines.count) {
-        normkit_open_slice(worker, line, leaf, OPERANDS, &slice);
-        if (worker->job->plan->backward)
-            differentiate_slice(worker, &slice);
+void normkit_apply(struct worker *w, struct range band, struct range positions,
+                   struct factors factors, const struct totals *totals) {
+    factors = normkit_spread_factors(w, factors, band.count);
+    FOR_EACH_TILE (w, ((struct area){band, positions}), area) {
+        struct tile tile;
+        open_all(w, area, &tile);
+        tile.factors =
+            factors_from(w->g, factors, (area.lines.first - band.first) * w->order->pixels);
+        if (w->g->backward)
+            differentiate(w, area, &tile, totals);
         else
-            worker->job->kernels->normalize(&slice.tile, slice.factors);
-        normkit_store_slice(worker, &slice);
+            w->loops[w->schedule->tile_type].apply->normalize(&tile);
+        normkit_close_output(w, area, &tile);
     }
+}
+
+// ---- Whole rows ----
+
+static int64_t normalize_tile(const struct worker *w, struct range lines, const struct tile *tile,
+                              struct whole_rows job) {
+    const struct geometry *g = w->g;
+    if (has(g, OP_MEAN) || has(g, OP_RSTD)) {
+        job.mean = field(w->statistics, MEAN);
+        job.rstd = field(w->statistics, EXACT_RSTD);
+    }
+    lines.count = w->line_loops->normalize_rows(tile, &job);
+    normkit_write_vector(w->loops, vector_of(g, w->at, OP_MEAN, 0), lines, NORMKIT_F64, job.mean);
+    normkit_write_vector(w->loops, vector_of(g, w->at, OP_RSTD, 0), lines, NORMKIT_F64, job.rstd);
+    return lines.count;
+}
+
+int64_t normkit_run_whole_rows(struct worker *w, struct range band, struct factors *factors,
+                               const struct totals *totals) {
+    const struct geometry *g = w->g;
+    const struct loops *loops = &w->loops[w->schedule->tile_type];
+    const struct whole_rows job = {.sum = loops->sum,
+                                   .apply = loops->apply,
+                                   .batch = w->schedule->batch_rows,
+                                   .centred = g->centred,
+                                   .eps = g->eps,
+                                   .keeps_offset = keeps_offset(g)};
+    if (g->backward) {
+        normkit_settle_statistics(w, band, (struct part_sums){0}, factors, (struct records){0});
+        if (factors->extreme)
+            return 0;
+    }
+    FOR_EACH_TILE (w, ((struct area){band, {0, g->positions}}), area) {
+        struct tile tile;
+        struct area done = area;
+        open_all(w, area, &tile);
+        if (g->backward) {
+            const struct row_totals own = row_totals_at(w, totals, area);
+            tile.factors = factors_from(g, *factors, area.lines.first - band.first);
+            done.lines.count = w->line_loops->differentiate_rows(&tile, &job, &own);
+        } else {
+            done.lines.count = normalize_tile(w, area.lines, &tile, job);
+        }
+        normkit_close_output(w, done, &tile);
+        if (done.lines.count < area.lines.count)
+            return end_of(done.lines) - band.first;
+    }
+    return band.count;
 }

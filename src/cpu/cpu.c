@@ -1,127 +1,59 @@
-// Sets a call up: picks kernels and a schedule, and finds the scratch memory.
 #include "cpu.h"
 
-#include <inttypes.h>
-#include <math.h>
-#include <stdlib.h>
+#include "few_rows.h"
+#include "platform/float_mode.h"
+#include "threads.h"
 
-#include "../sync.h"
-#include "error.h"
-#include "float_mode.h"
-#include "machine.h"
-#include "passes.h"
-
-// Enough that a small call, such as one token's, never reaches the allocator. Column kernels and a
-// modulated merge keep 24 KiB on the stack themselves, and the whole call must fit a small thread.
-static size_t stack_scratch(const struct plan *plan) {
-    return plan->walk == COLUMNS || (plan->backward && plan->modulated) ? 0 : 24 << 10;
+static size_t scratch_bytes(const struct plan *plan) {
+    return (size_t)(plan->shared_bytes + plan->schedule.workers * plan->worker_bytes) +
+           ARENA_ALIGNMENT;
 }
 
-static void fill(const struct kernels *f64_kernels, const struct vector *vector, int64_t count,
-                 double value) {
-    for (int64_t i = 0; vector->data && i < count; i++)
-        normkit_write_vector(f64_kernels, vector, (struct range){i, 1}, &value);
+// Enough that a small call never reaches the allocator, and little enough for a small thread.
+// A host's shares have separate stacks, so what passes between them needs a workspace.
+static bool fits_stack(const struct plan *plan) {
+    enum { STACK_SCRATCH = 20 << 10 };
+    const struct schedule *s = &plan->schedule;
+    const bool is_shared =
+        s->workers > 1 && (s->grouping == BY_STEP || merges_totals(&plan->geometry, s));
+    return scratch_bytes(plan) <= STACK_SCRATCH && !is_shared;
 }
 
-static __attribute__((noinline)) void finish_empty(const struct kernels *f64_kernels,
-                                                   const struct plan *plan) {
-    if (!plan->backward) {
-        fill(f64_kernels, &plan->mean, plan->statistics, 0);
-        fill(f64_kernels, &plan->rstd, plan->statistics, 1 / sqrt(plan->eps));
-    }
-    for (int total = 0; plan->backward && !plan->accumulates && total < TOTALS; total++) {
-        fill(f64_kernels, &plan->totals[total], plan->parameters, 0);
-        const bool by_sample = plan->sample_totals[total].first.data && plan->parameters > 0;
-        for (int64_t sample = 0; by_sample && sample < plan->modulations; sample++) {
-            const struct vector sums = of_sample(&plan->sample_totals[total], sample);
-            fill(f64_kernels, &sums, plan->parameters, 0);
-        }
-    }
-    if (plan->moments_out.data)
-        normkit_merge_parts(plan);
+size_t normkit_cpu_plan(struct plan *plan, int64_t threads) {
+    const struct geometry *g = &plan->geometry;
+    plan->few_rows = normkit_is_few_rows(g);
+    if (is_empty(g))
+        return 0;
+    normkit_find_order(g, &plan->order);
+    // A few rows get one worker: if they fall back to the driver, the other shares have returned.
+    normkit_find_schedule(g, &plan->order, plan->few_rows ? 1 : threads, &plan->schedule);
+    normkit_measure_scratch(plan);
+    return fits_stack(plan) ? 0 : scratch_bytes(plan);
 }
 
-static void run_in(const normkit_context *context, struct job *job, char *memory) {
-    normkit_place_scratch(job, make_arena(memory));
-    normkit_run_passes(context, job);
-}
-
-static __attribute__((noinline)) void run_on_stack(const normkit_context *context, struct job *job,
-                                                   size_t bytes) {
-    run_in(context, job, __builtin_alloca(bytes));
-}
-
-static normkit_status run_walk(const normkit_context *context, const struct plan *plan) {
-    const struct machine *machine = normkit_machine();
+static NOINLINE void run_driver(const normkit_context *context, const struct plan *plan,
+                                const struct addresses *at) {
+    void *memory = fits_stack(plan) ? ON_STACK(scratch_bytes(plan)) : context->workspace;
     struct job job;
     job.plan = plan;
-    job.f64_kernels = machine->isa->f64;
-    job.kernels = plan->arithmetic == NORMKIT_F64 ? machine->isa->f64 : machine->isa->f32;
-    const bool empty = plan->lines == 0 || plan->positions == 0;
-    size_t bytes = 0;
-    if (!empty) {
-        normkit_schedule(plan, context->threads, machine->cache_bytes, &job.schedule);
-        bytes = (size_t)normkit_place_scratch(&job, (struct arena){0}) + ARENA_ALIGNMENT;
-    }
+    job.at = at;
+    job.loops = normkit_loops();
+    job.memory = make_arena(memory).memory;
+    normkit_place_shared(plan, job.memory, &job.shared);
+    normkit_run_passes(context, &job);
+}
 
-    if (context->workspace_query) {
-        *context->workspace_query = bytes <= stack_scratch(plan) ? 0 : bytes;
-    } else if (empty) {
+void normkit_cpu_run(const normkit_context *context, const struct plan *plan,
+                     const struct addresses *at) {
+    const struct geometry *g = &plan->geometry;
+    const bool leads = !context->barrier || context->share == 0;
+    if (plan->few_rows && (!leads || normkit_run_few_rows(g, at)))
+        return;
+    if (!is_empty(g))
+        run_driver(context, plan, at);
+    if (leads && (is_empty(g) || has_batch_totals(g))) {
         const uint64_t float_mode = enter_default_float_mode();
-        finish_empty(job.f64_kernels, plan);
+        normkit_write_constants(g, at, normkit_loops());
         restore_float_mode(float_mode);
-    } else if (bytes <= stack_scratch(plan)) {
-        run_on_stack(context, &job, bytes);
-    } else if (context->workspace) {
-        if (context->workspace_size < bytes)
-            return REFUSE("context->workspace_size is %zu, but this call needs %zu",
-                          context->workspace_size, bytes);
-        run_in(context, &job, context->workspace);
-    } else {
-        char *memory = malloc(bytes);
-        if (!memory)
-            return FAIL(NORMKIT_OUT_OF_MEMORY, "could not allocate %zu bytes of scratch memory",
-                        bytes);
-        run_in(context, &job, memory);
-        free(memory);
     }
-    return NORMKIT_OK;
-}
-
-static __attribute__((noinline)) normkit_status run_by_columns(const normkit_context *context,
-                                                               const struct plan *plan) {
-    struct plan turned = *plan;
-    turned.walk = COLUMNS;
-    return run_walk(context, &turned);
-}
-
-static normkit_status run_plan(const normkit_context *context, const struct plan *plan) {
-    return prefers_columns(plan) ? run_by_columns(context, plan) : run_walk(context, plan);
-}
-
-static __attribute__((noinline)) normkit_status
-run_with_batch_totals(const normkit_context *context, const struct plan *plan) {
-    struct plan passes = *plan;
-    passes.totals[0].data = passes.totals[1].data = NULL;
-    TRY(run_plan(context, &passes));
-    const uint64_t float_mode = enter_default_float_mode();
-    if (!context->workspace_query)
-        normkit_write_batch_totals(normkit_machine()->isa->f64, plan);
-    restore_float_mode(float_mode);
-    return NORMKIT_OK;
-}
-
-// The kernels write one of the two gradients, and the other is a copy. It should be the narrower.
-static __attribute__((noinline)) normkit_status run_with_dresidual(const normkit_context *context,
-                                                                   const struct plan *plan) {
-    struct plan swapped = *plan;
-    swapped.out = plan->sum;
-    swapped.sum = plan->out;
-    return run_plan(context, plan->sum.type == plan->arithmetic ? &swapped : plan);
-}
-
-normkit_status normkit_cpu_run(const normkit_context *context, const struct plan *plan) {
-    if (plan->backward && plan->sum.data)
-        return run_with_dresidual(context, plan);
-    return has_batch_totals(plan) ? run_with_batch_totals(context, plan) : run_plan(context, plan);
 }

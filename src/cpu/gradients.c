@@ -1,125 +1,117 @@
-// Turns a band's sums over dy into the factors of dx and, for channels, parameter gradients.
-#include <math.h>
+// The step that turns a band's projections into the rest of dx's factors and, for channels, into
+// their terms of dweight and dbias.
 #include <string.h>
 
-#include "../sync.h"
-#include "worker.h"
+#include "math/factors.h"
+#include "steps.h"
 
-// Whether the offset is right already, and there is no drift to measure.
-static bool keeps_offset(const struct plan *plan) {
-    return plan->activation || plan->from_output || plan->moments.data;
+static double damping_at(const struct geometry *g, struct factors f, int64_t i) {
+    return f.extreme ? get_real(g, factor(f, DAMPING), i) : 1;
 }
 
 // Brings the whole batch's sums to this part's count, over which they will be averaged.
-static void read_batch_sums(struct worker *worker) {
-    const struct plan *plan = worker->job->plan;
-    const struct factors *factors = &worker->factors;
-    normkit_load_parameters(worker, (struct range){0, 0});
-    for (int64_t i = 0; i < worker->band.count; i++) {
-        const int64_t channel = worker->band.first + i;
-        const double share =
-            (double)plan->positions / read_moments(&plan->moments, 0, channel).count;
-        const double damping = factors->rescaled ? get_real(plan, factors->damping, i) : 1;
+static struct records read_batch_sums(const struct worker *w, struct range band, struct factors f) {
+    const struct geometry *g = w->g;
+    const struct table moments = normkit_table_of(g, w->at, OP_MOMENTS);
+    const struct table sums = normkit_table_of(g, w->at, OP_GRADIENT_SUMS);
+    for (int64_t i = 0; i < band.count; i++) {
+        const int64_t channel = band.first + i;
+        const double share = (double)g->positions / read_moments(&moments, 0, channel).count;
         for (int total = 0; total < TOTALS; total++)
-            field(worker->band_records, SUM_PRODUCT + total)[i] =
-                read_table(&plan->gradient_sums, 0, total, channel) * damping * share *
-                get_real(plan, factors->weight, i);
+            field(w->band_sums, PRODUCT + total)[i] = read_table(&sums, 0, total, channel) *
+                                                      damping_at(g, f, i) * share *
+                                                      get_real(g, factor(f, WEIGHT), i);
     }
+    return w->band_sums;
 }
 
-// Leaves each channel's dweight and dbias in the leaf records.
-static void project_band(struct worker *worker, bool stored) {
-    const struct plan *plan = worker->job->plan;
-    if (plan->gradient_sums.data)
-        read_batch_sums(worker);
-    else
-        normkit_reduce_band(worker, PROJECTIONS, stored);
-    if (keeps_offset(plan))
-        memset(field(worker->band_records, SUM_NORMAL), 0,
-               (size_t)worker->band.count * sizeof(double));
-    if (plan->parameters_by_position || plan->gradient_sums.data)
-        return;
-    normkit_load_parameters(worker, (struct range){0, 0});
-    worker->job->kernels->weigh_channels(
-        &worker->factors,
-        &(struct weighing){worker->band_records, worker->leaf_records, worker->band.count,
-                           plan->pooled_lines, (double)(plan->positions * plan->pooled_lines),
-                           has_foreign_statistics(plan) && !plan->activation});
+// Returns the sums of each line's whole statistic, with the weight in them.
+static struct records find_sums(struct worker *w, struct range band, struct part_sums stored,
+                                struct factors f, struct records terms) {
+    const struct geometry *g = w->g;
+    if (reads_gradient_sums(g))
+        return read_batch_sums(w, band, f);
+    const struct records sums = normkit_project_band(w, band, f, stored);
+    if (g->by_position)
+        return sums;
+    if (g->activation) // its sums have the offset in them already
+        memset(field(sums, NORMAL), 0, (size_t)band.count * sizeof(double));
+    w->line_loops->weigh(&(struct weighing){sums, terms, f, band.count, g->members,
+                                            1 / (double)(g->positions * g->members),
+                                            keeps_offset(g) && !g->activation});
+    return sums;
 }
 
-static bool has_finite_totals(const struct worker *worker, int64_t line) {
-    return isfinite(field(worker->leaf_records, 0)[line]) &&
-           isfinite(field(worker->leaf_records, 1)[line]);
+static bool has_finite_terms(struct records terms, int64_t i) {
+    return isfinite(field(terms, 0)[i]) && isfinite(field(terms, 1)[i]);
 }
 
-// Huge gradients may overflow in their sums, or times the weight, although dx fits.
-static __attribute__((cold)) void project_damped(struct worker *worker) {
-    const struct plan *plan = worker->job->plan;
-    const struct records sums = worker->band_records;
-    const struct factors *factors = &worker->factors;
-    const int64_t lines = worker->band.count;
-    const double damping = plan->arithmetic == NORMKIT_F64 ? 0x1p-512 : 0x1p-64;
-    normkit_allow_rescaling(worker);
-    for (int64_t i = 0; i < lines; i++) {
-        const double size =
-            fabs(field(sums, SUM_PRODUCT)[i]) + (plan->centred ? fabs(field(sums, SUM_DY)[i]) : 0);
-        if (plan->inference ? has_finite_totals(worker, i)
-                            : size <= largest_gradient_sum(plan->arithmetic))
+static bool overflowed(const struct geometry *g, struct records sums, struct records terms,
+                       int64_t i) {
+    if (g->source == RUNNING)
+        return !has_finite_terms(terms, i);
+    const double gradient = g->centred ? field(sums, GRADIENT)[i] : 0;
+    return needs_damping(fabs(field(sums, PRODUCT)[i]) + fabs(gradient), is_f64(g));
+}
+
+// Sums again, with a damping for the lines that overflowed. Nothing helps one whose gain is NaN.
+static COLD struct records find_damped_sums(struct worker *w, struct range band,
+                                            struct records sums, struct factors *f,
+                                            struct records terms) {
+    const struct geometry *g = w->g;
+    bool damps = false;
+    for (int64_t i = 0; i < band.count; i++) {
+        if (!overflowed(g, sums, terms, i) || isnan(get_real(g, factor(*f, GAIN), i)))
             continue;
-        set_real(plan, factors->damping, i, damping);
-        if (!plan->inference)
-            set_real(plan, factors->rstd, i, get_real(plan, factors->rstd, i) / damping);
+        normkit_allow_extremes(w, f, band.count);
+        set_real(g, factor(*f, DAMPING), i, damping_of(is_f64(g)));
+        damps = true;
     }
-    normkit_replicate_factors(worker);
-    project_band(worker, false);
-    for (int64_t i = 0; has_totals(plan) && !plan->parameters_by_position && i < lines; i++)
-        for (int total = 0; total < TOTALS; total++)
-            field(worker->leaf_records, total)[i] /= get_real(plan, worker->factors.damping, i);
-}
-
-// In inference the normalized values have no bound either, so their products with dy may overflow.
-// dx needs no sums, and stays undamped.
-static void rescue_inference_totals(struct worker *worker) {
-    bool finite = true;
-    for (int64_t i = 0; i < worker->band.count; i++)
-        finite &= has_finite_totals(worker, i);
-    if (finite)
-        return;
-    project_damped(worker);
-    for (int64_t i = 0; i < worker->band.count; i++)
-        set_real(worker->job->plan, worker->factors.damping, i, 1);
-}
-
-static bool set_gradient_factors(struct worker *worker) {
-    const struct plan *plan = worker->job->plan;
-    struct factors factors = worker->factors;
-    if (keeps_offset(plan))
-        factors.offset = field(worker->leaf_records, TOTALS); // which nothing reads
-    return worker->job->kernels->set_gradient_factors(
-        &factors, worker->band_records, worker->band.count,
-        (double)(plan->positions * plan->pooled_lines), plan->centred);
-}
-
-void normkit_find_gradients(struct worker *worker) {
-    const struct job *job = worker->job;
-    const struct plan *plan = job->plan;
-    const struct factors *factors = &worker->factors;
-    if (needs_projections(job) || plan->gradient_sums.data)
-        project_band(worker, job->schedule.split);
-    if (plan->inference) { // dx = dy * weight * rstd
-        if (needs_projections(job))
-            rescue_inference_totals(worker);
-        void *unused[] = {factors->level, factors->slope, factors->shift, factors->offset};
-        for (int i = 0; i < (ignores_x(plan) ? 4 : 2); i++)
-            memset(unused[i], 0, (size_t)(worker->band.count * dtype_size(plan->arithmetic)));
-    } else if (!set_gradient_factors(worker)) {
-        project_damped(worker);
-        set_gradient_factors(worker);
+    if (!damps)
+        return sums;
+    sums = find_sums(w, band, (struct part_sums){0}, *f, terms);
+    for (int64_t i = 0; i < band.count; i++) {
+        const double damping = damping_at(g, *f, i);
+        for (int total = 0; total < TOTALS && !g->by_position && w->order->sums_totals; total++)
+            field(terms, total)[i] /= damping;
+        if (g->source == RUNNING) // where dx needs no sums, and stays undamped
+            set_real(g, factor(*f, DAMPING), i, 1);
+        else
+            set_real(g, factor(*f, RSTD), i, get_real(g, factor(*f, RSTD), i) / damping);
     }
-    normkit_replicate_factors(worker);
+    return sums;
+}
 
-    for (int total = 0; job->schedule.has_totals && !plan->parameters_by_position && total < TOTALS;
-         total++)
-        normkit_add_to_total(worker, total, band_channels(worker),
-                             field(worker->leaf_records, total));
+// dx is only dy * weight * rstd. The normalized values have no bound, so the totals may overflow.
+static void settle_inference(struct worker *w, struct range band, struct part_sums stored,
+                             struct factors *f, struct records terms) {
+    if (w->order->sums_totals) {
+        const struct records sums = find_sums(w, band, stored, *f, terms);
+        bool finite = true;
+        for (int64_t i = 0; i < band.count; i++)
+            finite &= has_finite_terms(terms, i);
+        if (!finite)
+            find_damped_sums(w, band, sums, f, terms);
+    }
+    memset(factor(*f, LEVEL), 0, (size_t)(band.count * dtype_size(w->g->arithmetic)));
+    memset(factor(*f, SLOPE), 0, (size_t)(band.count * dtype_size(w->g->arithmetic)));
+}
+
+static bool set_slopes(const struct worker *w, struct range band, struct records sums,
+                       struct factors f) {
+    const struct geometry *g = w->g;
+    return w->line_loops->set_slopes(f, sums, band.count, 1 / (double)(g->positions * g->members),
+                                     g->centred, keeps_offset(g));
+}
+
+void normkit_settle_gradients(struct worker *w, struct range band, struct part_sums stored,
+                              struct factors *factors, struct records terms) {
+    if (w->g->source == RUNNING) {
+        settle_inference(w, band, stored, factors, terms);
+    } else {
+        const struct records sums = find_sums(w, band, stored, *factors, terms);
+        if (!set_slopes(w, band, sums, *factors))
+            set_slopes(w, band, find_damped_sums(w, band, sums, factors, terms), *factors);
+    }
+    normkit_fold(w, band, factors);
 }

@@ -1,158 +1,184 @@
-// Reduces each line of a band over its positions: tiles into leaves, leaves into parts, and parts
-// into the whole, always in the same order.
+// The steps that sum over positions: tile by tile within a part, and then part by part.
 #include <string.h>
 
-#include "exact.h"
-#include "worker.h"
+#include "steps.h"
 
-static int field_count(const struct worker *worker, enum reduction reduction) {
-    if (reduction == MOMENTS)
-        return STORED_FIELDS;
-    return worker->factors.plain ? 1 : worker->factors.activation ? SUM_NORMAL : SUMS;
+void normkit_store_sum(struct worker *w, struct range band, struct range positions) {
+    FOR_EACH_TILE (w, ((struct area){band, positions}), area)
+        normkit_add_residual(w, area);
 }
 
-static void join_replicas(const struct worker *worker, enum reduction reduction,
-                          const struct slice *slice, struct records records) {
-    const int64_t lines = slice->lines.count;
-    int64_t count = slice->tile.rows;
-    for (int64_t half = slice->tile.columns / 2; half >= lines; half /= 2, count *= 2) {
-        const struct records upper = records_from(records, half);
-        if (reduction == MOMENTS)
-            worker->job->kernels->merge_moments(records, (double)count, upper, (double)count, half);
-        for (int term = 0; reduction == PROJECTIONS && term < field_count(worker, reduction);
-             term++)
-            for (int64_t i = 0; i < half; i++)
-                field(records, term)[i] += field(upper, term)[i];
-    }
-}
-
-static void join_columns(const struct worker *worker, enum reduction reduction,
-                         const struct slice *slice, struct records into) {
-    const struct plan *plan = worker->job->plan;
-    const int64_t lines = slice->lines.count, pixels = worker->job->schedule.line_columns;
-    if (reduction == MOMENTS)
-        worker->job->kernels->pool_moments(into, worker->column_records, lines, pixels,
-                                           (double)slice->tile.rows);
-    for (int term = 0; reduction == PROJECTIONS && term < field_count(worker, reduction); term++)
-        for (int64_t line = 0; line < lines; line++) {
-            const double *sums = field(worker->column_records, term) + line * pixels;
-            struct tally tally = {0};
-            for (int64_t i = 0; i < pixels; i++)
-                tally_add(&tally, sums[i], plan->arithmetic == NORMKIT_F64);
-            field(into, term)[line] = tally.sum;
+// A tile's entries are its rows in a row walk, and its columns otherwise. `factors` and `sums` have
+// an element for each of the whole area's.
+static void sum_area(struct worker *w, struct area whole, enum terms terms, struct factors factors,
+                     struct records sums, bool first) {
+    const struct geometry *g = w->g;
+    const bool joins = terms != PROJECTIONS && w->order->joins_members;
+    FOR_EACH_TILE (w, whole, area) {
+        const int64_t line = area.lines.first - whole.lines.first;
+        const int64_t entry = joins ? line / g->members : line * w->order->pixels;
+        struct tile tile;
+        normkit_open_tile(w, area, &tile);
+        tile.factors = factors_from(g, factors, entry);
+        if (terms == PROJECTIONS) {
+            normkit_open_gradient(w, area, &tile);
+            normkit_open_parameters(w, area, &tile);
         }
-}
-
-// `so_far`, if given, holds the means of the leaves before this one.
-static void reduce_leaf(struct worker *worker, enum reduction reduction, struct range leaf,
-                        const double *so_far, struct records records) {
-    const struct job *job = worker->job;
-    if (reduction == PROJECTIONS && (job->plan->parameters_by_position || job->plan->activation))
-        normkit_load_parameters(worker, leaf);
-    struct slice slice;
-    for (int64_t line = 0; line < worker->band.count; line += slice.lines.count) {
-        const bool joins = job->schedule.line_columns > 1;
-        const struct records into = joins ? worker->column_records : records_from(records, line);
-        normkit_open_slice(worker, line, leaf, reduction == MOMENTS ? DY : ADDEND, &slice);
-        if (reduction == MOMENTS)
-            job->kernels->measure(&slice.tile, slice.factors, job->plan->centred,
-                                  so_far && slice.replicas == 1 && !joins ? so_far + line : NULL,
-                                  into);
-        else
-            job->kernels->project(&slice.tile, slice.factors, into);
-        if (slice.replicas > 1)
-            join_replicas(worker, reduction, &slice, into);
-        if (joins)
-            join_columns(worker, reduction, &slice, records);
+        if (joins) { // the members lie back to back, and make one row
+            static const struct formula of_rows = {0};
+            tile.formula = &of_rows;
+            tile.rows = area.lines.count / g->members;
+            tile.columns = g->members * g->positions;
+            tile.x.stride = tile.columns * dtype_size(w->schedule->tile_type);
+        }
+        w->loops[w->schedule->tile_type].sum->sum(&tile, terms, records_from(sums, entry),
+                                                  first && area.positions.first ==
+                                                               whole.positions.first);
     }
 }
 
-// Joins `count` more positions to the `done` that `into` has.
-static void merge(const struct worker *worker, enum reduction reduction, struct records into,
-                  int64_t done, struct records from, int64_t count, bool first_merge) {
-    const struct kernels *kernels = worker->job->f64_kernels;
-    const int64_t lines = worker->band.count;
-    if (reduction == MOMENTS) {
-        kernels->merge_moments(into, (double)done, from, (double)count, lines);
+// ---- Moments ----
+
+// How statistics spread over entries.
+static struct repeat entries_of(const struct worker *w, int64_t statistics) {
+    const struct order *o = w->order;
+    return (struct repeat){statistics, o->joins_members ? 1 : w->g->members * o->pixels, o->copies};
+}
+
+static bool repeats(struct repeat repeat) { return repeat.adjacent * repeat.copies > 1; }
+
+// What sum_moments takes: `centres` may be NULL for 0, and `prescales` for 1.
+struct about {
+    const void *centres, *prescales;
+};
+
+// Sums `windows` ranges of positions, `spacing` apart, for each statistic of the area.
+static void sum_moments(struct worker *w, struct area area, int64_t windows, int64_t spacing,
+                        struct about about, struct records moments) {
+    const struct repeat repeat = entries_of(w, statistics_of(w->g, area.lines).count);
+    struct factors factors = w->entry_factors;
+    factors.extreme = about.prescales;
+    if (about.centres)
+        w->line_loops->spread(factor(factors, CENTRE), about.centres, repeat);
+    if (about.prescales)
+        w->line_loops->spread(factor(factors, PRESCALE), about.prescales, repeat);
+    const struct records sums = repeats(repeat) ? w->entry_sums : moments;
+    for (int64_t i = 0; i < windows; i++, area.positions.first += spacing)
+        sum_area(w, area, about.centres ? DEVIATIONS : POWERS, factors, sums, i == 0);
+    if (repeats(repeat))
+        w->line_loops->join(moments, sums, SUM + 1, repeat);
+}
+
+// Sets each centre to the mean of a few of the statistic's values, or else to 0 and returns false.
+static bool guess_centres(struct worker *w, struct area part, const void *prescales,
+                          struct records moments) {
+    const struct geometry *g = w->g;
+    const struct order *o = w->order;
+    const int64_t count = statistics_of(g, part.lines).count;
+    if (o->guesses == 0 || part.positions.count < o->guesses * o->guess_positions) {
+        memset(w->centres, 0, (size_t)(count * dtype_size(g->arithmetic)));
+        return false;
+    }
+    const int64_t spacing =
+        part.positions.count / (o->guesses * o->guess_positions) * o->guess_positions;
+    part.positions.count = o->guess_positions;
+    sum_moments(w, part, o->guesses, spacing, (struct about){NULL, prescales}, moments);
+    w->line_loops->average(w->centres, field(moments, SUM), count,
+                           (double)(o->guesses * o->guess_positions * g->members));
+    return true;
+}
+
+// A statistic whose centre was too far from its mean is summed again, from cache, with a better
+// one. The others among them come out the same.
+void normkit_measure(struct worker *w, struct range band, int64_t part, const void *prescales,
+                     struct records moments) {
+    const struct geometry *g = w->g;
+    const struct area area = {band, part_range(g, w->order, part)};
+    const int64_t count = statistics_of(g, band).count, real = dtype_size(g->arithmetic);
+    const bool guessed = guess_centres(w, area, prescales, moments);
+    sum_moments(w, area, 1, 0, (struct about){guessed ? w->centres : NULL, prescales}, moments);
+    if (!g->centred) {
+        memset(field(moments, SUM), 0, (size_t)count * sizeof(double));
+        memset(field(moments, SUMMED_ABOUT), 0, (size_t)count * sizeof(double));
         return;
     }
-    for (int term = 0; term < field_count(worker, reduction); term++) {
-        if (first_merge)
-            memset(field(into, SUMS + term), 0, (size_t)lines * sizeof(double));
-        kernels->carry(field(into, term), field(into, SUMS + term), field(from, term), lines);
+    const double values = (double)(area.positions.count * g->members);
+    struct range again = {0, count};
+    for (int repeat = 0;; repeat++) {
+        const struct range moved =
+            w->line_loops->recentre(records_from(moments, again.first),
+                                    (char *)w->centres + again.first * real, again.count, values);
+        if (moved.count == 0 || repeat == MOST_REPEATS)
+            return;
+        if (w->order->copies == 1)
+            again = (struct range){again.first + moved.first, moved.count};
+        const struct range lines = {band.first + again.first * g->members,
+                                    again.count * g->members};
+        const struct about about = {(char *)w->centres + again.first * real,
+                                    prescales ? (const char *)prescales + again.first * real
+                                              : NULL};
+        sum_moments(w, (struct area){lines, area.positions}, 1, 0, about,
+                    records_from(moments, again.first));
     }
 }
 
-static void reduce_part(struct worker *worker, enum reduction reduction, int64_t part,
-                        struct records records) {
-    const struct plan *plan = worker->job->plan;
-    const struct schedule *s = &worker->job->schedule;
-    const struct range leaves = part_leaves(s, part), first = leaf_range(plan, s, leaves.first);
-    reduce_leaf(worker, reduction, first, NULL, records);
-    for (int64_t i = 1; i < leaves.count; i++) {
-        const struct range leaf = leaf_range(plan, s, leaves.first + i);
-        reduce_leaf(worker, reduction, leaf,
-                    plan->parameters_by_position ? NULL : field(records, MEAN),
-                    worker->leaf_records);
-        merge(worker, reduction, records, leaf.first - first.first, worker->leaf_records,
-              leaf.count, i == 1);
-    }
+static void copy_sums(const struct worker *w, struct records to, struct records from, int fields,
+                      int64_t count) {
+    for (int which = is_f64(w->g) ? -fields : 0; which < fields; which++)
+        memcpy(field(to, which), field(from, which), (size_t)count * sizeof(double));
 }
 
-static struct records stored_part(const struct worker *worker, int64_t part) {
-    const int64_t lines = worker->job->plan->lines;
-    return (struct records){
-        worker->job->part_records + part * STORED_FIELDS * lines + worker->band.first, lines};
-}
-
-static void copy_records(const struct worker *worker, enum reduction reduction, struct records to,
-                         struct records from) {
-    for (int i = 0; i < field_count(worker, reduction); i++)
-        memcpy(field(to, i), field(from, i), (size_t)worker->band.count * sizeof(double));
-}
-
-void normkit_store_part(struct worker *worker, enum reduction reduction, int64_t part) {
-    reduce_part(worker, reduction, part, worker->part_records);
-    copy_records(worker, reduction, stored_part(worker, part), worker->part_records);
-}
-
-void normkit_reduce_band(struct worker *worker, enum reduction reduction, bool stored) {
-    const struct plan *plan = worker->job->plan;
-    const struct schedule *s = &worker->job->schedule;
-    if (stored)
-        copy_records(worker, reduction, worker->band_records, stored_part(worker, 0));
+struct records normkit_measure_band(struct worker *w, struct range band, const void *prescales,
+                                    struct part_sums stored) {
+    const struct geometry *g = w->g;
+    const int64_t count = statistics_of(g, band).count;
+    if (stored.data)
+        copy_sums(w, w->band_sums, sums_of_part(stored, 0, band.first), SUM_FIELDS, count);
     else
-        reduce_part(worker, reduction, 0, worker->band_records);
-
-    for (int64_t part = 1; part < s->parts; part++) {
-        const struct range leaves = part_leaves(s, part);
-        const struct range last = leaf_range(plan, s, leaves.first + leaves.count - 1);
-        const int64_t done = leaf_range(plan, s, leaves.first).first;
-        if (!stored)
-            reduce_part(worker, reduction, part, worker->part_records);
-        merge(worker, reduction, worker->band_records, done,
-              stored ? stored_part(worker, part) : worker->part_records,
-              last.first + last.count - done, part == 1);
+        normkit_measure(w, band, 0, prescales, w->band_sums);
+    for (int64_t part = 1; part < w->order->parts; part++) {
+        const struct range positions = part_range(g, w->order, part);
+        if (!stored.data)
+            normkit_measure(w, band, part, prescales, w->part_sums);
+        w->line_loops->merge(w->band_sums, (double)(positions.first * g->members),
+                             stored.data ? sums_of_part(stored, part, band.first) : w->part_sums,
+                             (double)(positions.count * g->members), count);
     }
+    return w->band_sums;
 }
 
-void normkit_measure_groups(struct worker *worker, void *scales, bool stored) {
-    const struct job *job = worker->job;
-    const int64_t members = job->plan->pooled_lines, positions = job->plan->positions;
-    const int64_t groups = worker->band.count / members;
-    if (!job->schedule.joins_groups) {
-        normkit_reduce_band(worker, MOMENTS, stored);
-        job->kernels->pool_moments(worker->part_records, worker->band_records, groups, members,
-                                   (double)positions);
-        return;
+// ---- Projections ----
+
+static int count_projections(const struct worker *w) {
+    return w->schedule->formula.form & PLAIN ? PRODUCT + 1
+           : w->g->activation                ? GRADIENT + 1
+                                             : NORMAL + 1;
+}
+
+void normkit_project(struct worker *w, struct range band, int64_t part, struct factors factors,
+                     struct records projections) {
+    const struct repeat repeat = {band.count, w->order->pixels, w->order->copies};
+    sum_area(w, (struct area){band, part_range(w->g, w->order, part)}, PROJECTIONS,
+             normkit_spread_factors(w, factors, band.count),
+             repeats(repeat) ? w->entry_sums : projections, true);
+    if (repeats(repeat))
+        w->line_loops->join(projections, w->entry_sums, count_projections(w), repeat);
+}
+
+struct records normkit_project_band(struct worker *w, struct range band, struct factors factors,
+                                    struct part_sums stored) {
+    if (stored.data)
+        copy_sums(w, w->band_sums, sums_of_part(stored, 0, band.first), count_projections(w),
+                  band.count);
+    else
+        normkit_project(w, band, 0, factors, w->band_sums);
+    for (int64_t part = 1; part < w->order->parts; part++) {
+        if (!stored.data)
+            normkit_project(w, band, part, factors, w->part_sums);
+        const struct records sums =
+            stored.data ? sums_of_part(stored, part, band.first) : w->part_sums;
+        for (int which = 0; which < count_projections(w); which++)
+            w->line_loops->tally(w->band_sums, which, field(sums, which), band.count, false);
     }
-    struct slice slice;
-    normkit_open_slice(worker, 0, (struct range){0, positions}, DY, &slice);
-    struct factors factors = worker->factors;
-    factors.scale = scales;
-    slice.tile.walk = ROWS;
-    slice.tile.rows = groups;
-    slice.tile.columns = members * positions;
-    slice.tile.x.stride = slice.tile.columns * dtype_size(slice.tile.type);
-    job->kernels->measure(&slice.tile, &factors, true, NULL, worker->part_records);
+    return w->band_sums;
 }

@@ -1,299 +1,307 @@
 #include "schedule.h"
 
-#include "kernels/kernels.h"
+#include "platform/features.h"
 
-enum {
-    MOST_PIECES = 64,            // of parts and of chunks: enough for as many cores
-    ELEMENTS_PER_WORKER = 16384, // fewer are done sooner than a thread wakes
-    COLUMN_LEAF_ROWS = 256,
-    MOST_ROWS = 256,
-    ELEMENTS_PER_WINDOW = 65536, // fewer do not repay a second reading, by another core
-    WINDOW_BYTES = 4096,         // in narrower ones, threads prefetch each other's output
-    TILE_BYTES = 64 << 10,       // enough to hide the cost of a kernel call
-    BAND_BYTES = 256 << 10,      // what stays in L2 between two passes, beside the output
-    STAGE_BYTES = 32 << 10, // of copied rows: smaller ones would stay in L1, but cost more calls
-    TRANSPOSED_LINES = 16,  // a transposing copy should use whole cache lines
-};
+#define TUNED(number) (normkit_tuning.number)
 
-static void cut_positions(const struct plan *plan, struct schedule *s) {
-    int64_t replicas = 1, longest = LONGEST_ROW / dtype_size(plan->arithmetic);
-    int64_t grain = WIDEST_VECTOR, shortest_part = 8192;
-    s->span = plan->walk == COLUMNS ? plan->positions : plan->position_span;
-    s->line_columns = s->span > plan->position_span ? plan->position_span : 1;
-    if (s->line_columns > 1) {
-        longest = s->line_columns * COLUMN_LEAF_ROWS;
-        grain = 16 * s->line_columns;
-        shortest_part = longest / 2 + 1;
-    } else if (plan->walk == COLUMNS) {
-        const int64_t lines = plan->line_span;
-        if (!plan->parameters_by_position && lines < 2 * WIDEST_VECTOR)
-            while (replicas * lines % WIDEST_VECTOR != 0 &&
-                   2 * replicas * lines <= WIDEST_COLUMNS && 32 * replicas <= plan->positions)
-                replicas *= 2;
-        longest = replicas * COLUMN_LEAF_ROWS *
-                  (lines <= 128 / replicas && !plan->parameters_by_position ? 2 : 1);
-        grain = 16 * replicas;
-        shortest_part = longest / 2 + 1;
-    }
-
-    const int64_t left_over = s->span & (replicas - 1);
-    const int64_t length = s->span - left_over;
-    s->replicas = replicas;
-    s->leaf_positions =
-        length <= longest ? length : round_up(divide_up(length, divide_up(length, longest)), grain);
-    s->leaves_per_span = divide_up(length, s->leaf_positions);
-    s->leaves = s->leaves_per_span * divide_up(plan->positions, s->span) + (left_over > 0);
-    s->leaves_per_part = s->leaves == 1 ? 1
-                                        : most(divide_up(s->leaves, MOST_PIECES),
-                                               divide_up(shortest_part, s->leaf_positions));
-    s->parts = divide_up(s->leaves, s->leaves_per_part);
-}
-
-static bool joins_groups(const struct plan *plan) {
-    const int64_t members = plan->pooled_lines, positions = plan->positions;
-    return members > 1 && needs_moments(plan) &&
-           (plan->walk == ROWS ? positions <= 100 && members * positions <= LONGEST_ROW / 8
-                               : positions == 1 && members <= WIDEST_COLUMNS);
-}
+// ---- Staging ----
 
 // Whether every tile of the operand is evenly spaced rows of adjacent elements.
-static bool fits_walk(const struct plan *plan, const struct schedule *s,
-                      const struct operand *operand) {
-    const int64_t size = dtype_size(operand->type);
-    const struct axes *lines = &operand->lines, *positions = &operand->positions;
-    if (positions->rank > 1 && positions->at[0].extent % plan->position_span != 0)
+static bool fits_walk(const struct geometry *g, const struct order *o, enum operand operand) {
+    const struct layout *layout = &g->layouts[operand];
+    const struct axis line = outer_axes(layout).at[0], position = layout->at[0];
+    const int64_t size = dtype_size(layout->type);
+    if (layout->inner_rank > 1 && position.extent % g->position_run != 0)
         return false;
-    const bool packed = lines->at[0].stride == plan->position_span * size &&
-                        lines->at[0].extent % plan->line_span == 0;
-    if (s->line_columns > 1)
-        return positions->at[0].stride == size && positions->rank == 2 &&
-               positions->at[0].extent == s->line_columns && packed;
-    if (plan->walk == ROWS)
-        return positions->at[0].stride == size &&
-               (packed || !s->joins_groups || operand != &plan->x);
-    return lines->at[0].stride == size && lines->at[0].extent % plan->line_span == 0 &&
-           (s->replicas == 1 || positions->at[0].stride == plan->line_span * size);
+    if (o->walk == COLUMNS && o->pixels == 1)
+        return line.stride == size && line.extent % g->line_run == 0 &&
+               (o->copies == 1 || position.stride == g->line_run * size);
+    const bool needs_packing = o->pixels > 1 || (o->joins_members && operand == g->input);
+    if (needs_packing && !(line.stride == g->position_run * size && line.extent % g->line_run == 0))
+        return false;
+    return position.stride == size &&
+           (o->pixels == 1 || (layout->inner_rank == 2 && position.extent == o->pixels));
+}
+
+static int64_t common_divisor(int64_t a, int64_t b) {
+    while (b != 0) {
+        const int64_t rest = a % b;
+        a = b;
+        b = rest;
+    }
+    return a;
 }
 
 // Returns whether an operand lies across the walk.
-static bool choose_staging(const struct plan *plan, struct schedule *s) {
-    // x is recovered, and dresidual copied, in the arithmetic type.
-    const bool copies_dx = plan->backward && plan->sum.data;
-    const bool lanes_load_x = plan->arithmetic == NORMKIT_F32 || plan->x.type == NORMKIT_F64;
-    bool uniform = lanes_load_x && !plan->from_output && !copies_dx, transposed = false;
-    for (int i = 0; i < OPERANDS; i++) {
-        const struct operand *operand = operand_at(plan, i);
-        s->staged[i] = operand->data && !fits_walk(plan, s, operand);
-        uniform &= !operand->data || (!s->staged[i] && operand->type == plan->x.type);
-        transposed |= s->staged[i] && operand->lines.at[0].stride == dtype_size(operand->type);
+static bool choose_staging(const struct geometry *g, const struct order *o, struct schedule *s) {
+    const operand_set tiled = g->operands & operands_like_x();
+    const normkit_dtype type = type_of(g, g->input);
+    bool transposed = false;
+    operand_set other_types = 0, narrow = 0;
+    s->staged = from_output(g) ? BIT(OP_Y) : 0;
+    FOR_EACH_OPERAND (operand, tiled) {
+        const bool fits = fits_walk(g, o, operand);
+        s->staged |= fits ? 0 : BIT(operand);
+        transposed |= !fits && outer_axes(&g->layouts[operand]).at[0].stride ==
+                                   dtype_size(type_of(g, operand));
+        other_types |= type_of(g, operand) != type ? BIT(operand) : 0;
+        narrow |= type_of(g, operand) != g->arithmetic ? BIT(operand) : 0;
     }
-    s->tile_type = uniform ? plan->x.type : plan->arithmetic;
-    if (uniform)
-        return false;
-    const bool addition_widens_x = adds_residual(plan) && plan->arithmetic == NORMKIT_F32;
-    for (int i = addition_widens_x ? X + 1 : X; i < OPERANDS; i++)
-        s->staged[i] |= operand_at(plan, i)->data && operand_at(plan, i)->type != s->tile_type;
-    s->staged[X] |= plan->from_output;
-    s->staged[SUM] |= copies_dx;
-    s->staged[OUT] |= copies_dx && (uintptr_t)plan->out.data % (uintptr_t)dtype_size(s->tile_type);
+    const bool uniform = !s->staged && !other_types && !has(g, OP_DRESIDUAL) &&
+                         arithmetic_for(type) == g->arithmetic;
+    const bool addition_widens_x = has(g, OP_RESIDUAL) && !is_f64(g);
+    s->tile_type = uniform ? type : g->arithmetic;
+    s->staged |= uniform ? 0 : narrow & ~(addition_widens_x ? BIT(OP_X) : 0);
+    s->output = has(g, OP_DRESIDUAL) && !(s->staged & BIT(OP_DRESIDUAL)) ? OP_DRESIDUAL : g->output;
+
+    s->tile_run = g->lines;
+    FOR_EACH_OPERAND (operand, tiled & ~s->staged)
+        if (g->layouts[operand].outer_rank > 1)
+            s->tile_run =
+                common_divisor(s->tile_run, outer_axes(&g->layouts[operand]).at[0].extent);
     return transposed;
 }
 
-static bool copies_tiles(const struct plan *plan, const struct schedule *s) {
-    return s->staged[X] || s->staged[DY] || s->staged[ADDEND] || s->staged[OUT] || s->staged[SUM] ||
-           adds_residual(plan);
+static bool copies_tiles(const struct geometry *g, const struct schedule *s) {
+    return s->staged || has(g, OP_RESIDUAL) || (g->backward && g->by_position && !has(g, OP_DX));
+}
+
+// ---- Bands and tiles ----
+
+static int64_t row_bytes(const struct geometry *g, const struct order *o,
+                         const struct schedule *s) {
+    const int64_t columns =
+        o->walk == ROWS ? s->tile_positions : s->tile_lines * o->copies * o->pixels;
+    return columns * dtype_size(s->tile_type);
 }
 
 // Threads that took a few small planes of each sample would prefetch each other's output.
-static bool shares_by_samples(const struct plan *plan, const struct schedule *s) {
-    return plan->walk == ROWS && plan->position_span < plan->positions && plan->lines <= 16 &&
-           plan->position_span * dtype_size(s->tile_type) <= WINDOW_BYTES && s->workers > 1 &&
-           s->parts >= s->workers;
+static bool shares_by_samples(const struct geometry *g, const struct order *o,
+                              const struct schedule *s) {
+    enum { FEW_CHANNELS = 16 };
+    return o->walk == ROWS && g->position_run < g->positions && g->lines <= FEW_CHANNELS &&
+           row_bytes(g, o, s) <= TUNED(window_bytes) && s->workers > 1 && o->parts >= s->workers;
 }
 
-static void cut_rows(const struct plan *plan, struct schedule *s, bool transposed) {
-    const bool by_position = plan->parameters_by_position;
-    const int64_t size = dtype_size(s->tile_type), row_bytes = s->leaf_positions * size;
-    s->pipelined =
-        by_position && s->leaves == 1 && plan->out.data && !transposed && !plan->from_output;
-    int64_t lines = 1;
-    if (plan->line_span > 1) {
-        if (s->pipelined)
-            lines = (copies_tiles(plan, s) ? STAGE_BYTES : BAND_BYTES) / row_bytes;
-        else if (transposed)
-            lines =
-                clamp(TILE_BYTES / row_bytes, least(TRANSPOSED_LINES, BAND_BYTES / row_bytes), 64);
-        else
-            lines = least(TILE_BYTES / row_bytes,
-                          most(BAND_BYTES / (plan->positions * size), TILE_BYTES / 4 / row_bytes));
-        // Two rows at once share the loads and stores of dweight.
-        lines = power_of_two_below(clamp(lines, plan->backward && by_position ? 2 : 1, MOST_ROWS));
-        if (shares_by_samples(plan, s))
-            lines = plan->lines;
-        else if (!by_position)
-            lines = least(lines, most(plan->lines / (s->workers > 1 ? 4 * s->workers : 1), 1));
-    }
-    s->slice_lines = least(lines, plan->line_span);
-    s->band_lines = plan->pooled_lines == 1
-                        ? s->slice_lines
-                        : most(s->slice_lines / plan->pooled_lines, 1) * plan->pooled_lines;
-    s->slice_lines = s->joins_groups ? s->band_lines : s->slice_lines;
+static int64_t lines_in_row_band(const struct geometry *g, const struct order *o,
+                                 const struct schedule *s, bool transposed) {
+    const int64_t bytes = row_bytes(g, o, s), band = TUNED(row_band_bytes),
+                  tile = TUNED(tile_bytes);
+    if (s->grouping == WHOLE_ROWS)
+        return (copies_tiles(g, s) ? TUNED(stage_bytes) : band) / bytes;
+    if (transposed)
+        return most(tile / bytes, least(TUNED(transposed_lines), band / bytes));
+    return least(tile / bytes,
+                 most(band / (g->positions * dtype_size(s->tile_type)), tile / 4 / bytes));
 }
 
-static void cut_planes(const struct plan *plan, struct schedule *s) {
-    const int64_t widest = copies_tiles(plan, s) ? 4 * WIDEST_VECTOR : WIDEST_COLUMNS;
-    const int64_t needed = divide_up(plan->lines, widest / s->line_columns);
-    const int64_t wanted =
-        least(divide_up(s->workers, s->parts), plan->lines * s->line_columns / WIDEST_VECTOR);
-    s->band_lines = s->slice_lines = divide_up(plan->lines, most(needed, wanted));
+// A large one, if not the largest.
+static int64_t divisor_within(int64_t number, int64_t limit) {
+    int64_t divisor = number;
+    while (divisor > limit && divisor % 2 == 0)
+        divisor /= 2;
+    return divisor <= limit ? divisor : least(power_of_two_below(limit), number & -number);
 }
 
-static void cut_columns(const struct plan *plan, struct schedule *s) {
-    const int64_t span = plan->line_span;
-    if (!plan->parameters_by_position && plan->lines * plan->positions < 4 * ELEMENTS_PER_WINDOW) {
-        const int64_t windows = most(span * dtype_size(s->tile_type) / WINDOW_BYTES, 1);
-        s->workers = least(s->workers, plan->lines / span * s->parts * windows);
-    }
-    if (s->replicas > 1) {
-        s->band_lines = s->slice_lines = span;
-        return;
-    }
-    int64_t widest = WIDEST_COLUMNS;
-    if (plan->parameters_by_position)
-        widest = clamp(BAND_BYTES / 2 / (plan->positions * dtype_size(plan->x.type)), 64, widest);
-    int64_t bands = divide_up(span, widest);
-    if (!plan->parameters_by_position && s->parts < s->workers)
-        bands = most(bands, least(divide_up(s->workers, plan->lines / span), span / WIDEST_VECTOR));
+static void cut_rows(const struct geometry *g, const struct order *o, bool transposed,
+                     struct schedule *s) {
+    s->tile_positions = least(least(o->longest_sum, o->part_positions), g->position_run);
+    if (g->by_position && s->tile_positions == g->positions && has(g, g->output) && !transposed)
+        s->grouping = WHOLE_ROWS;
+    int64_t lines = least(lines_in_row_band(g, o, s, transposed), TUNED(most_band_lines));
+    if (s->workers > 1 && !(g->by_position && o->sums_totals))
+        lines = least(lines, g->lines / (TUNED(chunks_per_worker) * s->workers));
+    lines = most(lines, g->backward && g->by_position ? 2 : 1);
+    const bool in_chunks = g->by_position && o->sums_totals && o->chunk_size < s->run_lines;
+    lines = in_chunks ? divisor_within(o->chunk_size, lines) : power_of_two_below(lines);
+    if (shares_by_samples(g, o, s))
+        lines = g->lines;
+    s->tile_lines = least(lines, s->run_lines);
+    s->band_lines =
+        g->members == 1 ? s->tile_lines : most(s->tile_lines / g->members, 1) * g->members;
+    if (o->joins_members || !copies_tiles(g, s))
+        s->tile_lines = s->band_lines;
+}
 
-    int64_t grain = plan->pooled_lines;
-    while (grain % WIDEST_VECTOR != 0 && 2 * grain <= span / bands)
+static int64_t lines_in_column_band(const struct geometry *g, const struct order *o,
+                                    const struct schedule *s) {
+    const int64_t run = s->run_lines;
+    if (o->copies > 1 || o->band_lines)
+        return o->copies > 1 ? run : o->band_lines;
+    int64_t widest = WIDEST_SUM / o->pixels;
+    if (g->by_position)
+        widest = clamp(TUNED(row_band_bytes) / 2 / (g->positions * dtype_size(s->tile_type)),
+                       2 * WIDEST_VECTOR, widest);
+    int64_t bands = divide_up(run, widest);
+    if (!g->by_position && o->parts < s->workers) {
+        const int64_t wanted = divide_up(s->workers, g->lines / run * o->parts);
+        bands = most(bands, least(wanted, run * o->pixels / WIDEST_VECTOR));
+    }
+    if (o->pixels > 1)
+        return divide_up(run, bands);
+    int64_t grain = g->members;
+    while (grain % WIDEST_VECTOR != 0 && 2 * grain <= run / bands)
         grain *= 2;
-    s->band_lines = least(round_up(divide_up(span, bands), grain), span);
-    // Totals by position are summed across a slice, so its width must not depend on the strides.
-    s->slice_lines = least(s->band_lines, copies_tiles(plan, s) && !plan->parameters_by_position
-                                              ? WIDEST_VECTOR
-                                              : WIDEST_COLUMNS);
-    if (s->joins_groups)
-        s->band_lines = s->slice_lines =
-            least(s->band_lines, WIDEST_COLUMNS / plan->pooled_lines * plan->pooled_lines);
+    const int64_t lines = least(round_up(divide_up(run, bands), grain), run);
+    return o->joins_members ? least(lines, WIDEST_SUM / g->members * g->members) : lines;
 }
 
-// The chunks of a call with totals depend on its shape alone, since they fix the order of
-// additions. Each is large enough that its partial totals are small beside it.
-static void cut_samples(const struct plan *plan, struct schedule *s) {
-    const bool by_position = plan->parameters_by_position;
-    const int64_t samples = by_position ? plan->sample_lines : plan->lines / plan->line_span;
-    s->slots = by_position ? 1 : divide_up(plan->line_span, s->band_lines);
-    int64_t chunks = !by_position      ? samples
-                     : s->workers == 1 ? 1
-                                       : least(16 * s->workers,
-                                               plan->lines * plan->positions / ELEMENTS_PER_WORKER);
-    chunks = plan->modulated ? divide_up(chunks, plan->modulations) : chunks;
-    if (s->has_totals) {
-        const int64_t values_per_total = by_position ? samples : samples * plan->positions;
-        const bool few_totals = plan->walk == ROWS && by_position && s->leaves == 1;
-        chunks = least(values_per_total / (few_totals ? 32 : 256),
-                       plan->sample_lines * plan->positions / ELEMENTS_PER_WORKER);
-        chunks = power_of_two_below(clamp(chunks, 1, MOST_PIECES));
+static void cut_columns(const struct geometry *g, const struct order *o, struct schedule *s) {
+    s->band_lines = lines_in_column_band(g, o, s);
+    s->tile_lines = least(s->band_lines, WIDEST_SUM);
+    s->tile_positions = g->positions;
+    if (!copies_tiles(g, s) && !g->by_position)
+        return;
+    // Whole carries, which is what keeps the cut from changing a sum.
+    const int64_t bytes = copies_tiles(g, s) ? TUNED(tile_bytes) * 2 : TUNED(row_band_bytes) * 4;
+    const int64_t carries = most(bytes / (ROWS_PER_CARRY * row_bytes(g, o, s)), 1);
+    s->tile_positions = least(carries * ROWS_PER_CARRY * o->copies * o->pixels, g->positions);
+}
+
+// ---- Chunks and threads ----
+
+static void count_chunks(const struct geometry *g, const struct order *o, struct schedule *s) {
+    const int64_t runs = s->run_lines == g->lines ? 1 : g->lines / s->run_lines;
+    s->bands_per_run = divide_up(s->run_lines, s->band_lines);
+    s->bands = runs * s->bands_per_run;
+    const bool counts_lines = g->by_position && o->walk == ROWS && o->sums_totals;
+    s->chunk_bands = counts_lines ? divide_up(o->chunk_size, s->band_lines) : o->chunk_size;
+    if (g->by_position) {
+        s->chunks = s->sets = g->samples * divide_up(s->bands / g->samples, s->chunk_bands);
+    } else {
+        s->sets = divide_up(runs, s->chunk_bands);
+        s->chunks = s->sets * s->bands_per_run;
     }
-    s->chunk_samples = chunks == 1 ? samples : divide_up(samples, chunks);
-    if (by_position && plan->walk == COLUMNS)
-        s->chunk_samples = round_up(
-            s->chunk_samples, plan->line_span <= s->band_lines ? plan->line_span : WIDEST_VECTOR);
-    else if (by_position && s->chunk_samples > 64)
-        s->chunk_samples = round_up(s->chunk_samples, 16);
-    s->chunks_per_modulation = divide_up(samples, s->chunk_samples);
-    s->chunks = s->chunks_per_modulation * plan->modulations;
-    s->carries = !(by_position && plan->walk == ROWS && s->chunk_samples <= LINES_PER_CARRY);
-    s->merges_totals = s->has_totals && (s->chunks > 1 || plan->modulated);
 }
 
-static int64_t count_windows(const struct plan *plan, const struct schedule *s) {
-    if (plan->walk != ROWS || 2 * s->chunks > s->workers)
-        return 1;
-    const int64_t repaid = least(s->leaf_positions * dtype_size(s->tile_type) / WINDOW_BYTES,
-                                 s->chunk_samples * plan->positions / ELEMENTS_PER_WINDOW);
-    return clamp(repaid, 1, divide_up(s->workers, s->chunks));
+// The windows of a column walk are whole rows, and those of a row walk whole vectors.
+static void cut_windows(const struct geometry *g, const struct order *o, struct schedule *s) {
+    s->window_positions = o->part_positions;
+    if (s->chunks * o->parts < s->workers || (o->walk == COLUMNS && o->parts < s->workers)) {
+        const int64_t wanted = o->walk == COLUMNS ? s->workers : divide_up(s->workers, s->chunks);
+        const int64_t grain = o->walk == COLUMNS ? o->copies * o->pixels : WIDEST_VECTOR;
+        s->window_positions = round_up(divide_up(g->positions, wanted), grain);
+    }
+    if (g->by_position && o->sums_totals)
+        s->window_positions = least(s->window_positions, o->longest_sum);
+    s->windows = divide_up(g->positions, s->window_positions);
 }
 
-static void share_work(const struct plan *plan, struct schedule *s) {
-    const int64_t regions = s->chunks * s->slots;
-    const bool sums_positions = s->has_totals && plan->parameters_by_position;
-    s->slices = divide_up(s->band_lines, s->slice_lines);
-    const int64_t pieces = s->parts * s->slices;
-    const bool unbalanced = s->workers > 1 && regions < 4 * s->workers &&
-                            (regions % s->workers != 0 || plan->walk == COLUMNS);
-    // Whole rows of totals would rival a tensor of a few long lines.
-    const bool long_totals =
-        sums_positions && s->chunks_per_modulation == 1 && plan->positions > 16384;
-    // A split keeps some bytes for every line and part, which short lines would not repay.
-    const bool affordable = plan->lines * (32 * s->parts + 80) <=
-                            s->workers * BAND_BYTES + plan->lines * plan->positions / 16;
-    s->split =
-        (pieces > 1 && (unbalanced || shares_by_samples(plan, s)) && affordable) || long_totals;
-    s->windows = sums_positions && !s->split && affordable ? count_windows(plan, s) : 1;
-    if (s->windows > 1) // a band for each thread, at least
-        s->band_lines = s->slice_lines = clamp(s->chunk_samples / s->windows, 1, s->band_lines);
-    s->workers = least(s->workers, regions * (s->split ? pieces : s->windows));
-
-    s->totals_type = sums_positions && plan->walk == ROWS ? plan->arithmetic : NORMKIT_F64;
-    s->totals_window = !sums_positions ? s->band_lines
-                       : s->split      ? s->leaf_positions
-                                       : plan->positions;
-    const int64_t needed = plan->parameters_by_position ? s->leaf_positions : s->band_lines;
-    const bool reused = plan->parameters_by_position && plan->lines >= 16 && !s->split;
-    s->parameter_window = most(needed, least(plan->parameters, reused ? 32768 : 1024));
-}
-
-static bool should_stream(const struct plan *plan, const struct schedule *s,
-                          enum operand_index index, int64_t cache_bytes) {
-    const struct operand *out = operand_at(plan, index);
-    if (!out->data || s->staged[index])
+static bool prefers_steps(const struct geometry *g, const struct order *o,
+                          const struct schedule *s) {
+    const int64_t workers = s->workers, bytes = row_bytes(g, o, s);
+    if (workers == 1 || s->chunks >= TUNED(chunks_per_worker) * workers)
         return false;
-    int64_t tensors = 0;
-    for (int i = 0; i < OPERANDS; i++) {
-        const char *data = operand_at(plan, i)->data;
-        if (i != (int)index && data == out->data)
-            return false; // in place, the output is in cache from being read
-        tensors += data != NULL;
+    // It keeps numbers for every line and part, which short lines would not repay.
+    const int64_t kept =
+        g->lines * dtype_size(g->arithmetic) * (2 * SUM_FIELDS * o->parts + FACTORS + 1);
+    if (kept > workers * TUNED(row_band_bytes) + g->lines * g->positions / 16)
+        return false;
+    if (o->walk == COLUMNS)
+        return o->parts > 1 || (!g->by_position && s->bands_per_run > 1 && g->positions >= workers);
+    if (o->parts > 1)
+        return s->chunks % workers != 0 || shares_by_samples(g, o, s);
+    return g->by_position && o->sums_totals && 2 * s->chunks <= workers &&
+           bytes >= 2 * TUNED(window_bytes) &&
+           o->chunk_size * g->positions >= 2 * TUNED(window_elements);
+}
+
+static void share_work(const struct geometry *g, const struct order *o, struct schedule *s) {
+    // Totals for all positions of a long line would rival the tensor itself.
+    const bool by_position = g->by_position && o->sums_totals;
+    s->windows = 1;
+    s->window_positions = g->positions;
+    if (prefers_steps(g, o, s) || (by_position && g->positions > o->longest_sum)) {
+        s->grouping = BY_STEP;
+        cut_windows(g, o, s);
     }
-    const int64_t size = dtype_size(out->type);
-    const int64_t bytes = tensors * size * plan->lines * plan->positions;
+    s->workers =
+        least(s->workers, s->chunks * most(s->windows, s->grouping == BY_STEP ? o->parts : 1));
+    s->totals_window = by_position ? s->window_positions : s->band_lines;
+}
+
+// ---- The loops ----
+
+static bool should_stream(const struct geometry *g, const struct order *o, const struct schedule *s,
+                          enum operand operand) {
+    const int64_t tensors = count_bits(g->operands & operands_like_x());
+    const int64_t bytes = tensors * dtype_size(s->tile_type) * g->lines * g->positions;
+    const int64_t cache = normkit_features()->cache_bytes;
     // Past these shares of the cache, streaming wins even if the next layer reads the output at
     // once.
-    if (bytes <= cache_bytes / 4 * (tensors > 2 ? 2 : 3))
+    if (bytes <= cache / 4 * (tensors > 2 ? 2 : 3) || !has(g, operand) || s->staged & BIT(operand))
         return false;
-
-    // The ragged ends of a row are stored through the cache, and slowly, so they must be rare.
-    const int64_t row_bytes = size * (plan->walk == ROWS ? s->leaf_positions : slice_columns(s));
-    const int64_t stride = row_stride(plan, s, out);
-    const uintptr_t misalignment =
-        (uintptr_t)out->data | (uintptr_t)(row_bytes | stride * s->replicas);
-    if (index == SUM) // the copy of it must serve every pass
-        return s->pipelined && misalignment % 64 == 0 &&
-               (uintptr_t)row_bytes % (uintptr_t)(WIDEST_VECTOR * size) == 0 &&
-               out->lines.rank == 1;
-    return (uintptr_t)out->data % (uintptr_t)size == 0 &&
-           (misalignment % 64 == 0 || row_bytes >= (bytes > cache_bytes / 8 * 7 ? 2048 : 16384));
+    if (operand == OP_SUM) // every pass must find the copy that stays in cache
+        return s->grouping == WHOLE_ROWS && s->tile_run == g->lines &&
+               g->positions % WIDEST_VECTOR == 0;
+    return !has(g, OP_DRESIDUAL);
 }
 
-void normkit_schedule(const struct plan *plan, int64_t threads, int64_t cache_bytes,
-                      struct schedule *s) {
-    s->workers = clamp(plan->lines * plan->positions / ELEMENTS_PER_WORKER, 1, threads);
-    s->pipelined = false;
-    s->has_totals = has_totals(plan) || has_sample_totals(plan) ||
-                    (plan->backward && plan->parameters_by_position && plan->walk == ROWS);
-    s->joins_groups = joins_groups(plan);
-    cut_positions(plan, s);
-    const bool transposed = choose_staging(plan, s);
-    if (plan->walk == ROWS)
-        cut_rows(plan, s, transposed);
-    else if (s->line_columns > 1)
-        cut_planes(plan, s);
+static int64_t choose_strip(const struct geometry *g, const struct order *o,
+                            const struct schedule *s) {
+    if (o->walk == COLUMNS)
+        return row_bytes(g, o, s) <= TUNED(narrow_bytes) ? TUNED(narrow_strip)
+                                                         : TUNED(column_strip);
+    if (s->tile_positions <= TUNED(short_row) / (s->streamed ? 3 : 1))
+        return s->streamed ? TUNED(narrow_strip) : TUNED(short_strip);
+    return 1;
+}
+
+static void choose_loops(const struct geometry *g, const struct order *o, struct schedule *s) {
+    s->streamed = (should_stream(g, o, s, s->output) ? BIT(s->output) : 0) |
+                  (should_stream(g, o, s, OP_SUM) ? BIT(OP_SUM) : 0);
+    const normkit_dtype round_to = if_narrower(g, g->round_to);
+    const unsigned activation = g->activation == NORMKIT_SILU ? SMOOTH
+                                : g->activation               ? RECTIFIES
+                                                              : 0;
+    s->formula = (struct formula){
+        .form = (o->walk == COLUMNS ? BY_COLUMNS : 0) | (g->by_position ? BY_POSITION : 0) |
+                (is_plain(g) ? PLAIN : 0) | (round_to ? ROUNDS : 0) | activation,
+        .round_to = round_to,
+        .leaks = g->activation == NORMKIT_LEAKY_RELU,
+        .inference = g->source == RUNNING,
+        .negative_slope = g->negative_slope,
+        .strip_rows = choose_strip(g, o, s)};
+
+    const int64_t bytes = row_bytes(g, o, s);
+    const int64_t batch = g->backward ? TUNED(backward_batch_bytes) : TUNED(forward_batch_bytes);
+    s->batch_rows = power_of_two_below(clamp(batch / bytes, g->backward ? 2 : 1, LARGEST_BATCH));
+    s->output_ahead = divide_up(TUNED(output_ahead), bytes);
+    if (o->walk == COLUMNS) // the hardware does not foresee a walk down strips
+        s->input_ahead = most(4, 2 * s->output_ahead);
+    else if (s->grouping == WHOLE_ROWS)
+        s->input_ahead = s->streamed ? divide_up(TUNED(stream_ahead), bytes) : 0;
     else
-        cut_columns(plan, s);
-    cut_samples(plan, s);
-    share_work(plan, s);
-    s->stream = !s->staged[SUM] && should_stream(plan, s, OUT, cache_bytes);
-    s->stream_sum = should_stream(plan, s, SUM, cache_bytes);
+        s->input_ahead = s->streamed ? s->band_lines : 0;
+}
+
+static void choose_conversions(const struct geometry *g, struct schedule *s) {
+    s->converted = s->parameter_window = 0;
+    if (!g->by_position)
+        return;
+    const bool reads_bias = g->backward ? from_output(g) : !is_plain(g);
+    FOR_EACH_OPERAND (parameter, BIT(OP_WEIGHT) | (reads_bias ? BIT(OP_BIAS) : 0))
+        if (!has(g, parameter) || !is_dense(g, parameter, g->arithmetic) || g->modulated ||
+            g->zero_centred || from_output(g))
+            s->converted |= BIT(parameter);
+    const bool reused = s->bands > 1 && s->grouping != BY_STEP;
+    s->parameter_window =
+        most(s->tile_positions, reused ? least(g->positions, TUNED(parameter_window)) : 0);
+}
+
+void normkit_find_schedule(const struct geometry *g, const struct order *o, int64_t threads,
+                           struct schedule *s) {
+    s->grouping = BY_BAND;
+    s->workers =
+        threads == 1 ? 1 : clamp(g->lines * g->positions / TUNED(worker_elements), 1, threads);
+    s->run_lines = g->by_position && o->walk == ROWS ? g->sample_lines : g->line_run;
+    const bool transposed = choose_staging(g, o, s);
+    if (o->walk == ROWS)
+        cut_rows(g, o, transposed, s);
+    else
+        cut_columns(g, o, s);
+    count_chunks(g, o, s);
+    share_work(g, o, s);
+    choose_loops(g, o, s);
+    choose_conversions(g, s);
 }

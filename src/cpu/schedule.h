@@ -1,104 +1,75 @@
-// How a plan is cut into pieces of work.
-//
-// Positions are cut into leaves, which one kernel call reduces, and leaves are grouped into parts.
-// Sums merge leaf by leaf and then part by part. These cuts depend only on the extents that are
-// reduced, so neither threads nor batch size can change a result.
-//
-// Lines are cut into bands of whole statistics, and bands into slices. A slice of a leaf is a tile.
-// A thread takes whole regions: runs of bands that add to the same partial totals.
+// How the work is cut for caches and threads. Nothing here can change a result.
 #ifndef NORMKIT_SCHEDULE_H
 #define NORMKIT_SCHEDULE_H
 
-#include "integers.h"
-#include "plan.h"
+#include "loops/loops.h"
+#include "order.h"
 
-// RMSNorm as models use it has kernels of its own.
-static inline bool is_plain(const struct plan *plan) {
-    return !plan->centred && plan->walk == ROWS && !plan->bias.data && !plan->totals[1].data &&
-           !plan->modulated && !plan->round_to && !plan->from_output;
-}
+// tuning.c has the values and their reasons. A test changes each, and demands the same bits.
+struct tuning {
+    int64_t worker_elements, merge_elements, window_elements, window_bytes, chunks_per_worker;
+    int64_t row_band_bytes, tile_bytes, stage_bytes, most_band_lines, transposed_lines;
+    int64_t forward_batch_bytes, backward_batch_bytes, few_rows_elements;
+    int64_t short_row, short_strip, narrow_bytes, narrow_strip, column_strip;
+    int64_t parameter_window, output_ahead, stream_ahead, ragged_stream_bytes;
+};
+extern struct tuning normkit_tuning;
 
-// Whether rows would be too short to repay their horizontal sums, so that a column walk is faster.
-// LayerNorm's are then transposed. BatchNorm's samples become the rows, in which a line has as many
-// neighbouring columns as a plane has pixels.
-static inline bool prefers_columns(const struct plan *plan) {
-    const int64_t length = plan->position_span;
-    if (plan->walk != ROWS || length > 32)
-        return false;
-    return plan->parameters_by_position ? length <= 4 && plan->centred && !plan->modulated
-                                        : length > 1 && plan->positions >= 2 * length * length;
-}
-
-enum { WIDEST_VECTOR = 32 }; // in elements; cuts fall on its multiples where they can
-
-struct schedule {
-    int64_t span; // of positions, which no leaf crosses
-    int64_t leaf_positions, leaves_per_span, leaves, leaves_per_part, parts;
-    // A column walk over few lines reads this many positions as one row, to fill the vectors. The
-    // positions that are left over make the last leaf.
-    int64_t replicas;
-    int64_t line_columns; // 1, unless planes are small
-
-    int64_t band_lines, slice_lines, slices;
-    // A region is one of `slots` bands in each sample of a chunk. With parameters by position there
-    // is one slot, and a line is a sample.
-    int64_t chunk_samples, chunks, slots;
-    int64_t chunks_per_modulation; // the lines of a chunk share their scale and shift
-
-    int64_t workers;
-    // Normally a thread finishes a band while it is in cache. If there are too few regions for
-    // that, each pass over the data is split by parts and slices, and all threads share it.
-    bool split;
-    // Or, if rows with totals by position make too few regions, this many threads share each: first
-    // by bands, to find the factors, and then by windows of positions, which changes no sum.
-    int64_t windows;
-
-    bool pipelined;    // a band is one tile of complete rows, which one kernel call can finish
-    bool joins_groups; // a group's lines are so short that they are measured as one row
-
-    bool has_totals, merges_totals;
-    bool carries; // otherwise a chunk is so short that `low` holds all of its totals
-    normkit_dtype totals_type;
-    int64_t totals_window;    // how many totals a thread works on at a time
-    int64_t parameter_window; // how many parameters it keeps converted
-
-    // Kernels need one type and adjacent elements. Other operands are copied tile by tile.
-    normkit_dtype tile_type;
-    bool staged[OPERANDS];
-    bool stream, stream_sum; // an output would not stay in cache anyway
+// How the driver groups the steps.
+enum grouping {
+    BY_BAND,    // a thread takes a band through all steps, while it is in cache
+    WHOLE_ROWS, // the same, but one loop takes each few rows through all steps
+    BY_STEP,    // all threads take all data through one step, and then through the next
 };
 
-void normkit_schedule(const struct plan *plan, int64_t threads, int64_t cache_bytes,
-                      struct schedule *schedule);
+struct schedule {
+    enum grouping grouping;
+    int64_t workers;
 
-// Of a column walk.
-static inline int64_t slice_columns(const struct schedule *s) {
-    return s->slice_lines * s->replicas * s->line_columns;
+    // Each run of `run_lines` lines is cut into bands of whole statistics.
+    int64_t run_lines, band_lines, bands_per_run, bands;
+    // A chunk's bands add to the same totals. Those of a `set` of chunks cover all parameters.
+    int64_t chunk_bands, chunks, sets;
+    // By step, `apply` is shared by windows of positions.
+    int64_t windows, window_positions;
+
+    // The most that a tile may have. It crosses no multiple of `tile_run` lines.
+    int64_t tile_lines, tile_positions, tile_run;
+    // Loops need one type and adjacent elements. Other operands are staged: copied tile by tile.
+    normkit_dtype tile_type;
+    operand_set staged;
+    enum operand output;               // that the loops write; any other is a copy of it
+    operand_set streamed;              // outputs that would not stay in cache anyway
+    int64_t batch_rows;                // of WHOLE_ROWS
+    int64_t input_ahead, output_ahead; // how far to prefetch, in rows
+
+    operand_set converted;    // parameters by position that the loops cannot read where they lie
+    int64_t parameter_window; // how many of those a thread keeps
+    int64_t totals_window;    // how many totals it sums at a time
+    struct formula formula;
+};
+
+void normkit_find_schedule(const struct geometry *g, const struct order *order, int64_t threads,
+                           struct schedule *schedule);
+
+// ---- What the path for a few rows shares with the schedule ----
+
+// RMSNorm as models use it has loops of its own.
+static inline bool is_plain(const struct geometry *g) {
+    return !g->centred && g->walk == ROWS && !has(g, OP_BIAS) && !has(g, OP_DBIAS) &&
+           !g->modulated && !g->round_to;
 }
 
-// Of an operand that fits the walk, without replicas.
-static inline int64_t row_stride(const struct plan *plan, const struct schedule *s,
-                                 const struct operand *operand) {
-    return plan->walk == ROWS ? operand->lines.at[0].stride
-                              : operand->positions.at[s->line_columns > 1].stride;
+// A rounding's type, or 0 if it would change nothing.
+static inline normkit_dtype if_narrower(const struct geometry *g, normkit_dtype type) {
+    return type && dtype_size(type) < dtype_size(g->arithmetic) ? type : 0;
 }
 
-static inline struct range leaf_range(const struct plan *plan, const struct schedule *schedule,
-                                      int64_t leaf) {
-    if (schedule->leaves == 1)
-        return (struct range){0, plan->positions};
-    const int64_t length = schedule->span - schedule->span % schedule->replicas;
-    const int64_t span = leaf / schedule->leaves_per_span;
-    const int64_t first = leaf % schedule->leaves_per_span * schedule->leaf_positions;
-    if (span * schedule->span == plan->positions)
-        return (struct range){length, plan->positions - length};
-    return (struct range){span * schedule->span + first,
-                          least(schedule->leaf_positions, length - first)};
-}
-
-static inline struct range part_leaves(const struct schedule *schedule, int64_t part) {
-    const int64_t first = part * schedule->leaves_per_part;
-    return (struct range){first, least(schedule->leaves_per_part, schedule->leaves - first)};
+// Whether an operand's inner axes are adjacent elements of this type.
+static inline bool is_dense(const struct geometry *g, enum operand operand, normkit_dtype type) {
+    const struct layout *layout = &g->layouts[operand];
+    return layout->type == type && layout->inner_rank == 1 &&
+           layout->at[0].stride == dtype_size(type);
 }
 
 #endif

@@ -1,94 +1,125 @@
-// Divides a call's scratch memory among its workers and their arrays.
-#include "worker.h"
+#include "scratch.h"
 
-static inline struct records take_records(struct arena *arena, int fields, int64_t pitch) {
-    return (struct records){take(arena, fields * pitch * (int64_t)sizeof(double)), pitch};
+#include <string.h>
+
+INLINE void *take_if(bool needed, struct arena *arena, int64_t bytes) {
+    return needed ? take(arena, bytes) : NULL;
 }
 
-_Static_assert((int)MOMENT_FIELDS >= (int)SUM_FIELDS, "records serve both reductions");
+// Each array starts a cache line, and no two lie a large power of two apart.
+INLINE int64_t pitch_for(int64_t count) { return ((count + 15) & -16) | 16; }
 
-static inline void place_worker(struct worker *worker, const struct job *job, struct arena *arena) {
-    const struct plan *plan = job->plan;
-    const struct schedule *s = &job->schedule;
-    const int64_t real = dtype_size(plan->arithmetic);
-    const int64_t pitch = worker->pitch = round_up(s->band_lines * s->replicas, 16) + SPARE_LINES;
-    worker->band_records = take_records(arena, MOMENT_FIELDS, pitch);
-    worker->part_records = take_records(arena, MOMENT_FIELDS, pitch);
-    worker->leaf_records = take_records(arena, MOMENT_FIELDS, pitch);
-    char *factors = take(arena, ALL_FACTORS * pitch * real);
-    if (factors)
-        point_factors(&worker->factors, factors, pitch * real);
-    if (s->line_columns > 1) {
-        const int64_t columns = round_up(slice_columns(s), 16) + SPARE_LINES;
-        worker->column_records = take_records(arena, MOMENT_FIELDS, columns);
-        worker->column_factors = take(arena, (ALL_FACTORS + 2) * columns * real);
-    }
+INLINE struct records take_records(struct arena *arena, int fields, int low_fields, int64_t count) {
+    const int64_t pitch = pitch_for(count);
+    double *data =
+        take_if(count > 0, arena, (fields + low_fields) * pitch * (int64_t)sizeof(double));
+    return (struct records){data ? data + low_fields * pitch : NULL, pitch};
+}
 
-    // Backward has two more uses for a tile: zeros in place of x, and a dx that nobody wants.
-    const int64_t tile_bytes = s->slice_lines * s->leaf_positions * dtype_size(s->tile_type);
-    for (int i = 0; i < SUM; i++) {
-        const bool used =
-            s->staged[i] || (i == X && (ignores_x(plan) || adds_residual(plan))) ||
-            (i == OUT && !plan->out.data && plan->parameters_by_position && plan->walk == ROWS);
-        worker->staging[i] = take(arena, used ? tile_bytes : 0);
-    }
-    worker->staging[SUM] = worker->staging[X];
+INLINE struct records take_sums(const struct geometry *g, struct arena *arena, int fields,
+                                int64_t count) {
+    return take_records(arena, fields, is_f64(g) ? fields : 0, count);
+}
 
-    const int64_t parameter_bytes = s->parameter_window * s->replicas * real;
-    worker->parameters.weight = take(arena, converts(job, &plan->weight) ? parameter_bytes : 0);
-    worker->parameters.bias =
-        take(arena, reads_bias(plan) && converts(job, &plan->bias) ? parameter_bytes : 0);
-    worker->parameters.scale = take(arena, plan->modulated ? parameter_bytes : 0);
-    worker->parameters.shift = take(arena, plan->modulated ? parameter_bytes : 0);
+INLINE struct factors take_factors(const struct geometry *g, struct arena *arena, int arrays,
+                                   int64_t count) {
+    const int64_t pitch = pitch_for(count) * dtype_size(g->arithmetic);
+    return (struct factors){take_if(count > 0, arena, arrays * pitch), pitch, false};
+}
 
-    if (!s->has_totals)
+INLINE void place_shared(const struct plan *plan, struct arena *arena, struct shared *shared) {
+    const struct geometry *g = &plan->geometry;
+    const struct schedule *s = &plan->schedule;
+    const bool by_step = s->grouping == BY_STEP;
+    const int64_t fields = is_f64(g) ? 2 * SUM_FIELDS : SUM_FIELDS;
+    const int64_t totals = s->sets * count_totals(g) * g->parameters;
+    const int64_t sums = plan->order.parts * fields * g->lines;
+    shared->progress =
+        take_if(s->workers > 1, arena, s->workers * (int64_t)sizeof(struct progress));
+    shared->set_totals =
+        take_if(merges_totals(g, s), arena, totals * dtype_size(set_totals_type(g)));
+    shared->moments_or_projections = (struct part_sums){
+        take_if(by_step, arena, sums * (int64_t)sizeof(double)), g->lines, fields};
+    shared->factors = take_factors(g, arena, FACTORS, by_step ? g->lines : 0);
+    shared->extreme = take_if(by_step, arena, g->lines);
+}
+
+INLINE void place_stage(bool needed, struct arena *arena, int64_t bytes, struct stage *stage) {
+    stage->memory = take_if(needed, arena, bytes);
+    stage->held.lines = (struct range){0, 0};
+}
+
+INLINE void place_staging(const struct geometry *g, const struct schedule *s, struct arena *arena,
+                          struct staging *staging) {
+    const int64_t tile = s->tile_lines * s->tile_positions * dtype_size(s->tile_type);
+    const bool adds = has(g, OP_RESIDUAL),
+               unwanted_dx = g->backward && g->by_position && !has(g, OP_DX);
+    place_stage(adds || s->staged & BIT(g->input), arena, tile, &staging->input);
+    place_stage(s->staged & (BIT(OP_DY) | BIT(OP_RESIDUAL)), arena, tile, &staging->other);
+    place_stage(s->staged & BIT(OP_DX_ADDEND), arena, tile, &staging->addend);
+    place_stage(unwanted_dx || s->staged & BIT(s->output), arena, tile, &staging->output);
+    staging->x_to_add = take_if(adds && s->staged & BIT(OP_X), arena, tile);
+
+    const int64_t window = s->parameter_window * dtype_size(g->arithmetic);
+    staging->weight = take_if(s->converted & BIT(OP_WEIGHT), arena, window);
+    staging->bias = take_if(s->converted & BIT(OP_BIAS), arena, window);
+    staging->modulation = take_if(g->modulated, arena, window);
+    staging->window = (struct range){0, 0};
+    staging->sample = 0;
+}
+
+INLINE void place_totals(const struct plan *plan, struct arena *arena, struct totals *totals) {
+    const struct geometry *g = &plan->geometry;
+    const struct order *o = &plan->order;
+    const int64_t window = o->sums_totals ? plan->schedule.totals_window : 0;
+    totals->sums = take_sums(g, arena, count_totals(g), keeps_totals_pending(g, o) ? 0 : window);
+    if (!o->sums_totals || !g->by_position || o->walk != ROWS)
         return;
-    for (int i = 0; i < TOTALS; i++) {
-        worker->totals.low[i] = take(arena, s->totals_window * dtype_size(s->totals_type));
-        worker->totals.own_high[i] = take(arena, s->totals_window * dtype_size(s->totals_type));
-    }
-    if (plan->parameters_by_position && plan->walk == COLUMNS)
-        worker->position_sums = take_records(arena, SUMS, s->leaf_positions + SPARE_LINES);
+    const int64_t bytes = pitch_for(window) * dtype_size(g->arithmetic);
+    char *pending = take(arena, count_totals(g) * bytes);
+    if (!pending)
+        return;
+    totals->pending[0] = memset(pending, 0, (size_t)(count_totals(g) * bytes));
+    totals->pending[1] = pending + (count_totals(g) - 1) * bytes;
 }
 
-int64_t normkit_place_scratch(struct job *job, struct arena arena) {
-    const struct plan *plan = job->plan;
-    const struct schedule *s = &job->schedule;
-    if (!arena.memory) {
-        struct worker worker;
-        struct arena own = {NULL, 0};
-        place_worker(&worker, job, &own);
-        job->scratch_bytes = own.used;
-    }
-    job->scratch = take(&arena, s->workers * job->scratch_bytes);
-    job->progress = take(&arena, s->workers * (int64_t)sizeof(struct progress));
-    if (s->merges_totals)
-        job->partial_totals = take(&arena, s->chunks * total_count(plan) * plan->parameters *
-                                               dtype_size(s->totals_type));
-    if (s->split)
-        job->part_records = take_records(&arena, STORED_FIELDS, s->parts * plan->lines).data;
-    if (s->split || s->windows > 1) {
-        job->factors = take(&arena, ALL_FACTORS * plan->lines * dtype_size(plan->arithmetic));
-        job->rescaled = take(&arena, plan->lines);
-    }
-    return arena.used;
+INLINE void place_worker(const struct plan *plan, struct arena *arena, struct worker *w,
+                         struct results *results) {
+    const struct geometry *g = &plan->geometry;
+    const struct order *o = &plan->order;
+    const int64_t lines = plan->schedule.band_lines, entries = lines * o->copies * o->pixels;
+    const int64_t statistics = statistics_of(g, (struct range){0, lines}).count;
+    w->entry_sums = take_sums(g, arena, SUM_FIELDS, entries > statistics ? entries : 0);
+    w->part_sums = take_sums(g, arena, SUM_FIELDS, o->parts > 1 ? lines : 0);
+    w->band_sums = take_sums(g, arena, SUM_FIELDS, lines);
+    w->statistics = take_records(arena, STATISTIC_FIELDS, 0, statistics);
+    w->entry_factors = take_factors(g, arena, entries > lines ? FACTORS : PRESCALE + 1, entries);
+    w->group_factors = take_factors(g, arena, FACTORS, g->members > 1 ? statistics : 0);
+    w->centres = take(arena, statistics * dtype_size(g->arithmetic));
+    place_staging(g, &plan->schedule, arena, &w->staging);
+    results->factors = take_factors(g, arena, FACTORS, lines);
+    results->terms = take_records(arena, TOTALS, 0, g->by_position ? 0 : lines);
+    place_totals(plan, arena, &results->totals);
 }
 
-void normkit_start_worker(struct worker *worker, const struct job *job, int64_t index) {
-    const struct plan *plan = job->plan;
-    struct arena arena = {job->scratch + index * job->scratch_bytes, 0};
-    place_worker(worker, job, &arena);
-    worker->job = job;
-    worker->parameters.window = (struct range){0, 0};
-    worker->factors.weight = worker->factors.bias = NULL;
-    worker->factors.by_position = plan->parameters_by_position;
-    worker->factors.plain = is_plain(plan);
-    worker->factors.rescaled = false;
-    worker->factors.round_to = if_narrower(plan, plan->round_to);
-    worker->factors.activation = plan->activation;
-    worker->factors.negative_slope = plan->negative_slope;
-    worker->factors.inference = plan->inference;
-    worker->parameters.sample = 0;
-    worker->held[X].lines = worker->held[DY].lines = (struct range){0, 0};
-    worker->summed = true;
+// The same code measures, with no memory, and places.
+void normkit_measure_scratch(struct plan *plan) {
+    struct arena for_all = {NULL, 0}, for_one = {NULL, 0};
+    struct shared shared;
+    struct worker worker;
+    struct results results;
+    place_shared(plan, &for_all, &shared);
+    place_worker(plan, &for_one, &worker, &results);
+    plan->shared_bytes = for_all.used;
+    plan->worker_bytes = for_one.used;
+}
+
+void normkit_place_shared(const struct plan *plan, char *memory, struct shared *shared) {
+    place_shared(plan, &(struct arena){memory, 0}, shared);
+}
+
+void normkit_place_worker(const struct plan *plan, char *memory, int64_t thread,
+                          struct worker *worker, struct results *results) {
+    char *own = memory + plan->shared_bytes + thread * plan->worker_bytes;
+    place_worker(plan, &(struct arena){own, 0}, worker, results);
 }

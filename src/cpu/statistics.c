@@ -1,293 +1,243 @@
-// Finds a band's statistics: measures or loads them, brings extreme ones into range, and returns
-// them to the caller.
-#include <float.h>
-#include <math.h>
+// The step that settles a band's statistics: it measures or loads them, brings extreme ones into
+// range, returns them to the caller, and makes the factors.
+#include <string.h>
 
-#include "../sync.h"
-#include "worker.h"
+#include "math/factors.h"
+#include "steps.h"
 
-// With rstd in [least_rstd, most_rstd], squares neither overflow nor lose digits that matter.
-// Outside it, x is multiplied by `down` or `up`. A line whose mean is past `small_mean` has no
-// deviations small enough to underflow, and might overflow if scaled up.
-struct limits {
-    double least_rstd, most_rstd, down, up, small_mean, largest;
-};
-
-static const struct limits *limits_of(const struct plan *plan) {
-    static const struct limits f32 = {0x1p-60, 0x1p55, 0x1p-80, 0x1p90, 0x1p-35, FLT_MAX};
-    static const struct limits f64 = {0x1p-480, 0x1p480, 0x1p-600, 0x1p600, 0x1p-440, DBL_MAX};
-    return plan->arithmetic == NORMKIT_F64 ? &f64 : &f32;
+static double values_per_statistic(const struct geometry *g) {
+    return (double)(g->positions * g->members);
 }
 
-static double values_per_statistic(const struct plan *plan) {
-    return (double)(plan->positions * plan->pooled_lines);
+static void clear(struct records records, int which, int64_t count) {
+    memset(field(records, which), 0, (size_t)count * sizeof(double));
 }
 
-// Gives every line of a group the moments of the whole group.
-static void measure_groups(struct worker *worker, bool stored) {
-    const struct job *job = worker->job;
-    const struct plan *plan = job->plan;
-    const int64_t members = plan->pooled_lines, groups = worker->band.count / members;
-    void *scales = worker->factors.rescaled ? worker->factors.level : NULL; // which is not yet set
-    for (int64_t i = 0; scales && i < groups; i++)
-        set_real(plan, scales, i, get_real(plan, worker->factors.scale, i * members));
-    normkit_measure_groups(worker, scales, stored);
-    job->kernels->finish_moments(worker->part_records, groups, values_per_statistic(plan),
-                                 plan->eps, scales);
-    for (int index = 0; index <= RSTD; index++)
-        job->f64_kernels->spread(field(worker->band_records, index),
-                                 field(worker->part_records, index), groups, members);
+static void fill(const struct worker *w, void *array, int64_t count, double value) {
+    normkit_read_vector(w->loops, (struct vector){NULL, NULL}, (struct range){0, count}, value,
+                        w->g->arithmetic, array);
 }
 
-static void measure_band(struct worker *worker, bool stored) {
-    const struct plan *plan = worker->job->plan;
-    if (plan->pooled_lines > 1) {
-        measure_groups(worker, stored);
+// ---- Finding them, in the worker's `statistics` ----
+
+static void measure(struct worker *w, struct range band, const void *prescales,
+                    struct part_sums stored) {
+    w->line_loops->settle(w->statistics, normkit_measure_band(w, band, prescales, stored),
+                          statistics_of(w->g, band).count, values_per_statistic(w->g), w->g->eps,
+                          prescales);
+}
+
+static void read_field(const struct worker *w, enum operand operand, struct range range,
+                       int which) {
+    normkit_read_vector(w->loops, vector_of(w->g, w->at, operand, 0), range, 0, NORMKIT_F64,
+                        field(w->statistics, which));
+}
+
+static void load_shared(const struct worker *w, struct range band) {
+    const struct table table = normkit_table_of(w->g, w->at, OP_MOMENTS);
+    for (int64_t i = 0; i < band.count; i++) {
+        const struct channel_moments given = read_moments(&table, 0, band.first + i);
+        field(w->statistics, MEAN)[i] = given.mean;
+        field(w->statistics, MEAN_LOW)[i] = given.mean_low;
+        field(w->statistics, EXACT_RSTD)[i] = rstd_of(given, w->g->eps);
+    }
+}
+
+static void load(const struct worker *w, struct range band) {
+    const struct geometry *g = w->g;
+    const struct range statistics = statistics_of(g, band);
+    clear(w->statistics, MEAN_LOW, statistics.count);
+    if (g->source == SHARED) {
+        load_shared(w, band);
+    } else if (g->source == RUNNING) {
+        read_field(w, OP_RUNNING_MEAN, channels_of(g, band), MEAN);
+        read_field(w, OP_RUNNING_VAR, channels_of(g, band), VARIANCE);
+        w->line_loops->settle_running(w->statistics, band.count, g->eps);
+    } else {
+        if (g->centred && !from_output(g))
+            read_field(w, OP_MEAN, statistics, MEAN);
+        else
+            clear(w->statistics, MEAN, statistics.count);
+        read_field(w, OP_RSTD, statistics, EXACT_RSTD);
+    }
+    clear(w->statistics, VARIANCE, statistics.count); // x's own is not known
+}
+
+// ---- Extreme statistics ----
+
+void normkit_allow_extremes(const struct worker *w, struct factors *factors, int64_t count) {
+    for (unsigned set = factors->extreme ? 0 : FOR_EXTREMES; set; set &= set - 1)
+        fill(w, factor(*factors, lowest_bit(set)), count, 1);
+    factors->extreme = true;
+}
+
+// Leaves the statistics as those of x * prescale.
+static void choose_prescales(struct worker *w, struct range band, bool measured, void *prescales) {
+    const struct geometry *g = w->g;
+    const int64_t count = statistics_of(g, band).count;
+    double *mean = field(w->statistics, MEAN), *low = field(w->statistics, MEAN_LOW);
+    double *variance = field(w->statistics, VARIANCE), *rstd = field(w->statistics, EXACT_RSTD);
+    for (int64_t i = 0; i < count; i++) {
+        const double prescale =
+            measured ? prescale_for_measured(mean[i] + low[i], variance[i], rstd[i], is_f64(g))
+                     : prescale_for_given(mean[i], rstd[i], is_f64(g));
+        set_real(g, prescales, i, prescale);
+        mean[i] *= prescale;
+        low[i] *= prescale;
+        rstd[i] /= prescale;
+    }
+    if (!measured)
         return;
-    }
-    normkit_reduce_band(worker, MOMENTS, stored);
-    worker->summed = true;
-    worker->job->kernels->finish_moments(worker->band_records, worker->band.count,
-                                         values_per_statistic(plan), plan->eps,
-                                         worker->factors.rescaled ? worker->factors.scale : NULL);
-}
-
-// ---- Given and returned statistics ----
-
-static struct range band_statistics(const struct worker *worker) {
-    const int64_t members = worker->job->plan->pooled_lines;
-    return members == 1
-               ? worker->band
-               : (struct range){worker->band.first / members, worker->band.count / members};
-}
-
-static void read_saved(const struct worker *worker, const struct vector *saved, double *values) {
-    const struct range statistics = band_statistics(worker);
-    const int64_t members = worker->job->plan->pooled_lines;
-    double *firsts = members > 1 ? worker->leaf_records.data : values;
-    normkit_read_vector(worker->job->f64_kernels, saved, statistics, firsts);
-    if (members > 1)
-        worker->job->f64_kernels->spread(values, firsts, statistics.count, members);
-}
-
-static void write_saved(const struct worker *worker, const struct vector *saved,
-                        const double *values) {
-    const struct range statistics = band_statistics(worker);
-    const int64_t members = worker->job->plan->pooled_lines;
-    double *firsts = worker->leaf_records.data;
-    for (int64_t i = 0; members > 1 && i < statistics.count; i++)
-        firsts[i] = values[i * members];
-    normkit_write_vector(worker->job->f64_kernels, saved, statistics,
-                         members > 1 ? firsts : values);
-}
-
-static void save_statistics(const struct worker *worker) {
-    const struct plan *plan = worker->job->plan;
-    if (plan->mean.data)
-        write_saved(worker, &plan->mean, field(worker->band_records, MEAN));
-    if (plan->rstd.data)
-        write_saved(worker, &plan->rstd, field(worker->band_records, RSTD));
-}
-
-static void save_moments(const struct worker *worker) {
-    const struct plan *plan = worker->job->plan;
-    const struct records records = worker->band_records;
-    const double count = (double)plan->positions;
-    for (int64_t i = 0; i < worker->band.count; i++) {
-        const double scale =
-            worker->factors.rescaled ? get_real(plan, worker->factors.scale, i) : 1;
-        const double variance = (field(records, M2)[i] + field(records, M2_LOW)[i]) / count;
-        write_moments(&plan->moments_out, worker->band.first + i,
-                      (struct channel_moments){count, field(records, MEAN)[i],
-                                               field(records, MEAN_LOW)[i],
-                                               sqrt(variance) / scale});
-    }
-}
-
-static void load_moments(const struct worker *worker) {
-    const struct plan *plan = worker->job->plan;
-    const struct records records = worker->band_records;
-    for (int64_t i = 0; i < worker->band.count; i++) {
-        const struct channel_moments given =
-            read_moments(&plan->moments, 0, worker->band.first + i);
-        field(records, MEAN)[i] = given.mean;
-        field(records, MEAN_LOW)[i] = given.mean_low;
-        field(records, RSTD)[i] = rstd_of(given, plan->eps);
-    }
-}
-
-static void load_band(const struct worker *worker) {
-    const struct plan *plan = worker->job->plan;
-    const struct records moments = worker->band_records;
-    const int64_t lines = worker->band.count;
-    double *rstd = field(moments, RSTD);
-    worker->job->kernels->clear_moments(moments, lines);
-    if (plan->moments.data) {
-        load_moments(worker);
-        return;
-    }
-    if (plan->inference) {
-        const struct range channels = band_channels(worker);
-        normkit_read_vector(worker->job->f64_kernels, &plan->running_mean, channels,
-                            field(moments, MEAN));
-        normkit_read_vector(worker->job->f64_kernels, &plan->running_var, channels,
-                            field(moments, M2));
-        worker->job->kernels->finish_moments(moments, lines, 1, plan->eps, NULL);
-        return;
-    }
-    if (plan->mean.data)
-        read_saved(worker, &plan->mean, field(moments, MEAN));
-    read_saved(worker, &plan->rstd, rstd);
-}
-
-static void add_to_running(struct worker *worker) {
-    const struct plan *plan = worker->job->plan;
-    const double instances = (double)plan->lines / (double)plan->parameters;
-    const double divisor = (double)(plan->positions - plan->unbiased_variance) * instances;
-    double *mean = field(worker->leaf_records, 0), *variance = field(worker->leaf_records, 1);
-    const double *means = field(worker->band_records, MEAN), *m2 = field(worker->band_records, M2);
-    const double mean_share = 1 / instances, variance_share = 1 / divisor;
-    for (int64_t i = 0; i < worker->band.count; i++) {
-        mean[i] = means[i] * mean_share;
-        variance[i] = m2[i] * variance_share;
-    }
-    for (int64_t i = 0; worker->factors.rescaled && i < worker->band.count; i++) {
-        const double scale = get_real(plan, worker->factors.scale, i);
-        variance[i] = variance[i] / scale / scale;
-    }
-    normkit_add_to_total(worker, 0, band_channels(worker), mean);
-    normkit_add_to_total(worker, 1, band_channels(worker), variance);
-}
-
-// ---- Extreme lines ----
-
-void normkit_allow_rescaling(struct worker *worker) {
-    const struct plan *plan = worker->job->plan;
-    struct factors *factors = &worker->factors;
-    for (int64_t i = 0; !factors->rescaled && i < worker->band.count; i++) {
-        set_real(plan, factors->scale, i, 1);
-        set_real(plan, factors->damping, i, 1);
-        set_real(plan, factors->boost, i, 1);
-        set_real(plan, factors->rstd, i, get_real(plan, factors->gain, i));
-    }
-    factors->rescaled = true;
-}
-
-static double scale_for_measured(const struct limits *limits, double mean, double m2, double rstd) {
-    // Only a line that is itself out of range, or its bits would depend on its neighbours.
-    if (!(rstd >= limits->least_rstd) && !(sqrt(m2) * limits->least_rstd <= 1))
-        return limits->down;
-    return rstd > limits->most_rstd && fabs(mean) < limits->small_mean ? limits->up : 1;
-}
-
-// Given statistics need no squares. Only the gain must fit, and x - mean.
-static double scale_for_given(const struct limits *limits, double mean, double rstd) {
-    if (rstd < limits->least_rstd)
-        return limits->down;
-    if (rstd > limits->largest && fabs(mean) < limits->small_mean)
-        return limits->up;
-    return fabs(mean) > limits->largest * 0x1p-26 ? 0.5 : 1;
-}
-
-// Sets the factors so that other lines keep their bits. Leaves the mean and RSTD unscaled.
-static __attribute__((cold)) void rescale_band(struct worker *worker, bool measured) {
-    const struct plan *plan = worker->job->plan;
-    const struct limits *limits = limits_of(plan);
-    const struct factors *factors = &worker->factors;
-    const struct records moments = worker->band_records;
-    double *mean = field(moments, MEAN), *m2 = field(moments, M2), *rstd = field(moments, RSTD);
-    double *mean_low = field(moments, MEAN_LOW);
-    const int64_t lines = worker->band.count;
-
-    normkit_allow_rescaling(worker);
-    for (int64_t i = 0; i < lines; i++) {
-        if (plan->inference && isinf(rstd[i])) // the reciprocal of a subnormal variance overflows
-            rstd[i] = 1 / sqrt(m2[i] + plan->eps);
-        const double scale = measured ? scale_for_measured(limits, mean[i], m2[i], rstd[i])
-                                      : scale_for_given(limits, mean[i], rstd[i]);
-        set_real(plan, factors->scale, i, scale);
-        mean[i] *= scale;
-        mean_low[i] *= scale;
-        rstd[i] /= scale;
-    }
-    if (measured) {
-        normkit_replicate_factors(worker);
-        measure_band(worker, false);
-    }
-    for (int64_t i = 0; i < lines; i++) {
-        // A constant line needs no scale, and its eps must not underflow.
-        const double scale = get_real(plan, factors->scale, i);
-        if (measured && m2[i] == 0 && (scale < 1 || isinf(rstd[i]))) {
-            set_real(plan, factors->scale, i, 1);
-            mean[i] /= scale;
-            rstd[i] = 1 / sqrt(plan->eps);
+    measure(w, band, prescales, (struct part_sums){0});
+    for (int64_t i = 0; i < count; i++) {
+        // A constant line needs no prescale, and its eps must not underflow. Nor does one help a
+        // NaN.
+        const double prescale = get_real(g, prescales, i);
+        const bool constant = variance[i] == 0 && (prescale < 1 || isinf(rstd[i]));
+        if (constant || isnan(variance[i]))
+            set_real(g, prescales, i, 1);
+        if (constant) {
+            mean[i] /= prescale;
+            low[i] /= prescale;
+            rstd[i] = 1 / sqrt(g->eps);
         }
     }
+}
 
-    worker->job->kernels->set_factors(factors, moments, lines,
-                                      measured ? values_per_statistic(plan) : 0, 0, 0);
-    for (int64_t i = 0; i < lines; i++) {
-        const double scale = get_real(plan, factors->scale, i), gain = rstd[i];
-        if (gain > limits->largest && isfinite(gain))
-            set_real(plan, factors->gain, i, limits->largest); // it multiplies only zeros
-        mean[i] /= scale;
-        mean_low[i] /= scale;
-        rstd[i] *= scale;
-        if (plan->from_output) // x will be recovered in the new scale
-            set_real(plan, factors->scale, i, 1);
-        const bool fits = rstd[i] <= limits->largest;
-        set_real(plan, factors->boost, i, fits ? 1 : scale);
-        set_real(plan, factors->rstd, i, fits ? rstd[i] : gain);
+// Sets the factors so that ordinary lines keep their bits. Only the variance stays prescaled.
+static COLD void rescale(struct worker *w, struct range band, bool measured, struct factors *f) {
+    const struct geometry *g = w->g;
+    const int64_t count = statistics_of(g, band).count;
+    double *rstd = field(w->statistics, EXACT_RSTD);
+    normkit_allow_extremes(w, f, count);
+    choose_prescales(w, band, measured, factor(*f, PRESCALE));
+    w->line_loops->set_factors(*f, w->statistics, count);
+    f->extreme = false;
+    for (int64_t i = 0; i < count; i++) {
+        const double prescale = get_real(g, factor(*f, PRESCALE), i), gain = rstd[i];
+        field(w->statistics, MEAN)[i] /= prescale;
+        field(w->statistics, MEAN_LOW)[i] /= prescale;
+        rstd[i] *= prescale;
+        const bool fits = !(rstd[i] > limits_of(is_f64(g)).largest);
+        set_real(g, factor(*f, GAIN), i, capped_gain(gain, is_f64(g)));
+        set_real(g, factor(*f, BOOST), i, fits ? 1 : prescale);
+        set_real(g, factor(*f, RSTD), i, fits ? rstd[i] : gain);
+        f->extreme |= prescale != 1;
     }
 }
 
-static inline void set_factors(struct worker *worker, bool measured) {
-    const struct limits *limits = limits_of(worker->job->plan);
-    const double count = measured ? values_per_statistic(worker->job->plan) : 0;
-    if (!worker->job->kernels->set_factors(&worker->factors, worker->band_records,
-                                           worker->band.count, count, limits->least_rstd,
-                                           limits->most_rstd))
-        rescale_band(worker, measured);
+static void make_factors(struct worker *w, struct range band, bool measured, struct factors *f) {
+    f->extreme = false;
+    if (!w->line_loops->set_factors(*f, w->statistics, statistics_of(w->g, band).count))
+        rescale(w, band, measured, f);
 }
 
-// Sets the factors again, from no more than the saved statistics hold.
-static void set_factors_as_saved(struct worker *worker) {
-    memset(field(worker->band_records, MEAN_LOW), 0, (size_t)worker->band.count * sizeof(double));
-    worker->factors.rescaled = false;
-    set_factors(worker, false);
+// ---- What forward returns ----
+
+static double prescale_at(const struct geometry *g, struct factors f, int64_t i) {
+    return f.extreme ? get_real(g, factor(f, PRESCALE), i) : 1;
 }
 
-void normkit_find_statistics(struct worker *worker) {
-    const struct job *job = worker->job;
-    const struct plan *plan = job->plan;
-    const bool measured = needs_moments(plan);
-    worker->factors.rescaled = false;
+static void write_own_moments(const struct worker *w, struct range band, struct factors f) {
+    const struct table table = normkit_table_of(w->g, w->at, OP_MOMENTS);
+    for (int64_t i = 0; i < band.count; i++) {
+        const double prescale = prescale_at(w->g, f, i);
+        write_moments(&table, band.first + i,
+                      make_channel_moments((double)w->g->positions,
+                                           field(w->statistics, MEAN)[i] * prescale,
+                                           field(w->statistics, MEAN_LOW)[i] * prescale,
+                                           field(w->statistics, VARIANCE)[i], prescale));
+    }
+}
+
+static void find_running_terms(const struct worker *w, struct range band, struct factors f,
+                               struct records terms) {
+    const struct geometry *g = w->g;
+    const double instances = (double)g->lines / (double)g->parameters, mean_share = 1 / instances;
+    const double share = variance_share((double)g->positions, instances, g->unbiased);
+    VECTORIZED_FOR (int64_t i = 0; i < band.count; i++) {
+        field(terms, 0)[i] = field(w->statistics, MEAN)[i] * mean_share;
+        field(terms, 1)[i] = field(w->statistics, VARIANCE)[i] * share;
+    }
+    for (int64_t i = 0; f.extreme && i < band.count; i++)
+        field(terms, 1)[i] = field(terms, 1)[i] / prescale_at(g, f, i) / prescale_at(g, f, i);
+}
+
+// Leaves the mean in one part, as it is saved.
+static void report(const struct worker *w, struct range band, struct factors f,
+                   struct records terms) {
+    const struct geometry *g = w->g;
+    const struct range statistics = statistics_of(g, band);
+    double *mean = field(w->statistics, MEAN);
+    if (writes(g, OP_MOMENTS))
+        write_own_moments(w, band, f);
+    VECTORIZED_FOR (int64_t i = 0; i < statistics.count; i++)
+        mean[i] += field(w->statistics, MEAN_LOW)[i];
+    if (g->backward)
+        return;
+    normkit_write_vector(w->loops, vector_of(g, w->at, OP_MEAN, 0), statistics, NORMKIT_F64, mean);
+    normkit_write_vector(w->loops, vector_of(g, w->at, OP_RSTD, 0), statistics, NORMKIT_F64,
+                         field(w->statistics, EXACT_RSTD));
+    if (w->order->sums_totals)
+        find_running_terms(w, band, f, terms);
+}
+
+// ---- The step ----
+
+void normkit_spread(const struct worker *w, unsigned set, struct factors from, struct repeat repeat,
+                    struct factors *to) {
+    to->extreme = from.extreme;
+    for (set |= from.extreme ? FOR_EXTREMES : 0; set; set &= set - 1)
+        w->line_loops->spread(factor(*to, lowest_bit(set)), factor(from, lowest_bit(set)), repeat);
+}
+
+// From the output, the tiles hold normalized values already.
+static void leave_only_rstd(const struct worker *w, struct range band, struct factors factors) {
+    fill(w, factor(factors, PRESCALE), band.count, 1);
+    fill(w, factor(factors, GAIN), band.count, 1);
+    fill(w, factor(factors, OFFSET), band.count, -0.0);
+}
+
+static void load_parameters(const struct worker *w, struct range band, struct factors factors) {
+    const struct geometry *g = w->g;
+    normkit_read_vector(w->loops, vector_of(g, w->at, OP_WEIGHT, 0), channels_of(g, band), 1,
+                        g->arithmetic, factor(factors, WEIGHT));
+    if (!g->backward || g->activation)
+        normkit_read_vector(w->loops, vector_of(g, w->at, OP_BIAS, 0), channels_of(g, band), -0.0,
+                            g->arithmetic, factor(factors, BIAS));
+}
+
+void normkit_fold(const struct worker *w, struct range band, struct factors *factors) {
+    const struct geometry *g = w->g;
+    if (!g->by_position && !g->activation &&
+        !w->line_loops->fold(*factors, band.count, g->backward))
+        normkit_allow_extremes(w, factors, band.count);
+}
+
+void normkit_settle_statistics(struct worker *w, struct range band, struct part_sums stored,
+                               struct factors *factors, struct records terms) {
+    const struct geometry *g = w->g;
+    const bool measured = g->source == MEASURED;
+    struct factors of_groups = w->group_factors, *own = g->members > 1 ? &of_groups : factors;
     if (measured)
-        measure_band(worker, job->schedule.split);
+        measure(w, band, NULL, stored);
     else
-        load_band(worker);
-    set_factors(worker, measured);
-
-    if (!plan->backward) {
-        save_statistics(worker);
-        if (plan->moments_out.data)
-            save_moments(worker);
-        if (job->schedule.has_totals)
-            add_to_running(worker);
+        load(w, band);
+    make_factors(w, band, measured, own);
+    if (measured)
+        report(w, band, *own, terms);
+    if (measured && works_from_saved(g)) {
+        clear(w->statistics, MEAN_LOW, statistics_of(g, band).count);
+        clear(w->statistics, VARIANCE, statistics_of(g, band).count);
+        make_factors(w, band, false, own);
     }
-    if (measured && works_from_saved(plan))
-        set_factors_as_saved(worker);
-    normkit_replicate_factors(worker);
-}
-
-int64_t normkit_normalize_rows(struct worker *worker, const struct tile *tile) {
-    const struct plan *plan = worker->job->plan;
-    const struct limits *limits = limits_of(plan);
-    worker->factors.rescaled = false;
-    worker->band.count = worker->job->kernels->normalize_rows(
-        tile, &worker->factors,
-        &(struct row_statistics){worker->band_records, plan->eps, limits->least_rstd,
-                                 limits->most_rstd, plan->centred});
-    save_statistics(worker);
-    return worker->band.count;
+    if (g->members > 1)
+        normkit_spread(w, NORMALIZER | 1U << (g->backward ? RSTD : GAIN_LOW), of_groups,
+                       (struct repeat){band.count / g->members, g->members, 1}, factors);
+    if (from_output(g))
+        leave_only_rstd(w, band, *factors);
+    if (!g->by_position)
+        load_parameters(w, band, *factors);
+    if (!g->backward)
+        normkit_fold(w, band, factors);
 }

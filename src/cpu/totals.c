@@ -1,166 +1,207 @@
-// Sums over all samples: parameter gradients and running statistics.
-//
-// Terms are added to `low`, which is carried into `high` before its error can grow. Each chunk of
-// samples has its own `high`, and the chunks merge in order, whichever threads made them.
+// What becomes of the sums over all samples: parameter gradients and running statistics. Each chunk
+// has its own, and they merge in order, whichever threads made them.
 #include <string.h>
 
-#include "worker.h"
+#include "steps.h"
 
-static const struct kernels *totals_kernels(const struct job *job) {
-    return job->schedule.totals_type == NORMKIT_F64 ? job->f64_kernels : job->kernels;
-}
-
-static char *partial_total(const struct job *job, int64_t chunk, int total, int64_t parameter) {
-    const struct plan *plan = job->plan;
-    const int64_t index = (chunk * total_count(plan) + total) * plan->parameters + parameter;
-    return job->partial_totals + index * dtype_size(job->schedule.totals_type);
-}
-
-static size_t window_bytes(const struct worker *worker) {
-    return (size_t)(worker->totals.window.count * dtype_size(worker->job->schedule.totals_type));
-}
-
-static void start_total(struct worker *worker, int total, char *high, bool carries) {
-    worker->totals.high[total] = carries ? memset(high, 0, window_bytes(worker)) : high;
-    memset(worker->totals.low[total], 0, window_bytes(worker));
-}
-
-void normkit_open_totals(struct worker *worker, int64_t chunk, struct range window) {
-    const struct job *job = worker->job;
-    worker->totals.window = window;
-    for (int total = 0; total < total_count(job->plan); total++)
-        start_total(worker, total,
-                    job->schedule.merges_totals ? partial_total(job, chunk, total, window.first)
-                                                : worker->totals.own_high[total],
-                    job->schedule.carries);
-}
-
-void normkit_add_to_total(struct worker *worker, int total, struct range range,
-                          const void *values) {
-    const struct kernels *kernels = totals_kernels(worker->job);
-    const int64_t offset =
-        (range.first - worker->totals.window.first) * dtype_size(kernels->arithmetic);
-    kernels->carry(worker->totals.high[total] + offset, worker->totals.low[total] + offset, values,
-                   range.count);
-}
-
-static void write_total(struct worker *worker, int total) {
-    const struct plan *plan = worker->job->plan;
-    const struct kernels *kernels = totals_kernels(worker->job);
-    const struct vector *result = &plan->totals[total];
-    const struct range window = worker->totals.window;
-    void *sums = worker->totals.high[total], *before = worker->totals.low[total];
-    if (!result->data)
-        return;
-    if (!plan->backward || plan->accumulates) {
-        normkit_read_vector(kernels, result, window, before);
-        if (plan->backward)
-            kernels->carry(sums, before, NULL, window.count);
-        for (int64_t i = 0; !plan->backward && i < window.count; i++)
-            ((double *)sums)[i] = updated_total(plan, ((double *)before)[i], ((double *)sums)[i]);
-    }
-    normkit_write_vector(kernels, result, window, sums);
-}
-
-void normkit_close_totals(struct worker *worker) {
-    for (int total = 0; total < total_count(worker->job->plan); total++) {
-        if (worker->job->schedule.carries)
-            normkit_add_to_total(worker, total, worker->totals.window, NULL);
-        else
-            memcpy(worker->totals.high[total], worker->totals.low[total], window_bytes(worker));
-        if (!worker->job->schedule.merges_totals)
-            write_total(worker, total);
-    }
-}
-
-static void add_chunks(struct worker *worker, int total, struct range chunks) {
-    const struct range window = worker->totals.window;
-    start_total(worker, total, worker->totals.own_high[total], true);
-    for (int64_t chunk = chunks.first; chunk < chunks.first + chunks.count; chunk++)
-        normkit_add_to_total(worker, total, window,
-                             partial_total(worker->job, chunk, total, window.first));
-}
-
-// ---- Modulated ----
-
-// In doubles, for one window of parameters.
-struct merge {
-    const struct job *job;
-    struct range window;
+// What it takes to read and write the small operands.
+struct operands {
+    const struct geometry *g;
+    const struct addresses *at;
+    const struct loops *loops;
 };
 
-static double as_arithmetic(const struct plan *plan, double value) {
-    return plan->arithmetic == NORMKIT_F64 ? value : (float)value;
+static struct vector total_vector(struct operands call, int total) {
+    if (writes(call.g, OP_GRADIENT_SUMS))
+        return vector_of(call.g, call.at, OP_GRADIENT_SUMS, total);
+    const enum operand forward[] = {OP_RUNNING_MEAN, OP_RUNNING_VAR},
+                       backward[] = {OP_DWEIGHT, OP_DBIAS};
+    return vector_of(call.g, call.at, (call.g->backward ? backward : forward)[total], 0);
+}
+
+// A 16-bit result is the arithmetic's, rounded once.
+static void write_doubles(struct operands call, struct vector result, struct range range,
+                          const double *values) {
+    if (is_f64(call.g) || dtype_size(result.layout->type) > 2) {
+        normkit_write_vector(call.loops, result, range, NORMKIT_F64, values);
+        return;
+    }
+    float rounded[WIDEST_MERGE];
+    for (int64_t i = 0; i < range.count; i++)
+        rounded[i] = (float)values[i];
+    normkit_write_vector(call.loops, result, range, NORMKIT_F32, rounded);
+}
+
+// Overwrites a gradient or adds to it, or moves a running statistic towards the sums.
+static void update(struct operands call, struct vector result, struct range range,
+                   const double *sums) {
+    const struct geometry *g = call.g;
+    const bool overwrites = g->backward && !g->accumulates;
+    double values[WIDEST_MERGE];
+    for (int64_t done = 0; result.data && done < range.count; done += WIDEST_MERGE) {
+        const struct range piece = {range.first + done, least(WIDEST_MERGE, range.count - done)};
+        const double momentum = g->momentum, *batch = sums + done;
+        if (!overwrites)
+            normkit_read_vector(call.loops, result, piece, 0, NORMKIT_F64, values);
+        for (int64_t i = 0; g->accumulates && i < piece.count; i++)
+            values[i] += batch[i];
+        for (int64_t i = 0; !g->backward && i < piece.count; i++)
+            values[i] = updated_running(values[i], batch[i], momentum);
+        write_doubles(call, result, piece, overwrites ? batch : values);
+    }
+}
+
+static char *set_total_at(const struct geometry *g, const void *set_totals, int64_t set, int total,
+                          int64_t parameter) {
+    const int64_t index = (set * count_totals(g) + total) * g->parameters + parameter;
+    return (char *)set_totals + index * dtype_size(set_totals_type(g));
+}
+
+void normkit_finish_chunk(const struct worker *w, const struct totals *totals, int64_t set,
+                          void *set_totals) {
+    const struct geometry *g = w->g;
+    const struct operands call = {g, w->at, w->loops};
+    const struct range window = totals->window;
+    const bool is_pending = !totals->sums.data;
+    const normkit_dtype type = is_pending ? g->arithmetic : NORMKIT_F64;
+    for (int total = 0; total < count_totals(g); total++) {
+        void *sums = is_pending ? totals->pending[total] : field(totals->sums, total);
+        if (set_totals) {
+            const struct block block = {set_total_at(g, set_totals, set, total, window.first),
+                                        set_totals_type(g),
+                                        1,
+                                        window.count,
+                                        0,
+                                        dtype_size(set_totals_type(g))};
+            normkit_narrow(w->loops, type, &block, sums, 0);
+        } else if (is_pending) {
+            normkit_write_vector(w->loops, total_vector(call, total), window, type, sums);
+        } else {
+            update(call, total_vector(call, total), window, sums);
+        }
+        if (is_pending)
+            memset(sums, 0, (size_t)(window.count * dtype_size(type)));
+    }
+}
+
+// ---- Merging ----
+
+static void add_sets(const struct worker *w, struct range parameters, const void *set_totals,
+                     struct range sets, struct records sums) {
+    for (int64_t set = sets.first; set < end_of(sets); set++)
+        for (int total = 0; total < count_totals(w->g); total++) {
+            const void *values = set_total_at(w->g, set_totals, set, total, parameters.first);
+            if (set_totals_type(w->g) == NORMKIT_F64)
+                w->line_loops->tally(sums, total, values, parameters.count, set == sets.first);
+            else
+                w->line_loops->carry(sums, total, values, parameters.count, set == sets.first);
+        }
 }
 
 // Rounded as forward saw it, or the gradients would be those of another function.
-static void read_parameter(struct merge merge, const struct vector *vector, double if_absent,
-                           double *values) {
-    for (int64_t i = 0; !vector->data && i < merge.window.count; i++)
-        values[i] = if_absent;
-    if (vector->data)
-        normkit_read_vector(merge.job->f64_kernels, vector, merge.window, values);
-    for (int64_t i = 0; vector->data && vector->type == NORMKIT_F64 && i < merge.window.count; i++)
-        values[i] = as_arithmetic(merge.job->plan, values[i]);
+static void read_parameter(struct operands call, enum operand operand, int64_t sample,
+                           struct range range, double *values) {
+    const struct vector vector = vector_of(call.g, call.at, operand, sample);
+    normkit_read_vector(call.loops, vector, range, operand == OP_WEIGHT, NORMKIT_F64, values);
+    const bool adds_one = operand == OP_WEIGHT && call.g->zero_centred;
+    const bool rounds = adds_one || (vector.data && vector.layout->type == NORMKIT_F64);
+    for (int64_t i = 0; rounds && i < range.count; i++)
+        values[i] =
+            in_arithmetic(in_arithmetic(values[i], is_f64(call.g)) + adds_one, is_f64(call.g));
 }
 
-static void write_window(struct merge merge, const struct vector *vector, double *values) {
-    if (!vector->data)
-        return;
-    double before[WIDEST_MERGE];
-    if (merge.job->plan->accumulates) {
-        normkit_read_vector(merge.job->f64_kernels, vector, merge.window, before);
-        merge.job->f64_kernels->carry(values, before, NULL, merge.window.count);
-    }
-    normkit_write_vector(merge.job->f64_kernels, vector, merge.window, values);
-}
+// It keeps more for each parameter than a plain merge, and the stack must stay small.
+enum { WIDEST_MODULATED = WIDEST_MERGE / 2 };
 
-// A sample's own sums of dy * normal and of dy give all four gradients.
-static void merge_modulated(struct worker *worker) {
-    const struct job *job = worker->job;
-    const struct plan *plan = job->plan;
-    const struct merge merge = {job, worker->totals.window};
-    const int64_t count = merge.window.count, chunks = job->schedule.chunks_per_modulation;
-    double weight[WIDEST_MERGE], bias[WIDEST_MERGE], scale[WIDEST_MERGE], terms[WIDEST_MERGE];
-    double sums[TOTALS][WIDEST_MERGE], high[TOTALS][WIDEST_MERGE] = {0},
-                                       low[TOTALS][WIDEST_MERGE] = {0};
-    read_parameter(merge, &plan->weight, 1, weight);
-    for (int64_t i = 0; plan->zero_centred && i < count; i++)
-        weight[i] = as_arithmetic(plan, 1 + weight[i]);
-    read_parameter(merge, &plan->bias, 0, bias);
-    for (int64_t sample = 0; sample < plan->modulations; sample++) {
-        const struct vector own_scale = of_sample(&plan->scale, sample);
-        const struct vector dscale = of_sample(&plan->sample_totals[0], sample);
-        const struct vector dshift = of_sample(&plan->sample_totals[1], sample);
-        read_parameter(merge, &own_scale, 0, scale);
+static void merge_samples(const struct worker *w, struct range range, const void *set_totals,
+                          struct records sums) {
+    const struct geometry *g = w->g;
+    const struct operands call = {g, w->at, w->loops};
+    const int64_t sets = w->schedule->sets / g->samples;
+    double weight[WIDEST_MODULATED], bias[WIDEST_MODULATED], scale[WIDEST_MODULATED];
+    double terms[WIDEST_MODULATED], memory[2 * TOTALS][WIDEST_MODULATED] = {{0}};
+    const struct records own = {memory[TOTALS], WIDEST_MODULATED};
+    read_parameter(call, OP_WEIGHT, 0, range, weight);
+    read_parameter(call, OP_BIAS, 0, range, bias);
+    for (int64_t sample = 0; sample < g->samples; sample++) {
+        add_sets(w, range, set_totals, (struct range){sample * sets, sets}, own);
+        read_parameter(call, OP_SCALE, sample, range, scale);
         for (int total = 0; total < TOTALS; total++) {
-            add_chunks(worker, total, (struct range){sample * chunks, chunks});
-            job->f64_kernels->widen(sums[total], 0,
-                                    &(struct block){worker->totals.high[total],
-                                                    job->schedule.totals_type, 1, count, 0,
-                                                    dtype_size(job->schedule.totals_type)});
-            for (int64_t i = 0; i < count; i++)
-                terms[i] = (1 + scale[i]) * sums[total][i];
-            job->f64_kernels->carry(high[total], low[total], terms, count);
+            for (int64_t i = 0; i < range.count; i++)
+                terms[i] = (1 + scale[i]) * field(own, total)[i];
+            w->line_loops->tally(sums, total, terms, range.count, sample == 0);
         }
-        for (int64_t i = 0; i < count; i++)
-            terms[i] = weight[i] * sums[0][i] + bias[i] * sums[1][i];
-        write_window(merge, &dscale, terms);
-        write_window(merge, &dshift, sums[1]);
+        for (int64_t i = 0; i < range.count; i++)
+            terms[i] = modulated_dscale(field(own, 0)[i], field(own, 1)[i], weight[i], bias[i]);
+        update(call, vector_of(g, w->at, OP_DSCALE, sample), range, terms);
+        update(call, vector_of(g, w->at, OP_DSHIFT, sample), range, field(own, 1));
     }
-    for (int total = 0; total < TOTALS; total++)
-        write_window(merge, &plan->totals[total], high[total]);
 }
 
-void normkit_merge_totals(struct worker *worker, struct range window) {
-    const struct job *job = worker->job;
-    worker->totals.window = window;
-    if (job->plan->modulated) {
-        merge_modulated(worker);
+void normkit_merge(const struct worker *w, struct range parameters, const void *set_totals) {
+    const struct operands call = {w->g, w->at, w->loops};
+    double memory[2 * TOTALS][WIDEST_MERGE]; // a pair of totals, and their low parts
+    const struct records sums = {memory[TOTALS], WIDEST_MERGE};
+    for (int64_t done = 0; w->g->modulated && done < parameters.count; done += WIDEST_MODULATED) {
+        const struct range some = {parameters.first + done,
+                                   least(WIDEST_MODULATED, parameters.count - done)};
+        merge_samples(w, some, set_totals, records_from(sums, done));
+    }
+    if (!w->g->modulated)
+        add_sets(w, parameters, set_totals, (struct range){0, w->schedule->sets}, sums);
+    for (int total = 0; total < count_totals(w->g); total++)
+        update(call, total_vector(call, total), parameters, field(sums, total));
+}
+
+// ---- Without x ----
+
+static void fill(struct operands call, struct vector vector, int64_t count, double value) {
+    for (int64_t i = 0; vector.data && i < count; i++)
+        normkit_write_vector(call.loops, vector, (struct range){i, 1}, NORMKIT_F64, &value);
+}
+
+static void write_empty_results(struct operands call) {
+    const struct geometry *g = call.g;
+    if (!g->backward) {
+        fill(call, vector_of(g, call.at, OP_MEAN, 0), g->statistics, 0);
+        fill(call, vector_of(g, call.at, OP_RSTD, 0), g->statistics, 1 / sqrt(g->eps));
+    }
+    if (!g->backward || g->accumulates || g->parameters == 0)
         return;
+    for (int total = 0; total < TOTALS && !has_batch_totals(g); total++)
+        fill(call, total_vector(call, total), g->parameters, 0);
+    FOR_EACH_OPERAND (operand, g->written & (BIT(OP_DSCALE) | BIT(OP_DSHIFT)))
+        for (int64_t sample = 0; sample < g->samples; sample++)
+            fill(call, vector_of(g, call.at, operand, sample), g->parameters, 0);
+}
+
+// A batch of no values leaves the running statistics as they were.
+static void write_batch_totals(struct operands call) {
+    const struct geometry *g = call.g;
+    const struct table moments = normkit_table_of(g, call.at, OP_MOMENTS);
+    const struct table sums = normkit_table_of(g, call.at, OP_GRADIENT_SUMS);
+    for (int total = 0; total < TOTALS; total++) {
+        const struct vector result = total_vector(call, total);
+        for (int64_t channel = 0; result.data && channel < g->parameters; channel++) {
+            const struct channel_moments m = read_moments(&moments, 0, channel);
+            const double sum = g->backward ? read_table(&sums, 0, total, channel)
+                                           : batch_statistic(m, total, g->unbiased);
+            if (g->backward || m.count > 0)
+                update(call, result, (struct range){channel, 1}, &sum);
+        }
     }
-    for (int total = 0; total < total_count(job->plan); total++) {
-        add_chunks(worker, total, (struct range){0, job->schedule.chunks});
-        write_total(worker, total);
-    }
+}
+
+void normkit_write_constants(const struct geometry *g, const struct addresses *at,
+                             const struct loops *loops) {
+    const struct operands call = {g, at, loops};
+    if (has_batch_totals(g))
+        write_batch_totals(call);
+    if (!is_empty(g))
+        return;
+    write_empty_results(call);
+    const struct table parts = normkit_table_of(g, at, OP_PARTS);
+    const struct table moments = normkit_table_of(g, at, OP_MOMENTS);
+    for (int64_t channel = 0; writes(g, OP_MOMENTS) && channel < g->parameters; channel++)
+        write_moments(&moments, channel, merge_parts(&parts, channel));
 }

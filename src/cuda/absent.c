@@ -1,11 +1,16 @@
 // Stands in for the CUDA back end in a build without it.
-#include "error.h"
+#include "call/error.h"
 #include "gpu.h"
 
 normkit_status normkit_check_cuda(void) {
     return FAIL(NORMKIT_UNSUPPORTED, "this normkit was built without CUDA");
 }
 
-normkit_status normkit_gpu_run(const normkit_context *context, const struct plan *plan) {
+normkit_status normkit_gpu_run(const normkit_context *context, const struct geometry *g,
+                               const struct addresses *at) {
+    return normkit_check_cuda();
+}
+
+normkit_status normkit_gpu_workspace(const struct geometry *g, size_t *bytes) {
     return normkit_check_cuda();
 }

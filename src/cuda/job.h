@@ -9,7 +9,7 @@
 #ifndef NORMKIT_JOB_H
 #define NORMKIT_JOB_H
 
-#include "plan.h"
+#include "gpu_call.h"
 
 enum { WARP = 32, PACK_BYTES = 16, MOST_ROW_THREADS = 512, MOST_THREADS = 256 };
 
@@ -49,15 +49,15 @@ struct gpu_schedule {
     int64_t shared_bytes;
     bool whole;                        // a tile holds whole statistics
     int64_t chunks, chunk_positions;   // of each line
-    double share;                      // of one value in its statistic
+    double per_value;                  // 1 / the number of a statistic's values
     double mean_share, variance_share; // of one statistic in the running ones
     int64_t tiles;                     // across the lines that share their parameters
     // Totals by position stay in registers while a block goes through its tiles.
     int64_t tiles_per_block, blocks;
-    int64_t runs_per_modulation; // a block's run of tiles has one scale and shift
-    int64_t partial_rows;        // how many partial sums each total has
-    int64_t neighbours;          // blocks side by side in memory: a row's chunks, or all runs
-    struct divisor by_neighbours, by_parameters, by_pooled_lines;
+    int64_t runs_per_sample; // a block's run of tiles has one scale and shift
+    int64_t partial_rows;    // how many partial sums each total has
+    int64_t neighbours;      // blocks side by side in memory: a row's chunks, or all runs
+    struct divisor by_neighbours, by_parameters, by_members;
 };
 
 // Two axes without a division: offset = index * stride + index / extent * jump.
@@ -87,19 +87,19 @@ struct gpu_job {
     void *slopes;   // [line]
     void *partials; // [row][total][parameter]: of the arithmetic type by position, else doubles
 
-    struct route routes[OPERANDS];
-    struct plan plan;
+    struct route routes[ROLES];
+    struct gpu_call call;
 };
 
-EVERYWHERE bool sums_positions(const struct plan *plan) {
-    return plan->parameters_by_position && (has_totals(plan) || has_sample_totals(plan));
+EVERYWHERE bool sums_positions(const struct gpu_call *call) {
+    return call->by_position && (has_totals(call) || has_sample_totals(call));
 }
 
 typedef void (*gpu_kernel)(struct gpu_job);
 
 // One table for each type of pack.
 struct gpu_kernels {
-    gpu_kernel tile[2][2][2][FORMS][2]; // [backward][walk][parameters by position][form][packed]
+    gpu_kernel tile[2][2][2][FORMS][2]; // [backward][in rows][by position][form][packed]
     gpu_kernel merge[2];                // [backward]
     gpu_kernel finish_totals, finish_modulated, finish_empty, settle_batch;
 };

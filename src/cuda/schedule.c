@@ -1,7 +1,7 @@
-// Cuts a plan into tiles, and finds the quickest way to each operand.
+// Cuts a call into tiles, and finds the quickest way to each operand.
 #include "schedule.h"
 
-#include "integers.h"
+#include "math/totals.h"
 
 enum {
     SECTOR_BYTES = 32,            // the least that memory transfers
@@ -11,55 +11,55 @@ enum {
     MOST_DENSE_INDEX = 1 << 30,   // leaves room in an int for a last tile's idle threads
 };
 
-static bool has_fusions(const struct plan *plan) {
-    return plan->addend.data || plan->sum.data || plan->modulated || plan->zero_centred ||
-           plan->from_output || plan->round_to || plan->activation;
+static bool has_fusions(const struct gpu_call *call) {
+    return call->addend.data || call->sum.data || call->modulated || call->zero_centred ||
+           call->from_output || call->round_to || call->activation;
 }
 
-static void choose_packs(const struct plan *plan, struct gpu_schedule *s) {
-    bool uniform = plan->arithmetic == NORMKIT_F32;
-    for (int i = 0; i < OPERANDS; i++)
-        uniform &= !operand_at(plan, i)->data || operand_at(plan, i)->type == plan->x.type;
-    const int64_t run = plan->walk == ROWS ? plan->position_span : plan->line_span;
-    s->form = has_fusions(plan) || !uniform ? FUSED : PLAIN;
+static void choose_packs(const struct gpu_call *call, struct gpu_schedule *s) {
+    bool uniform = call->arithmetic == NORMKIT_F32;
+    for (int i = 0; i < ROLES; i++)
+        uniform &= !tensor_in(call, i)->data || tensor_in(call, i)->type == call->x.type;
+    const int64_t run = call->in_rows ? call->position_run : call->line_run;
+    s->form = has_fusions(call) || !uniform ? FUSED : PLAIN;
     // The 16-bit types have fused kernels only for whole packs.
     uniform &= s->form == PLAIN || run % (PACK_BYTES / 2) == 0;
-    s->type = uniform ? plan->x.type : plan->arithmetic;
+    s->type = uniform ? call->x.type : call->arithmetic;
     const int lanes = PACK_BYTES / (int)dtype_size(s->type);
     s->lanes = s->type != NORMKIT_F64 && run % lanes == 0 ? lanes : 1;
 }
 
-static void shape_row_tiles(const struct plan *plan, int64_t steps, struct gpu_schedule *s) {
-    const int64_t packs = plan->positions / s->lanes;
+static void shape_row_tiles(const struct gpu_call *call, int64_t steps, struct gpu_schedule *s) {
+    const int64_t packs = call->positions / s->lanes;
     const int64_t fewest = least(packs, SECTOR_BYTES / (s->lanes * dtype_size(s->type)));
     const int64_t needed = most(divide_up(packs, steps), fewest);
     const int64_t chunks = needed <= MOST_ROW_THREADS ? 1 : divide_up(needed, MOST_THREADS);
     const int64_t width = divide_up(needed, chunks);
     s->width = (int)(width <= WARP ? power_of_two_above(width) : round_up(width, WARP));
     // Teams of several warps wait for each other, which pays only if they share their totals.
-    const int threads = sums_positions(plan) ? MOST_THREADS : s->width > WARP ? 0 : 4 * WARP;
+    const int threads = sums_positions(call) ? MOST_THREADS : s->width > WARP ? 0 : 4 * WARP;
     s->height = (int)most(threads / s->width, 1);
     s->chunk_positions = s->width * steps * s->lanes;
-    s->tiles = divide_up(plan->sample_lines, s->height);
-    const bool adds_teams = sums_positions(plan) && s->height > 1;
+    s->tiles = divide_up(call->sample_lines, s->height);
+    const bool adds_teams = sums_positions(call) && s->height > 1;
     const int64_t per_warp = adds_teams ? WARP * TOTALS * s->lanes : MOST_SUMS;
-    s->shared_bytes = s->width * s->height / WARP * per_warp * dtype_size(plan->arithmetic);
+    s->shared_bytes = s->width * s->height / WARP * per_warp * dtype_size(call->arithmetic);
 }
 
-static void shape_column_tiles(const struct plan *plan, int64_t steps, struct gpu_schedule *s) {
-    const int64_t span = power_of_two_above(plan->line_span / s->lanes);
+static void shape_column_tiles(const struct gpu_call *call, int64_t steps, struct gpu_schedule *s) {
+    const int64_t packs = power_of_two_above(call->line_run / s->lanes);
     const int64_t sector = SECTOR_BYTES / (s->lanes * dtype_size(s->type));
-    int64_t height = power_of_two_above(divide_up(plan->positions, steps));
-    if (height * least(span, sector) > MOST_THREADS)
-        height = MOST_THREADS / least(span, least(4 * sector, WARP));
+    int64_t height = power_of_two_above(divide_up(call->positions, steps));
+    if (height * least(packs, sector) > MOST_THREADS)
+        height = MOST_THREADS / least(packs, least(4 * sector, WARP));
     height = most(height, s->lanes); // a thread for each line of a pack
     s->height = (int)height;
     s->width = (int)least(MOST_THREADS / height, WARP);
     s->chunk_positions = height * steps;
-    s->tiles = divide_up(plan->sample_lines, s->width * s->lanes);
+    s->tiles = divide_up(call->sample_lines, s->width * s->lanes);
     s->shared_bytes =
-        (COLUMN_SUM_REALS(plan->backward, s->lanes) + MOST_SHARED_REALS * s->width * s->lanes) *
-        dtype_size(plan->arithmetic);
+        (COLUMN_SUM_REALS(call->backward, s->lanes) + MOST_SHARED_REALS * s->width * s->lanes) *
+        dtype_size(call->arithmetic);
 }
 
 static struct divisor make_divisor(int64_t d) {
@@ -67,29 +67,29 @@ static struct divisor make_divisor(int64_t d) {
         return (struct divisor){0, d <= 1 ? 0 : 31};
     const int64_t power = power_of_two_above(d);
     return (struct divisor){(uint32_t)(((power - d) << 32) / d + 1),
-                            (uint32_t)__builtin_ctzll((uint64_t)power)};
+                            (uint32_t)lowest_bit((uint64_t)power)};
 }
 
-static void share_tiles(const struct plan *plan, struct gpu_schedule *s) {
+static void share_tiles(const struct gpu_call *call, struct gpu_schedule *s) {
     const int64_t resident_blocks = RESIDENT_THREADS / (s->width * s->height);
     s->tiles_per_block = 1;
-    if (sums_positions(plan) && plan->modulated)
+    if (sums_positions(call) && call->modulated)
         s->tiles_per_block =
-            divide_up(MODULATED_RUN_LINES, plan->walk == ROWS ? s->height : s->width * s->lanes);
-    else if (sums_positions(plan))
+            divide_up(MODULATED_RUN_LINES, call->in_rows ? s->height : s->width * s->lanes);
+    else if (sums_positions(call))
         s->tiles_per_block =
             least(divide_up(s->tiles, most(resident_blocks / s->chunks, 1)), MOST_TILES_PER_BLOCK);
-    s->runs_per_modulation = divide_up(s->tiles, s->tiles_per_block);
-    const int64_t runs = s->runs_per_modulation * plan->modulations;
+    s->runs_per_sample = divide_up(s->tiles, s->tiles_per_block);
+    const int64_t runs = s->runs_per_sample * call->samples;
     s->blocks = runs * s->chunks;
-    s->neighbours = plan->walk == ROWS ? s->chunks : runs;
-    s->partial_rows = sums_positions(plan) ? runs
-                      : has_totals(plan)   ? plan->lines / plan->parameters
+    s->neighbours = call->in_rows ? s->chunks : runs;
+    s->partial_rows = sums_positions(call) ? runs
+                      : has_totals(call)   ? call->lines / call->parameters
                                            : 0;
 }
 
 // Returns false if the axes are too many or too long for a stepper.
-static bool make_stepper(const struct axes *axes, struct stepper *stepper) {
+static bool make_stepper(const struct gpu_axes *axes, struct stepper *stepper) {
     const int64_t extent = axes->at[0].extent;
     *stepper = (struct stepper){.stride = axes->at[0].stride};
     if (axes->rank != 2 || extent * axes->at[1].extent > INT32_MAX)
@@ -99,38 +99,38 @@ static bool make_stepper(const struct axes *axes, struct stepper *stepper) {
     return true;
 }
 
-static void find_route(const struct plan *plan, const struct gpu_schedule *s,
-                       const struct operand *operand, struct route *route) {
-    route->direct = operand->data && (operand->type == s->type || s->type == NORMKIT_F32) &&
-                    make_stepper(&operand->lines, &route->lines) &&
-                    make_stepper(&operand->positions, &route->positions);
+static void find_route(const struct gpu_call *call, const struct gpu_schedule *s,
+                       const struct gpu_tensor *tensor, struct route *route) {
+    route->direct = tensor->data && (tensor->type == s->type || s->type == NORMKIT_F32) &&
+                    make_stepper(&tensor->lines, &route->lines) &&
+                    make_stepper(&tensor->positions, &route->positions);
     if (!route->direct)
         return;
-    const bool rows = plan->walk == ROWS;
-    const struct axes *across = rows ? &operand->positions : &operand->lines;
-    const int64_t size = dtype_size(operand->type);
+    const bool rows = call->in_rows;
+    const struct gpu_axes *across = rows ? &tensor->positions : &tensor->lines;
+    const int64_t size = dtype_size(tensor->type);
     const int64_t distances = route->lines.jump | route->positions.jump |
-                              ((rows ? plan->lines : plan->positions) > 1
+                              ((rows ? call->lines : call->positions) > 1
                                    ? (rows ? route->lines : route->positions).stride
                                    : 0);
     route->direct =
-        ((uintptr_t)operand->data | (uintptr_t)distances) % (uintptr_t)(s->lanes * size) == 0 &&
+        ((uintptr_t)tensor->data | (uintptr_t)distances) % (uintptr_t)(s->lanes * size) == 0 &&
         (s->lanes == 1 || (across->at[0].stride == size && across->at[0].extent % s->lanes == 0));
 }
 
 // ---- The leanest form that can take the operands ----
 
-static bool is_dense_route(const struct plan *plan, const struct operand *operand,
+static bool is_dense_route(const struct gpu_call *call, const struct gpu_tensor *tensor,
                            const struct route *route) {
     // Only BatchNorm's lines, which go from plane to plane, are common enough to pay for jumps.
-    if (plan->walk == COLUMNS)
-        return route->direct && operand->positions.rank == 1;
-    return route->direct && route->positions.stride == dtype_size(operand->type) &&
-           (!plan->parameters_by_position || operand->positions.rank == 1);
+    if (!call->in_rows)
+        return route->direct && tensor->positions.rank == 1;
+    return route->direct && route->positions.stride == dtype_size(tensor->type) &&
+           (!call->by_position || tensor->positions.rank == 1);
 }
 
 // Whether `lanes` elements can be moved at once, also a multiple of `distance` bytes further on.
-static bool is_dense_vector(const struct vector *v, int lanes, int64_t distance) {
+static bool is_dense_vector(const struct gpu_vector *v, int lanes, int64_t distance) {
     if (!v->data)
         return true;
     const int64_t size = dtype_size(v->type);
@@ -140,62 +140,62 @@ static bool is_dense_vector(const struct vector *v, int lanes, int64_t distance)
                0;
 }
 
-static enum form form_for_parameter(const struct plan *plan, const struct gpu_schedule *s,
-                                    const struct vector *v, int64_t distance) {
-    const bool in_packs = plan->parameters_by_position && plan->walk == ROWS;
+static enum form form_for_parameter(const struct gpu_call *call, const struct gpu_schedule *s,
+                                    const struct gpu_vector *v, int64_t distance) {
+    const bool in_packs = call->by_position && call->in_rows;
     if (!is_dense_vector(v, in_packs ? s->lanes : 1, distance))
         return GATHERING;
-    if (!v->data || !plan->parameters_by_position)
+    if (!v->data || !call->by_position)
         return PLAIN;
     if (v->type == NORMKIT_F32 || v->type == s->type)
-        return !plan->weight.data || v->type == plan->weight.type ? PLAIN : FUSED;
+        return !call->weight.data || v->type == call->weight.type ? PLAIN : FUSED;
     return s->type == NORMKIT_F32 && v->type != NORMKIT_F64 ? FUSED : GATHERING;
 }
 
 static enum form find_form(const struct gpu_job *job) {
-    const struct plan *plan = &job->plan;
+    const struct gpu_call *call = &job->call;
     const struct gpu_schedule *s = &job->schedule;
-    bool dense = s->type != NORMKIT_F64 && most(plan->lines, plan->positions) <= MOST_DENSE_INDEX;
-    for (int i = 0; i < OPERANDS; i++) {
-        const struct operand *operand = operand_at(plan, i);
-        dense &= !operand->data || is_dense_route(plan, operand, &job->routes[i]);
+    bool dense = s->type != NORMKIT_F64 && most(call->lines, call->positions) <= MOST_DENSE_INDEX;
+    for (int i = 0; i < ROLES; i++) {
+        const struct gpu_tensor *tensor = tensor_in(call, i);
+        dense &= !tensor->data || is_dense_route(call, tensor, &job->routes[i]);
     }
-    const struct vector *const by_element[] = {&plan->mean,         &plan->rstd,
-                                               &plan->running_mean, &plan->running_var,
-                                               &plan->totals[0],    &plan->totals[1]};
+    const struct gpu_vector *const by_element[] = {&call->mean,         &call->rstd,
+                                                   &call->running_mean, &call->running_var,
+                                                   &call->totals[0],    &call->totals[1]};
     for (size_t i = 0; i < sizeof by_element / sizeof *by_element; i++)
         dense &= is_dense_vector(by_element[i], 1, 0);
 
     int64_t form = dense ? s->form : GATHERING;
-    form = most(form, form_for_parameter(plan, s, &plan->weight, 0));
-    form = most(form, form_for_parameter(plan, s, &plan->bias, 0));
-    form = most(form, form_for_parameter(plan, s, &plan->scale.first, plan->scale.stride));
-    form = most(form, form_for_parameter(plan, s, &plan->shift.first, plan->shift.stride));
+    form = most(form, form_for_parameter(call, s, &call->weight, 0));
+    form = most(form, form_for_parameter(call, s, &call->bias, 0));
+    form = most(form, form_for_parameter(call, s, &call->scale.first, call->scale.stride));
+    form = most(form, form_for_parameter(call, s, &call->shift.first, call->shift.stride));
     return form == FUSED && s->lanes == 1 ? GATHERING : (enum form)form;
 }
 
 void normkit_gpu_schedule(struct gpu_job *job) {
-    const struct plan *plan = &job->plan;
+    const struct gpu_call *call = &job->call;
     struct gpu_schedule *s = &job->schedule;
-    choose_packs(plan, s);
-    const int64_t steps = PACKS_PER_THREAD(
-        plan->backward, plan->walk == ROWS && plan->parameters_by_position, s->lanes);
-    (plan->walk == ROWS ? shape_row_tiles : shape_column_tiles)(plan, steps, s);
-    s->chunks = divide_up(plan->positions, s->chunk_positions);
-    s->share = 1 / (double)(plan->positions * plan->pooled_lines);
-    s->whole = s->chunks == 1 && plan->pooled_lines == 1 && !plan->moments_out.data;
-    share_tiles(plan, s);
-    if (!plan->backward && has_totals(plan)) {
-        const double count = (double)plan->positions;
+    choose_packs(call, s);
+    const int64_t steps =
+        PACKS_PER_THREAD(call->backward, call->in_rows && call->by_position, s->lanes);
+    (call->in_rows ? shape_row_tiles : shape_column_tiles)(call, steps, s);
+    s->chunks = divide_up(call->positions, s->chunk_positions);
+    s->per_value = 1 / (double)(call->positions * call->members);
+    s->whole = s->chunks == 1 && call->members == 1 && !call->moments_out.data;
+    share_tiles(call, s);
+    if (!call->backward && has_totals(call)) {
         s->mean_share = 1 / (double)s->partial_rows;
-        s->variance_share = count / ((count - plan->unbiased_variance) * (double)s->partial_rows);
+        s->variance_share =
+            variance_share((double)call->positions, (double)s->partial_rows, call->unbiased);
     }
     s->by_neighbours = make_divisor(s->neighbours);
-    s->by_parameters = make_divisor(plan->parameters);
-    s->by_pooled_lines = make_divisor(plan->pooled_lines);
-    for (int i = 0; i < OPERANDS; i++)
-        find_route(plan, s, operand_at(plan, i), &job->routes[i]);
+    s->by_parameters = make_divisor(call->parameters);
+    s->by_members = make_divisor(call->members);
+    for (int i = 0; i < ROLES; i++)
+        find_route(call, s, tensor_in(call, i), &job->routes[i]);
     s->form = find_form(job);
     if (s->form == GATHERING && s->lanes == 1) // which has no 16-bit kernels
-        s->type = plan->arithmetic;
+        s->type = call->arithmetic;
 }

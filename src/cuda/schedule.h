@@ -3,7 +3,7 @@
 
 #include "job.h"
 
-// Sets the schedule and the routes from the job's plan, which must not be empty.
+// Sets the schedule and the routes from the job's call, which must not be empty.
 void normkit_gpu_schedule(struct gpu_job *job);
 
 #endif

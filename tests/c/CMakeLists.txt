@@ -5,8 +5,9 @@ target_compile_options(harness PUBLIC -ffp-contract=off -Wno-missing-field-initi
     PRIVATE -O3 -fno-sanitize=all)
 
 file(GLOB tests CONFIGURE_DEPENDS test_*.c)
-add_executable(normkit_tests call_cpu.c check.c parts.c solve.c ${tests})
-# The harness reaches into the library only to choose among its dispatch tables.
+add_executable(normkit_tests call_cpu.c check.c parts.c plans.c prepared.c shares.c solve.c
+    ${tests})
+# The harness reaches into the library only to choose its instruction set, and to see and tune plans.
 target_include_directories(normkit_tests PRIVATE ${PROJECT_SOURCE_DIR}/src)
 target_link_libraries(normkit_tests PRIVATE harness normkit::static Threads::Threads m)
 target_link_options(normkit_tests PRIVATE

@@ -87,7 +87,7 @@ static int axis_in_place(enum layout layout, int rank, int place) {
     return place == 0 ? 1 : rank - place;
 }
 
-static void lay_out(normkit_tensor *tensor, enum layout layout) {
+void lay_out(normkit_tensor *tensor, enum layout layout) {
     int64_t stride = layout == STEPPED ? 2 : 1;
     for (int place = 0; place < tensor->rank; place++) {
         const int axis = axis_in_place(layout, tensor->rank, place);

@@ -27,6 +27,9 @@ struct span {
 };
 struct span span_of(const normkit_tensor *tensor);
 
+// Sets the strides, for any layout but SHUFFLED.
+void lay_out(normkit_tensor *tensor, enum layout layout);
+
 // The elements of any view, in row-major order.
 int64_t element_count(const normkit_tensor *tensor);
 double *read_view(const normkit_tensor *tensor);

@@ -21,6 +21,9 @@ struct setting {
     int threads; // 0: no context; 2: the bundled pool; otherwise a host that runs tasks in reverse
     bool tiny_cache; // so that outputs are streamed
     bool workspace;  // of exactly the queried size
+    bool shares;     // `threads` is a number of shares instead; implies `workspace`
+    int prepared;    // if not 0, the call is prepared for so many threads; implies `workspace`
+    int tuning;      // if not 0, this and the problem choose other tuning numbers
 
     bool reverse;  // the order of an emulated GPU's threads
     bool captured; // in a CUDA graph

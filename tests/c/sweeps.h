@@ -58,6 +58,17 @@ static inline struct problem with_fusion(struct problem p, int index) {
     return p;
 }
 
+// One of 2 * COUNT(walks): each walk, large enough for threads along its first axis or its last.
+static inline struct problem large_walk(int i, int64_t elements) {
+    struct problem p = walks[i / 2];
+    p = i % 3 ? p : with_fusion(p, i / 3 % fusion_count(&p));
+    p.options |= p.norm >= INSTANCE ? RUNNING : 0;
+    p.distribution = i % 5 ? NORMAL : MIXED_SCALES;
+    const normkit_tensor view = normkit_make_tensor(NORMKIT_F32, NULL, p.rank, p.shape, NULL);
+    p.shape[i % 2 ? p.rank - 1 : 0] *= 1 + elements / element_count(&view);
+    return p;
+}
+
 // Fills in all but the norm and the shape.
 static inline struct problem with_random_options(struct problem p) {
     int64_t elements = 1;

@@ -4,15 +4,17 @@
 
 #include "check.h"
 #include "formats.h"
+#include "prepared.h"
+#include "shares.h"
 
-enum { SAMPLES = 2, CHANNELS = 6, PIXELS = 4, ELEMENTS = SAMPLES * CHANNELS * PIXELS };
+enum { SAMPLES = 2, CHANNELS = 6, PLANE = 4, ELEMENTS = SAMPLES * CHANNELS * PLANE };
 
 static struct memory {
     float x[ELEMENTS], y[ELEMENTS], dy[ELEMENTS], a[ELEMENTS], b[ELEMENTS];
 } memory, before;
 
 #define F32(data, ...) NORMKIT_TENSOR(NORMKIT_F32, data, __VA_ARGS__)
-#define IMAGE(data) F32(data, SAMPLES, CHANNELS, PIXELS)
+#define IMAGE(data) F32(data, SAMPLES, CHANNELS, PLANE)
 
 static normkit_forward_args forward_args(void) {
     for (int i = 0; i < ELEMENTS; i++)
@@ -144,10 +146,11 @@ TEST(misplaced_fusions_are_refused) {
     REFUSES(backward, batch_norm_backward, "rstd must be f64", a.activation = NORMKIT_SILU,
             a.rstd = F32(memory.a, 6));
     REFUSES(backward, rms_norm_backward, "y is given, but so is x", a.y = a.x);
-    REFUSES(backward, rms_norm_backward, "rstd is required", a.y = a.x, a.x.data = NULL);
+    REFUSES(backward, rms_norm_backward, "rstd is required", a.y = a.x, a.x.data = NULL,
+            a.flags = NORMKIT_NO_BIAS | NORMKIT_NO_SHIFT);
     REFUSES(backward, rms_norm_backward, "dresidual is given, but dx is not", a.dresidual = a.dx,
             a.dx.data = NULL);
-    REFUSES(backward, rms_norm_backward, "dscale overlaps scale",
+    REFUSES(backward, rms_norm_backward, "dscale overlaps scale", a.flags = NORMKIT_NO_BIAS,
             a.scale = a.dscale = F32(memory.a, 2, 4));
 }
 
@@ -274,7 +277,7 @@ TEST(a_workspace_that_overlaps_an_operand_is_refused) {
     normkit_backward_args backward = backward_args();
     normkit_forward_args forward = forward_args();
     backward.axes = NORMKIT_AXIS(1) | NORMKIT_AXIS(2); // such rows need no workspace
-    backward.dweight = F32(memory.a + 4, CHANNELS, PIXELS);
+    backward.dweight = F32(memory.a + 4, CHANNELS, PLANE);
     normkit_context context = {.size = sizeof context, .workspace = memory.x, .workspace_size = 64};
     check_refused(__LINE__, normkit_rms_norm(&context, &forward), "workspace overlaps x");
     context.backend = NORMKIT_CUDA;
@@ -295,4 +298,126 @@ TEST(the_version_agrees_with_its_numbers) {
                    NORMKIT_VERSION_PATCH);
     CHECK_THAT(strcmp(text, normkit_version()) == 0, "the version is %s, not %s", normkit_version(),
                text);
+}
+
+// ---- Prepared calls and shares ----
+
+#define REFUSED(text, status) check_refused(__LINE__, status, text)
+
+TEST(a_refused_preparation_leaves_the_prepared_call_as_it_was) {
+    normkit_forward_args a = forward_args();
+    normkit_backward_args b = backward_args();
+    normkit_prepared prepared = {0};
+    CHECK(normkit_prepare(&prepared, NORMKIT_LAYER_NORM, NULL, &a) == NORMKIT_OK);
+    const normkit_prepared good = prepared;
+    const normkit_context context = normkit_make_share_context(2, 2, forbidden_barrier, NULL);
+
+    REFUSED("prepared is NULL", normkit_prepare(NULL, NORMKIT_RMS_NORM, NULL, &a));
+    REFUSED("args is NULL", normkit_prepare(&prepared, NORMKIT_RMS_NORM, NULL, NULL));
+    REFUSED("args is NULL", normkit_prepare_backward(&prepared, NORMKIT_RMS_NORM, NULL, NULL));
+    REFUSED("norm is 0", normkit_prepare(&prepared, 0, NULL, &a));
+    REFUSED("norm is 6", normkit_prepare_backward(&prepared, 6, NULL, &b));
+    REFUSED("context->share is 2", normkit_prepare(&prepared, NORMKIT_RMS_NORM, &context, &a));
+    a.weight = F32(memory.a, PLANE + 1);
+    REFUSED("weight has shape (5)", normkit_prepare(&prepared, NORMKIT_RMS_NORM, NULL, &a));
+    b.size = 8;
+    REFUSED("args->size is 8", normkit_prepare_backward(&prepared, NORMKIT_RMS_NORM, NULL, &b));
+    CHECK(memcmp(&prepared, &good, sizeof good) == 0);
+}
+
+// Changes a good run's addresses `at` or context `c`.
+#define RUN_REFUSES(text, ...)                                                                     \
+    do {                                                                                           \
+        normkit_addresses at = addresses;                                                          \
+        normkit_context c = context;                                                               \
+        __VA_ARGS__;                                                                               \
+        REFUSED(text, normkit_run(&prepared, &c, &at));                                            \
+    } while (0)
+
+TEST(a_run_checks_its_addresses_and_context) {
+    normkit_forward_args a = forward_args();
+    a.weight = F32(memory.a, PLANE);
+    const normkit_addresses addresses = addresses_of(&a, NULL);
+    const normkit_context context = normkit_make_context(NULL, NULL, 1);
+    normkit_prepared prepared = {0};
+    REFUSED("prepared is NULL", normkit_run(NULL, NULL, &addresses));
+    REFUSED("not a prepared call", normkit_run(&prepared, NULL, &addresses));
+    CHECK(normkit_prepare(&prepared, NORMKIT_RMS_NORM, NULL, &a) == NORMKIT_OK);
+
+    REFUSED("addresses is NULL", normkit_run(&prepared, NULL, NULL));
+    RUN_REFUSES("addresses->size is 0", at.size = 0);
+    RUN_REFUSES("x has elements, but its data is NULL", at.x = NULL);
+    RUN_REFUSES("y has elements, but its data is NULL", at.y = NULL);
+    RUN_REFUSES("weight has elements, but its data is NULL", at.weight = NULL);
+    RUN_REFUSES("bias has an address, but the call was prepared without", at.bias = memory.b);
+    RUN_REFUSES("dx has an address, but the call was prepared without", at.dx = memory.b);
+    RUN_REFUSES("y overlaps x without being the same view", at.y = memory.x + 1);
+    RUN_REFUSES("y overlaps weight", at.weight = memory.y);
+    RUN_REFUSES("context->workspace overlaps y", c.workspace = memory.y, c.workspace_size = 8);
+    RUN_REFUSES("context->backend is not the one", c.backend = NORMKIT_CUDA);
+    RUN_REFUSES("context->share is 1", c.barrier = forbidden_barrier, c.share = 1);
+    const struct {
+        normkit_addresses known;
+        const void *newer;
+    } newer = {{sizeof newer, memory.x, memory.y, memory.a}, memory.b};
+    REFUSED("addresses sets a field", normkit_run(&prepared, NULL, &newer.known));
+
+    size_t needed = 1;
+    normkit_context query = context;
+    query.workspace_query = &needed;
+    CHECK(normkit_run(&prepared, &query, &addresses) == NORMKIT_OK && nothing_written());
+    CHECK(needed == 0);
+    CHECK(normkit_run(&prepared, NULL, &addresses) == NORMKIT_OK && !nothing_written());
+}
+
+TEST(bad_shares_are_refused) {
+    const normkit_forward_args a = forward_args();
+    normkit_context c = normkit_make_share_context(-1, 3, forbidden_barrier, NULL);
+    REFUSED("context->share is -1, but there are 3", normkit_layer_norm(&c, &a));
+    c.share = 3;
+    REFUSED("context->share is 3, but there are 3", normkit_layer_norm(&c, &a));
+    c.share = c.threads = 0;
+    REFUSED("context->share is 0, but there are 0", normkit_layer_norm(&c, &a));
+    c.threads = 3;
+    c.parallel_for = normkit_pool_run;
+    REFUSED("context->barrier is set", normkit_layer_norm(&c, &a));
+    c.parallel_for = NULL;
+    c.backend = NORMKIT_CUDA;
+    REFUSED("context->barrier is set", normkit_layer_norm(&c, &a));
+}
+
+// Even one that would have no work, and before any barrier.
+TEST(every_share_refuses_a_short_workspace_or_an_overlap) {
+    enum { SHARES = 16 };
+    normkit_backward_args a = backward_args();
+    const int64_t shape[] = {2048, ELEMENTS}, repeated[] = {0, 1};
+    a.x = normkit_make_tensor(NORMKIT_F32, memory.x, 2, shape, repeated);
+    a.dy = normkit_make_tensor(NORMKIT_F32, memory.dy, 2, shape, repeated);
+    a.dx = (normkit_tensor){0};
+    a.dweight = F32(memory.a, ELEMENTS);
+    normkit_backward_args overlapping = a;
+    overlapping.dweight.data = memory.x;
+    const normkit_addresses addresses = addresses_of(NULL, &a);
+
+    size_t needed = 0;
+    normkit_prepared prepared;
+    normkit_context query = normkit_make_context(NULL, NULL, SHARES);
+    query.workspace_query = &needed;
+    CHECK(normkit_prepare_backward(&prepared, NORMKIT_LAYER_NORM, &query, &a) == NORMKIT_OK);
+    CHECK(needed > 0);
+    void *workspace = allocate((int64_t)needed, 1);
+    for (int share = 0; share < SHARES; share++) {
+        normkit_context context =
+            normkit_make_share_context(share, SHARES, forbidden_barrier, NULL);
+        REFUSED("context->workspace is NULL", normkit_layer_norm_backward(&context, &a));
+        REFUSED("context->workspace is NULL", normkit_run(&prepared, &context, &addresses));
+        context.workspace = workspace;
+        context.workspace_size = needed - 1;
+        REFUSED("context->workspace_size is", normkit_layer_norm_backward(&context, &a));
+        REFUSED("context->workspace_size is", normkit_run(&prepared, &context, &addresses));
+        context.workspace_size = needed;
+        REFUSED("dweight overlaps x", normkit_layer_norm_backward(&context, &overlapping));
+        RUN_REFUSES("dweight overlaps x", at.dweight = memory.x);
+    }
+    free(workspace);
 }

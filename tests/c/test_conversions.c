@@ -2,8 +2,9 @@
 #include <stdlib.h>
 
 #include "check.h"
-#include "cpu/machine.h"
+#include "cpu/dispatch.h"
 #include "formats.h"
+#include "platform/features.h"
 
 enum { HALVES = 1 << 16, PROBES = 4 };
 
@@ -12,14 +13,14 @@ static bool same(double a, double b) {
 }
 
 // `step` is 1 for the vector code and 2 for the code that goes element by element.
-static void check_table(const struct kernels *kernels, normkit_dtype type, int64_t step) {
-    const normkit_dtype real = kernels->arithmetic;
+static void check_table(normkit_dtype real, normkit_dtype type, int64_t step) {
     const int64_t size = format_of(real).bytes;
     uint16_t *halves = allocate(HALVES * step, 2), *rounded = allocate(HALVES * step, 2);
     char *reals = allocate(HALVES, (size_t)size);
     for (int64_t i = 0; i < HALVES; i++)
         halves[i * step] = (uint16_t)i;
-    kernels->widen(reals, 0, &(struct block){(char *)halves, type, 1, HALVES, 0, 2 * step});
+    normkit_widen(normkit_loops(), real,
+                  &(struct block){(char *)halves, type, 1, HALVES, 0, 2 * step}, reals, 0);
     for (int64_t i = 0; i < HALVES; i++)
         CHECK(same(decode(real, reals + i * size), decode(type, &halves[i * step])));
 
@@ -34,7 +35,8 @@ static void check_table(const struct kernels *kernels, normkit_dtype type, int64
                 reals[i * size + size - 1] = (char)(i % 2 ? 0x7f : 0xff);
             }
         }
-        kernels->narrow(&(struct block){(char *)rounded, type, 1, HALVES, 0, 2 * step}, reals, 0);
+        normkit_narrow(normkit_loops(), real,
+                       &(struct block){(char *)rounded, type, 1, HALVES, 0, 2 * step}, reals, 0);
         for (int64_t i = 0; i < HALVES; i++) {
             const double value = decode(real, reals + i * size),
                          result = decode(type, &rounded[i * step]);
@@ -48,11 +50,13 @@ static void check_table(const struct kernels *kernels, normkit_dtype type, int64
 }
 
 TEST(conversions_round_to_nearest_even) {
-    const struct machine *machine = normkit_machine();
-    for (int isa = 0; isa < machine->isa_count; isa++)
+    struct features *features = normkit_features();
+    const enum isa in_use = features->isa;
+    for (features->isa = 0; features->isa <= features->best; features->isa++)
         for (normkit_dtype type = NORMKIT_F16; type <= NORMKIT_BF16; type++) {
-            check_table(machine->isas[isa].f32, type, 1);
-            check_table(machine->isas[isa].f32, type, 2);
-            check_table(machine->isas[isa].f64, type, 1);
+            check_table(NORMKIT_F32, type, 1);
+            check_table(NORMKIT_F32, type, 2);
+            check_table(NORMKIT_F64, type, 1);
         }
+    features->isa = in_use;
 }

@@ -7,7 +7,7 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
-#include "float_mode.h"
+#include "platform/float_mode.h"
 #include "sweeps.h"
 
 enum { ROWS = 256, COLUMNS = 512, CALLERS = 4 };
@@ -100,18 +100,11 @@ static normkit_status call_on_new_threads(const normkit_context *unused, const s
     return status;
 }
 
-// Each walk is made large enough for threads, along its first axis and then along its last.
 // TSan sees only the portable kernels' loads and stores.
 TEST(slow_concurrent_workers_on_every_walk) {
-    for (int i = 0; i < 2 * COUNT(walks); i++) {
-        struct problem p = walks[i / 2];
-        p = i % 3 ? p : with_fusion(p, i / 3 % fusion_count(&p));
-        const normkit_tensor view = normkit_make_tensor(NORMKIT_F32, NULL, p.rank, p.shape, NULL);
-        p.shape[i % 2 ? p.rank - 1 : 0] *= 1 + 140000 / element_count(&view);
-        p.options |= p.norm >= INSTANCE ? RUNNING : 0;
-        p.distribution = i % 5 ? NORMAL : MIXED_SCALES;
-        verify_setting(p, (struct setting){.isa = PORTABLE, .caller = call_on_new_threads});
-    }
+    for (int i = 0; i < 2 * COUNT(walks); i++)
+        verify_setting(large_walk(i, 140000),
+                       (struct setting){.isa = PORTABLE, .caller = call_on_new_threads});
 }
 
 // Each of two tasks waits for the other, so they finish only if they run on two threads.

@@ -1,9 +1,9 @@
 // The header's bounds on scratch memory and on the stack.
 #include <pthread.h>
 
-#include "cpu/schedule.h"
+#include "plans.h"
+#include "platform/integers.h"
 #include "sweeps.h"
-#include "views.h"
 
 // Queries touch no data, so the tensors need not exist.
 static normkit_tensor elsewhere(int place, normkit_tensor view) {
@@ -147,7 +147,8 @@ TEST(scratch_memory_grows_no_faster_than_the_data) {
             }
 }
 
-static int64_t workers_of_64(enum norm norm, int64_t groups, normkit_tensor x, bool is_backward) {
+static int64_t workers_of_64(normkit_norm norm, int64_t groups, normkit_tensor x,
+                             bool is_backward) {
     const normkit_forward_args forward = {.size = sizeof forward,
                                           .axes = NORMKIT_AXIS(1),
                                           .groups = groups,
@@ -161,15 +162,7 @@ static int64_t workers_of_64(enum norm norm, int64_t groups, normkit_tensor x, b
         .dy = forward.y,
         .dx = forward.y,
         .dweight = elsewhere(3, NORMKIT_TENSOR(NORMKIT_F32, NULL, x.shape[1]))};
-    struct plan plan;
-    struct views views;
-    struct schedule schedule;
-    if ((is_backward ? normkit_plan_backward(norm, &backward, &plan, &views)
-                     : normkit_plan_forward(norm, &forward, &plan, &views)) != NORMKIT_OK)
-        return 0;
-    plan.walk = prefers_columns(&plan) ? COLUMNS : plan.walk;
-    normkit_schedule(&plan, 64, 32 << 20, &schedule);
-    return schedule.workers;
+    return facts_of_plan(norm, is_backward ? NULL : &forward, &backward, 64).workers;
 }
 
 // A thread repays its waking from 16,384 elements on. Rows' backward keeps its partial sums few.
@@ -184,14 +177,15 @@ TEST(a_megabyte_feeds_as_many_threads_as_its_size_allows) {
                 x.strides[2] = p.shape[1];
             }
             const int64_t elements = element_count(&x), allowed = least(elements / 16384, 64);
-            const int64_t workers = workers_of_64((enum norm)p.norm, p.groups, x, form & 4);
+            const int64_t workers =
+                workers_of_64(NORMKIT_LAYER_NORM + p.norm, p.groups, x, form & 4);
             CHECK_THAT(elements * format_of(p.type).bytes < 1 << 20 ||
                            workers >= (form & 4 && p.norm <= RMS ? allowed / 2 : allowed),
                        "%s: form %d has work for %ld threads", describe(&p), form, (long)workers);
         }
 }
 
-#if defined(NDEBUG) && !defined(SIMD_UNSPECIALIZED) // the bound is that of a release build
+#ifdef NDEBUG // the bound is that of a release build
 enum { PAINT = 0xa5 };
 static _Alignas(64) unsigned char stack[1 << 20];
 static const unsigned char *stack_top;

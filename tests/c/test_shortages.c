@@ -2,19 +2,26 @@
 #include <errno.h>
 #include <pthread.h>
 
+#include "prepared.h"
 #include "sweeps.h"
 
 static bool out_of_memory;
 static int threads_left = -1, denials; // negative for no limit
+static int failed_allocations;
+
+static void *no_memory(void) {
+    failed_allocations++;
+    return NULL;
+}
 
 void *real_malloc(size_t size) __asm__("__real_malloc");
 void *scarce_malloc(size_t size) __asm__("__wrap_malloc");
-void *scarce_malloc(size_t size) { return out_of_memory ? NULL : real_malloc(size); }
+void *scarce_malloc(size_t size) { return out_of_memory ? no_memory() : real_malloc(size); }
 
 void *real_aligned_alloc(size_t alignment, size_t size) __asm__("__real_aligned_alloc");
 void *scarce_aligned_alloc(size_t alignment, size_t size) __asm__("__wrap_aligned_alloc");
 void *scarce_aligned_alloc(size_t alignment, size_t size) {
-    return out_of_memory ? NULL : real_aligned_alloc(alignment, size);
+    return out_of_memory ? no_memory() : real_aligned_alloc(alignment, size);
 }
 
 typedef int starter(pthread_t *, const pthread_attr_t *, void *(*)(void *), void *);
@@ -55,6 +62,34 @@ TEST(a_call_without_memory_writes_nothing_and_a_workspace_spares_it) {
                                                .caller = call_without_memory});
     }
     CHECK(denials >= 5);
+}
+
+// It first tries without the workspace, where an unprepared call would allocate.
+static normkit_status run_without_memory(const normkit_context *context, const struct problem *p,
+                                         const normkit_forward_args *forward,
+                                         const normkit_backward_args *backward) {
+    normkit_context bare = *context;
+    bare.workspace = NULL;
+    out_of_memory = true;
+    normkit_status status = try_prepared(&bare, p, forward, backward);
+    CHECK(status == (context->workspace_size > 0 ? NORMKIT_INVALID_ARGUMENT : NORMKIT_OK));
+    if (status != NORMKIT_OK) {
+        denials++;
+        status = try_prepared(context, p, forward, backward);
+    }
+    out_of_memory = false;
+    return status;
+}
+
+TEST(a_prepared_call_never_allocates) {
+    denials = failed_allocations = 0;
+    for (int w = 0; w < COUNT(walks); w++) {
+        struct problem p = walks[w];
+        p.options |= IN_PLACE | ACCUMULATE;
+        verify_setting(
+            p, (struct setting){.threads = 3, .workspace = true, .caller = run_without_memory});
+    }
+    CHECK(failed_allocations == 0 && denials >= 5);
 }
 
 TEST(a_pool_without_memory_is_null_and_runs_serially) {

@@ -12,8 +12,8 @@
 #include <unistd.h>
 
 #include "check.h"
-#include "cpu/cpus.h"
 #include "normkit.h"
+#include "platform/cpus.h"
 
 struct visit {
     void (*action)(void);

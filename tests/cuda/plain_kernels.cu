@@ -6,6 +6,6 @@
 #define DIRECTIONS(...)                                                                            \
     forward<tile<false, __VA_ARGS__, PLAIN, true>>, backward<tile<true, __VA_ARGS__, PLAIN, true>>
 
-extern "C" const gpu_kernel plain_kernels[] = {DIRECTIONS(ROWS, false), DIRECTIONS(ROWS, true),
-                                               DIRECTIONS(COLUMNS, false),
-                                               DIRECTIONS(COLUMNS, true)};
+// By walk, and by whether parameters vary by position.
+extern "C" const gpu_kernel plain_kernels[] = {DIRECTIONS(true, false), DIRECTIONS(true, true),
+                                               DIRECTIONS(false, false), DIRECTIONS(false, true)};

@@ -192,6 +192,31 @@ TEST(a_missing_or_short_workspace_is_refused) {
     CUDA(cudaFree(workspace));
 }
 
+// Its workspace is measured without addresses, and misaligned ones then choose other kernels.
+TEST(a_prepared_call_runs_at_any_address) {
+    normkit_forward_args args = normkit_make_forward_args(0);
+    args.x = args.y = NORMKIT_TENSOR(NORMKIT_F32, row, 1, 2);
+    args.groups = 1;
+    normkit_prepared prepared;
+    normkit_context context = normkit_make_cuda_context(NULL, NULL, 0);
+    context.workspace_query = &context.workspace_size;
+    CHECK(normkit_prepare(&prepared, NORMKIT_GROUP_NORM, &context, &args) == NORMKIT_OK);
+    context.workspace_query = NULL;
+    context.workspace = copy_to_gpu(NULL, context.workspace_size);
+    for (size_t offset = 0; offset < 2; offset++) {
+        char *memory = copy_to_gpu(NULL, offset + sizeof row);
+        float result[2];
+        const normkit_addresses addresses = {
+            .size = sizeof addresses, .x = memory + offset, .y = memory + offset};
+        CUDA(cudaMemcpy(memory + offset, row, sizeof row, cudaMemcpyDefault));
+        CHECK(normkit_run(&prepared, &context, &addresses) == NORMKIT_OK);
+        CUDA(cudaMemcpy(result, memory + offset, sizeof result, cudaMemcpyDefault));
+        CHECK(result[0] == normalized_row[0] && result[1] == normalized_row[1]);
+        CUDA(cudaFree(memory));
+    }
+    CUDA(cudaFree(context.workspace));
+}
+
 // A query touches no data, so the tensors need only addresses.
 static normkit_tensor imagine(int place, normkit_dtype type, int rank, const int64_t *shape) {
     // NOLINTNEXTLINE(performance-no-int-to-ptr)

@@ -1,5 +1,6 @@
 #include "tamper.h"
 
+#include "prepared.h"
 #include "twin.h"
 
 enum { ROUNDS = 3, MARGIN = 512, MOST_ELEMENTS = 1 << 18, LARGEST_STRUCT = 1 << 17 };
@@ -186,6 +187,19 @@ static enum soundness soundness_of(const normkit_tensor *view, struct block bloc
                                                                                      : ELSEWHERE;
 }
 
+// `args` is the request's own, as another header would hold them.
+static normkit_status submit_prepared(const normkit_context *context, const struct request *request,
+                                      const void *args) {
+    const normkit_norm norm = NORMKIT_LAYER_NORM + request->problem.norm;
+    const normkit_addresses addresses =
+        addresses_of(request->is_backward ? NULL : &request->args.forward, &request->args.backward);
+    normkit_prepared prepared;
+    const normkit_status status = request->is_backward
+                                      ? normkit_prepare_backward(&prepared, norm, context, args)
+                                      : normkit_prepare(&prepared, norm, context, args);
+    return status != NORMKIT_OK ? status : normkit_run(&prepared, context, &addresses);
+}
+
 static void check_call(struct request *request, normkit_context context, struct block block) {
     const size_t proper =
         request->is_backward ? sizeof request->args.backward : sizeof request->args.forward;
@@ -212,7 +226,9 @@ static void check_call(struct request *request, normkit_context context, struct 
 
     char *before = memcpy(allocate(block.size, 1), block.bytes, (size_t)block.size);
     CHECK(normkit_layer_norm(NULL, NULL) != NORMKIT_OK); // leaves an error to be replaced
-    const normkit_status status = submit(held_context, request, args);
+    const bool prepares = request->problem.step == WHOLE_NORM && random_below(3) == 2;
+    const normkit_status status =
+        (prepares ? submit_prepared : submit)(held_context, request, args);
     const char *error = normkit_last_error();
     if (status == NORMKIT_OK)
         CHECK(worst != MALFORMED);
@@ -252,5 +268,6 @@ normkit_status tamper_and_call(const normkit_context *good_context, const struct
         check_call(&request, context, block);
         free(block.bytes);
     }
-    return try_call(good_context, problem, forward, backward);
+    const bool prepares = good_context && good_context->workspace && random_below(2);
+    return (prepares ? try_prepared : try_call)(good_context, problem, forward, backward);
 }

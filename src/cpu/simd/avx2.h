@@ -1,18 +1,15 @@
 // AVX2 with FMA and F16C. vec.h describes the names.
 #include <immintrin.h>
 
+#define SIMD_REGISTER_CLASS "v" // to inline assembly
 #define SIMD_REGISTER_BYTES 32
 
 #if SIMD_F64
 typedef __m256d reg;
 #define OP(name) _mm256_##name##_pd
-#define EVEN_LANES 0x0
-#define ODD_LANES 0xf
 #else
 typedef __m256 reg;
 #define OP(name) _mm256_##name##_ps
-#define EVEN_LANES 0x88
-#define ODD_LANES 0xdd
 #endif
 
 typedef struct {
@@ -38,20 +35,18 @@ INLINE reg reg_bits_to_exponent(reg a) {
 }
 INLINE void simd_fence(void) { _mm_sfence(); }
 
-INLINE reg reg_evens(reg a, reg b) {
-    return (reg)order_quarters((__m256i)OP(shuffle)(a, b, EVEN_LANES));
+INLINE reg reg_blend(reg a, reg b, int n) {
+    const int bytes = n * (int)sizeof(real);
+    return (reg)(bytes == 16  ? _mm256_blend_ps((__m256)a, (__m256)b, 0xf0)
+                 : bytes == 8 ? _mm256_blend_ps((__m256)a, (__m256)b, 0xcc)
+                              : _mm256_blend_ps((__m256)a, (__m256)b, 0xaa));
 }
 
-INLINE reg reg_odds(reg a, reg b) {
-    return (reg)order_quarters((__m256i)OP(shuffle)(a, b, ODD_LANES));
-}
-
-INLINE reg add_within_halves(reg a, reg b) {
-    return reg_add(OP(shuffle)(a, b, EVEN_LANES), OP(shuffle)(a, b, ODD_LANES));
-}
-
-INLINE reg reg_add_neighbours(reg a, reg b) {
-    return (reg)order_quarters((__m256i)add_within_halves(a, b));
+INLINE reg reg_cross(reg a, reg b, int n) {
+    const int bytes = n * (int)sizeof(real);
+    return bytes == 16  ? OP(permute2f128)(a, b, 0x21)
+           : bytes == 8 ? (reg)_mm256_shuffle_pd((__m256d)a, (__m256d)b, 0x5)
+                        : (reg)_mm256_permute_ps((__m256)reg_blend(b, a, n), 0xb1);
 }
 
 // Selects the 32-bit words that lie wholly within the first `bytes`.
@@ -66,39 +61,8 @@ INLINE reg reg_first(reg a, int n) {
 
 #if SIMD_F64
 INLINE vec widen_halves(normkit_dtype type, __m128i lo, __m128i hi) { __builtin_unreachable(); }
-INLINE vec widen_pairs(__m256i pairs) { __builtin_unreachable(); }
 INLINE __m256i narrow_to_halves(normkit_dtype type, vec a) { __builtin_unreachable(); }
 #else
-#define SIMD_PAIRS 1
-
-INLINE vec vec_to_pairs(vec a) {
-    const reg low = _mm256_permute2f128_ps(a.lo, a.hi, 0x20);
-    const reg high = _mm256_permute2f128_ps(a.lo, a.hi, 0x31);
-    return (vec){_mm256_shuffle_ps(low, high, EVEN_LANES), _mm256_shuffle_ps(low, high, ODD_LANES)};
-}
-
-INLINE vec vec_from_pairs(vec a) {
-    const reg low = _mm256_unpacklo_ps(a.lo, a.hi), high = _mm256_unpackhi_ps(a.lo, a.hi);
-    return (vec){_mm256_permute2f128_ps(low, high, 0x20), _mm256_permute2f128_ps(low, high, 0x31)};
-}
-
-// The halves of a added, and then those of b.
-INLINE reg add_halves(reg a, reg b) {
-    return reg_add(_mm256_blend_ps(a, b, 0xf0), _mm256_permute2f128_ps(a, b, 0x21));
-}
-
-// These two add the same tree of neighbours as reg_add_neighbours would, but seldom cross halves.
-INLINE reg vec_start_total(vec a, bool paired) {
-    return paired ? reg_add(a.lo, a.hi) : add_within_halves(a.lo, a.hi);
-}
-
-INLINE reg reg_finish_totals(const reg r[8], bool paired) {
-    const reg a = add_within_halves(r[0], r[1]), b = add_within_halves(r[2], r[3]);
-    const reg c = add_within_halves(r[4], r[5]), d = add_within_halves(r[6], r[7]);
-    return paired ? add_halves(add_within_halves(a, b), add_within_halves(c, d))
-                  : add_within_halves(add_halves(a, c), add_halves(b, d));
-}
-
 INLINE reg widen_bf16(__m128i halves) {
     const __m256i to_upper_words =
         _mm256_setr_epi8(-1, -1, 0, 1, -1, -1, 2, 3, -1, -1, 4, 5, -1, -1, 6, 7, -1, -1, 8, 9, -1,
@@ -109,11 +73,6 @@ INLINE reg widen_bf16(__m128i halves) {
 INLINE vec widen_halves(normkit_dtype type, __m128i lo, __m128i hi) {
     return type == NORMKIT_F16 ? (vec){_mm256_cvtph_ps(lo), _mm256_cvtph_ps(hi)}
                                : (vec){widen_bf16(lo), widen_bf16(hi)};
-}
-
-INLINE vec widen_pairs(__m256i pairs) {
-    return (vec){(reg)_mm256_slli_epi32(pairs, 16),
-                 (reg)_mm256_and_si256(pairs, _mm256_set1_epi32(~0xffff))};
 }
 
 // From the upper and lower halves of 16 floats.
@@ -130,11 +89,6 @@ INLINE __m256i narrow_to_halves(normkit_dtype type, vec a) {
         return _mm256_setr_m128i(_mm256_cvtps_ph(a.lo, _MM_FROUND_TO_NEAREST_INT),
                                  _mm256_cvtps_ph(a.hi, _MM_FROUND_TO_NEAREST_INT));
 
-    if (type == BF16_PAIRS) {
-        const __m256i evens = (__m256i)a.lo, odds = (__m256i)a.hi;
-        return round_to_bf16(_mm256_blend_epi16(_mm256_srli_epi32(evens, 16), odds, 0xaa),
-                             _mm256_blend_epi16(evens, _mm256_slli_epi32(odds, 16), 0xaa));
-    }
     const __m256i sort_words = _mm256_broadcastsi128_si256(
         _mm_setr_epi8(0, 1, 4, 5, 8, 9, 12, 13, 2, 3, 6, 7, 10, 11, 14, 15));
     const __m256i lo = _mm256_shuffle_epi8((__m256i)a.lo, sort_words);
@@ -146,8 +100,6 @@ INLINE __m256i narrow_to_halves(normkit_dtype type, vec a) {
 
 INLINE vec vec_load_all(normkit_dtype type, const void *from) {
     const char *bytes = from;
-    if (type == BF16_PAIRS)
-        return widen_pairs(_mm256_loadu_si256(from));
     if (type != REAL_TYPE)
         return widen_halves(type, _mm_loadu_si128(from),
                             _mm_loadu_si128((const void *)(bytes + 16)));
@@ -167,9 +119,7 @@ INLINE vec vec_load_first(normkit_dtype type, const void *from, int n) {
         const __m256i word = _mm256_andnot_si256(first_words(size), first_words(size + 2));
         bits = _mm256_blendv_epi8(bits, _mm256_set1_epi32(last), word);
     }
-    return type == BF16_PAIRS ? widen_pairs(bits)
-                              : widen_halves(type, _mm256_castsi256_si128(bits),
-                                             _mm256_extracti128_si256(bits, 1));
+    return widen_halves(type, _mm256_castsi256_si128(bits), _mm256_extracti128_si256(bits, 1));
 }
 
 INLINE void store_bits(void *to, __m256i bits, bool stream) {

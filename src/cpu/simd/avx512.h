@@ -1,6 +1,7 @@
 // AVX-512 F, BW, DQ and VL, with or without BF16 and VBMI. vec.h describes the names.
 #include <immintrin.h>
 
+#define SIMD_REGISTER_CLASS "v" // to inline assembly
 #define SIMD_REGISTER_BYTES 64
 
 #if SIMD_F64
@@ -8,15 +9,13 @@ typedef __m512d reg;
 typedef __mmask8 reg_mask;
 #define OP(name) _mm512_##name##_pd
 #define COMPARE _mm512_cmp_pd_mask
-#define EVEN_LANES _mm512_setr_epi64(0, 2, 4, 6, 8, 10, 12, 14)
-#define ODD_LANES _mm512_setr_epi64(1, 3, 5, 7, 9, 11, 13, 15)
+#define LANE_NUMBERS ((__v8di){0, 1, 2, 3, 4, 5, 6, 7})
 #else
 typedef __m512 reg;
 typedef __mmask16 reg_mask;
 #define OP(name) _mm512_##name##_ps
 #define COMPARE _mm512_cmp_ps_mask
-#define EVEN_LANES _mm512_setr_epi32(0, 2, 4, 6, 8, 10, 12, 14, 16, 18, 20, 22, 24, 26, 28, 30)
-#define ODD_LANES _mm512_setr_epi32(1, 3, 5, 7, 9, 11, 13, 15, 17, 19, 21, 23, 25, 27, 29, 31)
+#define LANE_NUMBERS ((__v16si){0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15})
 #endif
 
 typedef struct {
@@ -28,9 +27,17 @@ INLINE reg reg_add(reg a, reg b) { return OP(add)(a, b); }
 INLINE reg reg_sub(reg a, reg b) { return OP(sub)(a, b); }
 INLINE reg reg_mul(reg a, reg b) { return OP(mul)(a, b); }
 INLINE reg reg_fma(reg a, reg b, reg c) { return OP(fmadd)(a, b, c); }
-INLINE reg reg_evens(reg a, reg b) { return OP(permutex2var)(a, EVEN_LANES, b); }
-INLINE reg reg_odds(reg a, reg b) { return OP(permutex2var)(a, ODD_LANES, b); }
-INLINE reg reg_add_neighbours(reg a, reg b) { return reg_add(reg_evens(a, b), reg_odds(a, b)); }
+INLINE reg reg_blend(reg a, reg b, int n) {
+    return OP(mask_blend)((reg_mask)(n == 1   ? 0xaaaa
+                                     : n == 2 ? 0xcccc
+                                     : n == 4 ? 0xf0f0
+                                              : 0xff00),
+                          a, b);
+}
+INLINE reg reg_cross(reg a, reg b, int n) {
+    const __m512i from = (__m512i)((LANE_NUMBERS ^ n) + (((LANE_NUMBERS & n) != 0) & REG_LANES));
+    return OP(permutex2var)(a, from, b);
+}
 INLINE reg reg_div(reg a, reg b) { return OP(div)(a, b); }
 INLINE reg reg_min(reg a, reg b) { return OP(min)(a, b); }
 INLINE reg reg_max(reg a, reg b) { return OP(max)(a, b); }

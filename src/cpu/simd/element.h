@@ -51,6 +51,8 @@ INLINE float f32_round_to_odd(real value) {
     return f32_from_bits((f32_to_bits(nearest) - overshot) | (nearest != value));
 }
 
+// In a loop, `type` must be a constant. gcc 12 would otherwise load the widest type, and choose
+// later.
 INLINE real element_load(normkit_dtype type, const char *from) {
     double f64;
     float f32;

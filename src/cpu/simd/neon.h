@@ -20,9 +20,15 @@ INLINE reg reg_add(reg a, reg b) { return OP(vaddq)(a, b); }
 INLINE reg reg_sub(reg a, reg b) { return OP(vsubq)(a, b); }
 INLINE reg reg_mul(reg a, reg b) { return OP(vmulq)(a, b); }
 INLINE reg reg_fma(reg a, reg b, reg c) { return OP(vfmaq)(c, a, b); }
-INLINE reg reg_evens(reg a, reg b) { return OP(vuzp1q)(a, b); }
-INLINE reg reg_odds(reg a, reg b) { return OP(vuzp2q)(a, b); }
-INLINE reg reg_add_neighbours(reg a, reg b) { return OP(vpaddq)(a, b); }
+INLINE reg reg_blend(reg a, reg b, int n) {
+    const uint32x4_t offsets = {0, 4, 8, 12};
+    const uint32x4_t is_high = vtstq_u32(offsets, vdupq_n_u32((uint32_t)n * sizeof(real)));
+    return (reg)vbslq_u32(is_high, (uint32x4_t)b, (uint32x4_t)a);
+}
+INLINE reg reg_cross(reg a, reg b, int n) {
+    return n * sizeof(real) == 8 ? (reg)vextq_u64((uint64x2_t)a, (uint64x2_t)b, 1)
+                                 : (reg)vrev64q_u32((uint32x4_t)reg_blend(b, a, n));
+}
 INLINE reg reg_div(reg a, reg b) { return OP(vdivq)(a, b); }
 INLINE reg reg_if_less(reg a, reg b, reg then, reg otherwise) {
     return OP(vbslq)(OP(vcltq)(a, b), then, otherwise);

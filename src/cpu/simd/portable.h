@@ -3,6 +3,11 @@
 
 #include "element.h"
 
+// Written lane by lane, specialized loops would take minutes to compile.
+#define SIMD_SPECIALIZES 0
+#undef INLINE
+#define INLINE static inline
+
 #define SIMD_REGISTER_BYTES 16
 
 typedef struct {
@@ -44,12 +49,17 @@ INLINE real bits_to_exponent(real a) {
 INLINE reg reg_bits_to_exponent(reg a) { RETURN_LANES(bits_to_exponent(a.at[i])); }
 
 INLINE real lane_of(reg a, reg b, int i) { return i < REG_LANES ? a.at[i] : b.at[i - REG_LANES]; }
-INLINE reg reg_evens(reg a, reg b) { RETURN_LANES(lane_of(a, b, 2 * i)); }
-INLINE reg reg_odds(reg a, reg b) { RETURN_LANES(lane_of(a, b, 2 * i + 1)); }
-INLINE reg reg_add_neighbours(reg a, reg b) { return reg_add(reg_evens(a, b), reg_odds(a, b)); }
+INLINE reg reg_blend(reg a, reg b, int n) { RETURN_LANES(i & n ? b.at[i] : a.at[i]); }
+INLINE reg reg_cross(reg a, reg b, int n) { RETURN_LANES(i & n ? b.at[i ^ n] : a.at[i ^ n]); }
 
 INLINE reg load_lanes(normkit_dtype type, const char *from) {
-    RETURN_LANES(element_load(type, from + i * dtype_size(type)));
+    if (type == REAL_TYPE) {
+        RETURN_LANES(element_load(REAL_TYPE, from + i * (int)sizeof(real)));
+    }
+    if (type == NORMKIT_F16) {
+        RETURN_LANES(element_load(NORMKIT_F16, from + i * 2));
+    }
+    RETURN_LANES(element_load(NORMKIT_BF16, from + i * 2));
 }
 
 INLINE vec vec_load_all(normkit_dtype type, const void *from) {

@@ -1,4 +1,4 @@
-// The vector type that kernels are written in: two registers of `real` lanes, so that 16-bit data
+// The vector type that loops are written in: two registers of `real` lanes, so that 16-bit data
 // fills one register.
 //
 // The build names an instruction set's header in SIMD_HEADER, and sets SIMD_F64 to choose `real`.
@@ -8,8 +8,8 @@
 //     reg_min, reg_max (a, b)           b if they are equal or unordered
 //     reg_if_less (a, b, then, otherwise)
 //     reg_bits_to_exponent (a)          shifts the lowest bits up to the exponent field
-//     reg_evens, reg_odds (a, b)        every other lane of a, then of b
-//     reg_add_neighbours (a, b)         the sum of those two
+//     reg_blend (a, b, n)               in each block of 2n lanes, a's low n and then b's high n
+//     reg_cross (a, b, n)               a's high n, and then b's low n
 //     reg_first (a, n)                  lanes from n on set to 0; n may be out of range
 //     vec_load_all, vec_store_all       convert from and to storage, rounding to nearest even
 //     vec_load_first, vec_store_first   touch only n < VEC_LANES elements; other lanes load as 0
@@ -21,7 +21,7 @@
 
 #include <string.h>
 
-#include "plan.h"
+#include "math/dtype.h"
 
 #ifdef __FAST_MATH__
 #error "normkit's accuracy and equal bits need IEEE arithmetic: compile it without -ffast-math"
@@ -37,39 +37,14 @@ typedef float real;
 #define REAL_TYPE NORMKIT_F32
 #endif
 
-// Forced inlining turns constant arguments into specialized loops. Builds that have no speed
-// target set SIMD_UNSPECIALIZED and compile much sooner.
-#ifdef SIMD_UNSPECIALIZED
-#define INLINE static inline
-#else
-#define INLINE static inline __attribute__((always_inline))
-#endif
-
 #define REG_LANES ((int)(SIMD_REGISTER_BYTES / sizeof(real)))
 #define VEC_LANES (2 * REG_LANES)
 
-// bf16 with its even elements in `lo` and its odd ones in `hi`, which takes fewer shuffles to load
-// and store. A header that offers it defines SIMD_PAIRS, vec_to_pairs and vec_from_pairs,
-// and adds up a vector's lanes by itself: vec_start_total leaves a register, and reg_finish_totals
-// turns REG_LANES of those into a lane each.
-#define BF16_PAIRS ((normkit_dtype)-NORMKIT_BF16)
-
 #include SIMD_HEADER
 
-#ifndef SIMD_PAIRS
-#define SIMD_PAIRS 0
-INLINE vec vec_to_pairs(vec a) { __builtin_unreachable(); }
-INLINE vec vec_from_pairs(vec a) { __builtin_unreachable(); }
-INLINE reg vec_start_total(vec a, bool paired) { __builtin_unreachable(); }
-INLINE reg reg_finish_totals(const reg *regs, bool paired) { __builtin_unreachable(); }
+#ifndef SIMD_SPECIALIZES
+#define SIMD_SPECIALIZES 1
 #endif
-
-INLINE bool is_paired(normkit_dtype type) { return SIMD_PAIRS && type == BF16_PAIRS; }
-
-// For kernels that seldom load factors for each lane, since those must be put in the same order.
-INLINE normkit_dtype in_any_order(normkit_dtype type) {
-    return SIMD_PAIRS && type == NORMKIT_BF16 ? BF16_PAIRS : type;
-}
 
 INLINE vec vec_splat(real a) { return (vec){reg_splat(a), reg_splat(a)}; }
 INLINE vec vec_add(vec a, vec b) { return (vec){reg_add(a.lo, b.lo), reg_add(a.hi, b.hi)}; }
@@ -92,13 +67,20 @@ INLINE vec vec_fma(vec a, vec b, vec c) {
     return (vec){reg_fma(a.lo, b.lo, c.lo), reg_fma(a.hi, b.hi, c.hi)};
 }
 
+// For a loaded value with several uses: gcc would otherwise load it again for each, and loads are
+// what these loops run out of.
+INLINE vec vec_held(vec a) {
+#ifdef SIMD_REGISTER_CLASS
+    __asm__("" : "+" SIMD_REGISTER_CLASS(a.lo), "+" SIMD_REGISTER_CLASS(a.hi));
+#endif
+    return a;
+}
+
 // In what follows, 0 < n <= VEC_LANES, and is a constant in the hot loops.
 
-// Sets to 0 the lanes past the first n elements of a type.
-INLINE vec vec_first(normkit_dtype type, vec a, int n) {
-    return n == VEC_LANES    ? a
-           : is_paired(type) ? (vec){reg_first(a.lo, (n + 1) / 2), reg_first(a.hi, n / 2)}
-                             : (vec){reg_first(a.lo, n), reg_first(a.hi, n - REG_LANES)};
+// Sets to 0 the lanes from n on.
+INLINE vec vec_first(vec a, int n) {
+    return n == VEC_LANES ? a : (vec){reg_first(a.lo, n), reg_first(a.hi, n - REG_LANES)};
 }
 
 INLINE vec vec_load(normkit_dtype type, const void *from, int n) {

@@ -1,9 +1,4 @@
-// Backward. With g = dy * weight, over the n values of a statistic:
-//
-//     dx = rstd * (g - sum(g) / n - normal * sum(g * normal) / n)
-//
-// A saved mean is rounded, so it serves only as the shift. The same pass measures the drift that
-// this leaves in `normal`, and the offset takes it out.
+// Backward: sums over a tile in registers, and turns it into dx. math/factors.h has the formulas.
 #pragma once
 
 #include "records.cuh"
@@ -12,42 +7,44 @@
 
 namespace {
 
-// Huge gradients may overflow in their sums, or times the weight, although dx fits.
-constexpr real LARGEST_SUM = f64_or_f32(0x1p996, 0x1p100F),
-               DAMPING = f64_or_f32(0x1p-512, 0x1p-64F);
+// From the sums of g * normal and of g, which have yet to be multiplied by `weight`.
+template <typename T>
+DEVICE real damping_for(T product, T g, T weight) {
+    const T size = (fabs(product) + fabs(g)) * fmax(fabs(weight), T{1});
+    return needs_damping(size, IS_F64) ? static_cast<real>(damping_of(IS_F64)) : 1;
+}
 
 // Sums over a chunk of a line, where `normal` has no offset and g is dy * damping, times the weight
 // if that is by position.
 struct alignas(PACK_BYTES) projections {
     real damping, product, g, normal;
-
-    DEVICE bool too_large(real weight) const {
-        return !((fabs(product) + fabs(g)) * fmax(fabs(weight), real{1}) <= LARGEST_SUM);
-    }
 };
 
 // dx = (dy * damping * weight + level + normal * slope) * rstd / damping
-struct alignas(PACK_BYTES) slopes {
+struct alignas(PACK_BYTES) line_slopes {
     real damping, offset, level, slope;
 };
 
 // The sums are over a whole statistic, and include the weight.
-DEVICE slopes make_slopes(const plan &plan, const factors &f, real damping, double product,
-                          double g, double normal, double share) {
-    if (plan.inference)
+DEVICE line_slopes make_line_slopes(const gpu_call &call, const factors &f, real damping,
+                                    double product, double g, double normal, double per_value) {
+    if (call.inference)
         return {damping, f.offset, 0, 0};
-    const double drift = plan.centred ? normal * share : 0, mean_g = plan.centred ? g * share : 0;
-    return {damping, static_cast<real>(-drift), static_cast<real>(-mean_g),
-            static_cast<real>(drift * mean_g - product * share)};
+    const slopes s =
+        make_slopes(product, call.centred ? g : 0, call.centred ? normal : 0, per_value);
+    return {damping, static_cast<real>(s.offset), static_cast<real>(s.level),
+            static_cast<real>(s.slope)};
 }
 
-DEVICE real undamping(real damping) { return damping == 1 ? 1 : 1 / DAMPING; }
+DEVICE real undamping(real damping) {
+    return damping == 1 ? 1 : static_cast<real>(1 / damping_of(IS_F64));
+}
 
 // For parameters by line, from a line's own sums.
-DEVICE void put_line_gradients(bool dense, const gpu_job &job, int64_t line, const slopes &s,
+DEVICE void put_line_gradients(bool dense, const gpu_job &job, int64_t line, const line_slopes &s,
                                double product, double dy) {
     const real back = undamping(s.damping);
-    put_line_totals(dense, job, line, (product + s.offset * dy) * back, dy * back);
+    put_line_totals(dense, job, line, channel_dweight(product, dy, s.offset) * back, dy * back);
 }
 
 template <typename Tile>
@@ -73,14 +70,14 @@ struct gradient_tile {
                 recover_normals(t, x);
     }
 
-    DEVICE bool holds_normals() const { return Tile::LAYER_FUSIONS && t.job.plan.from_output; }
+    DEVICE bool holds_normals() const { return Tile::LAYER_FUSIONS && t.job.call.from_output; }
     DEVICE factors factors_of_x() const { return holds_normals() ? factors{1, 0, 1, 0} : f; }
     DEVICE real line_bias() const { return Tile::ACTIVATES ? t.of_own_line(BIAS) : 0; }
 
     // dy, passed back through the activation, whose input must have forward's very bits.
     DEVICE real gradient(int step, int lane, const factors &line, real w, real bias) const {
         if constexpr (Tile::ACTIVATES)
-            return pass_gradient(t.job.plan, fma(line.normal(x[step][lane]), w, bias),
+            return pass_gradient(t.job.call, fma(line.normal(x[step][lane]), w, bias),
                                  dy[step][lane]);
         return dy[step][lane];
     }
@@ -111,49 +108,49 @@ struct gradient_tile {
         real damping = 1;
         ROLLED_FOR (bool again = false;; again = true) {
             const projections p = project_damped(damping);
-            damping = p.too_large(line_weight) ? DAMPING : 1;
+            damping = damping_for(p.product, p.g, line_weight);
             if (again || !t.any(damping != 1))
                 return p;
         }
     }
 
-    DEVICE slopes find_slopes() {
+    DEVICE line_slopes find_slopes() {
         const gpu_job &job = t.job;
         if (job.stage == APPLY)
-            return job.slopes ? static_cast<const slopes *>(job.slopes)[t.own_line()]
-                              : slopes{1, f.offset, 0, 0};
+            return job.slopes ? static_cast<const line_slopes *>(job.slopes)[t.own_line()]
+                              : line_slopes{1, f.offset, 0, 0};
         const projections p = project();
         const double w = line_weight;
-        const slopes s = make_slopes(job.plan, f, p.damping, p.product * w, p.g * w, p.normal,
-                                     job.schedule.share);
+        const line_slopes s = make_line_slopes(job.call, f, p.damping, p.product * w, p.g * w,
+                                               p.normal, job.schedule.per_value);
         if (job.stage == REDUCE && t.leads())
             record_at<projections>(job, t.own_line(), t.chunk) = p;
-        else if (!BY_POSITION && t.leads() && has_totals(&job.plan))
+        else if (!BY_POSITION && t.leads() && has_totals(&job.call))
             put_line_gradients(Tile::DENSE, job, t.own_line(), s, p.product, p.g);
         return s;
     }
 
-    DEVICE void differentiate(const slopes &s, position_sums &totals) {
-        const plan &plan = t.job.plan;
+    DEVICE void differentiate(const line_slopes &s, position_sums &totals) {
+        const gpu_call &call = t.job.call;
         struct line_numbers {
             factors f;
-            slopes s;
+            line_slopes s;
             // rstd / damping is two factors, in case it does not fit in one.
             real weight, rstd, boost, bias;
         };
-        const bool fits = f.scale <= 1, inference = !BY_POSITION && plan.inference;
+        const bool fits = f.prescale <= 1, inference = !BY_POSITION && call.inference;
         const real damping = inference ? 1 : s.damping;
-        const real rstd = f.gain * ((fits ? f.scale : 1) * undamping(damping));
+        const real rstd = f.gain * ((fits ? f.prescale : 1) * undamping(damping));
         // Inference is not damped, so a small rstd must meet a large weight before dy does.
         const bool folds =
-            inference && !(Tile::ACTIVATES && plan.activation) && rstd < 1 && fabs(line_weight) > 1;
+            inference && !(Tile::ACTIVATES && call.activation) && rstd < 1 && fabs(line_weight) > 1;
         const auto lines = t.share(line_numbers{factors_of_x(),
                                                 {damping, s.offset, s.level, s.slope},
                                                 folds ? line_weight * rstd : line_weight,
                                                 folds ? 1 : rstd,
-                                                fits ? 1 : f.scale,
+                                                fits ? 1 : f.prescale,
                                                 line_bias()});
-        const bool adds = Tile::HAS_FUSIONS && plan.addend.data;
+        const bool adds = Tile::HAS_FUSIONS && call.addend.data;
         typename Tile::packs &dx = dy, addend = {};
         if (adds && IS_HALF) // to be added before dx is rounded
             t.load(ADDEND, addend);
@@ -169,7 +166,7 @@ struct gradient_tile {
                 if constexpr (BY_POSITION) {
                     real *sums = totals[step].at + TOTALS * (lane % Tile::SPOTS);
                     sums[0] =
-                        fma(given, Tile::LAYER_FUSIONS ? round_to(plan.round_to, normal) : normal,
+                        fma(given, Tile::LAYER_FUSIONS ? round_to(call.round_to, normal) : normal,
                             sums[0]);
                     sums[1] += given;
                 }
@@ -187,25 +184,25 @@ struct gradient_tile {
                 dx[step].words[word] += addend[step].words[word];
             });
         }
-        if (Tile::LAYER_FUSIONS && plan.out.data && plan.sum.data)
+        if (Tile::LAYER_FUSIONS && call.out.data && call.sum.data)
             t.store_copy(SUM, dx);
-        if (plan.out.data)
+        if (call.out.data)
             t.store(OUT, dx);
     }
 
     // What a tile waits for is asked for while the one before it is worked on.
     DEVICE void prefetch(bool has_next) const {
-        const plan &plan = t.job.plan;
-        if (Tile::HAS_FUSIONS && plan.addend.data && t.job.stage != REDUCE)
+        const gpu_call &call = t.job.call;
+        if (Tile::HAS_FUSIONS && call.addend.data && t.job.stage != REDUCE)
             t.prefetch_tile(ADDEND, t.line);
         const auto next = t.line + t.tile_lines();
         if (!has_next || next >= t.end_line())
             return;
         t.prefetch_tile(X, next);
         t.prefetch_tile(DY, next);
-        if (Tile::DENSE && t.member() == 0) {
-            prefetch_element(plan.mean, next);
-            prefetch_element(plan.rstd, next);
+        if (Tile::DENSE && t.rank_in_team() == 0) {
+            prefetch_element(call.mean, next);
+            prefetch_element(call.rstd, next);
         }
     }
 };
@@ -231,7 +228,7 @@ DEVICE void put_position_sums(const Tile &t, typename gradient_tile<Tile>::posit
             }
         } else if (puts) {
             ROLLED_FOR (int i = 0; i < COUNT; i++)
-                write_total(Tile::DENSE, t.job.plan, t.job.plan.totals[i % TOTALS],
+                write_total(Tile::DENSE, t.job.call, t.job.call.totals[i % TOTALS],
                             t.position_at(step) + i / TOTALS, take_first(sums));
         }
         take_first(totals);
@@ -249,24 +246,24 @@ __global__ void __launch_bounds__(Tile::THREADS, Tile::BLOCKS)
         t.forget_addresses();
         gradient_tile<Tile> gradients(t, weight);
         gradients.prefetch(left > 1);
-        const slopes s = gradients.find_slopes();
+        const line_slopes s = gradients.find_slopes();
         t.forget_addresses();
         if (job.stage != REDUCE)
             gradients.differentiate(s, totals);
     }
-    if (Tile::BY_POSITION && job.stage != REDUCE && sums_positions(&job.plan))
+    if (Tile::BY_POSITION && job.stage != REDUCE && sums_positions(&job.call))
         put_position_sums(Tile(job), totals); // made anew, to hold fewer registers until now
 }
 
 // Adds up a statistic's projections, all damped if any needs it.
 __global__ void __launch_bounds__(MOST_THREADS)
     merge_projections(const __grid_constant__ gpu_job job) {
-    const plan &plan = job.plan;
-    const bool dense = has_dense_vectors(job), by_line = !plan.parameters_by_position;
-    const int64_t first = first_pooled_line(job), first_channel = channel_of(dense, job, first);
+    const gpu_call &call = job.call;
+    const bool dense = has_dense_vectors(job), by_line = !call.by_position;
+    const int64_t first = first_member(job), first_channel = channel_of(dense, job, first);
     const auto weight_of = [&](int64_t member) -> double {
-        return by_line && plan.weight.data && member < plan.pooled_lines
-                   ? read<real>(dense, plan.weight, first_channel + member)
+        return by_line && call.weight.data && member < call.members
+                   ? read<real>(dense, call.weight, first_channel + member)
                    : 1;
     };
     const factors f = load_factors<false>(dense, job, first);
@@ -276,7 +273,7 @@ __global__ void __launch_bounds__(MOST_THREADS)
     // This thread's share of a line's sums, and how many of its records are damped.
     const auto sum_share = [&](int64_t member) {
         tally tallies[4] = {};
-        if (member < plan.pooled_lines)
+        if (member < call.members)
             tally_line<projections>(
                 job, first + member, tallies, [&](const projections &p, int64_t, int64_t) {
                     const double factor = p.damping < 1 ? 1 : damping;
@@ -289,8 +286,7 @@ __global__ void __launch_bounds__(MOST_THREADS)
     array<double, 4> share = {};
     ROLLED_FOR (;;) {
         tally tallies[4] = {};
-        ROLLED_FOR (int64_t member = threadIdx.y; member < plan.pooled_lines;
-                    member += blockDim.y) {
+        ROLLED_FOR (int64_t member = threadIdx.y; member < call.members; member += blockDim.y) {
             share = sum_share(member);
             const double weight = member == threadIdx.y ? first_weight : weight_of(member);
             UNROLLED_FOR (int i = 0; i < 4; i++)
@@ -301,20 +297,21 @@ __global__ void __launch_bounds__(MOST_THREADS)
         sum_block(sums);
         if (sums[3] == 0 || damping < 1)
             break;
-        damping = DAMPING;
+        damping = static_cast<real>(damping_of(IS_F64));
     }
-    const slopes s = make_slopes(plan, f, damping, sums[0], sums[1], sums[2], job.schedule.share);
+    const line_slopes s =
+        make_line_slopes(call, f, damping, sums[0], sums[1], sums[2], job.schedule.per_value);
     put_for_lines(job, job.slopes, s);
 
-    if (!by_line || !has_totals(&plan))
+    if (!by_line || !has_totals(&call))
         return;
-    ROLLED_FOR (int64_t done = 0; done < plan.pooled_lines; done += blockDim.y) {
+    ROLLED_FOR (int64_t done = 0; done < call.members; done += blockDim.y) {
         const int64_t member = done + threadIdx.y;
-        if (plan.pooled_lines > blockDim.y) // or it is still at hand
+        if (call.members > blockDim.y) // or it is still at hand
             share = sum_share(member);
         double own[2] = {share.at[0], share.at[1]};
         sum_across(own);
-        if (member < plan.pooled_lines && threadIdx.x == 0)
+        if (member < call.members && threadIdx.x == 0)
             put_line_gradients(dense, job, first + member, s, own[0], own[1]);
     }
 }

@@ -12,8 +12,6 @@
 
 #define DEVICE __device__ __forceinline__
 #define RARE __device__ __noinline__
-#define UNROLLED_FOR _Pragma("unroll") for
-#define ROLLED_FOR _Pragma("unroll 1") for
 
 namespace {
 

@@ -1,62 +1,78 @@
 // Forward: measures a tile in registers, and normalizes it.
 #pragma once
 
+#include "math/batch.h"
 #include "records.cuh"
 #include "stages.cuh"
 #include "statistics.cuh"
-#include "sync.h"
 
 namespace {
 
-// From the sums of `count` deviations from `shift`, and of their squares; `share` is 1 / count.
-DEVICE statistic make_statistic(double scale, double shift, double sum, double squares,
-                                double count, double share) {
-    // Corrected to the true quotient, so that a constant line has exactly no variance.
-    const double rough = sum * share, distance = fma(fma(-rough, count, sum), share, rough);
-    const double excess = fma(-sum, distance, squares);
-    return {scale, shift, distance, excess < 0 ? 0 : IS_F64 ? excess / count : excess * share};
+// Unlike find_spread, this corrects the distance to the true quotient. A tile is never summed again
+// about a better centre, and a constant line must still have no variance. `per_value` is 1 / count.
+DEVICE statistic make_statistic(double prescale, const moments &m, double count, double per_value) {
+    const double rough = m.sum * per_value,
+                 distance = fma(fma(-rough, count, m.sum), per_value, rough);
+    const double m2 = fma(-m.sum, distance, m.squares);
+    return {prescale, m.centre, distance, m2 < 0 ? 0 : IS_F64 ? m2 / count : m2 * per_value};
 }
 
-// The sum of x * scale - shift over a chunk of a line, and of its square.
-struct alignas(PACK_BYTES) moments {
-    real scale, shift, sum, squares;
+// The sum of x * prescale - centre over a chunk of a line, and of its square.
+struct alignas(PACK_BYTES) chunk_moments {
+    real prescale, centre, sum, squares;
+
+    // As if the prescale had been `ratio` times as large.
+    DEVICE moments widened(double ratio = 1) const {
+        return {centre * ratio, sum * ratio, squares * ratio * ratio, 0};
+    }
 };
 
-// The mean first, then the deviations from it, whose sum is what its rounding lost.
+// The mean first, then the deviations from it, whose sum is what its rounding lost. The tile is in
+// registers, so a second pass costs no memory traffic, and the centre need not be guessed.
 template <typename Tile>
-DEVICE moments measure_scaled(const Tile &t, typename Tile::packs &x, real scale) {
-    const bool centred = t.job.plan.centred;
-    const real share = 1 / static_cast<real>(t.count());
-    real shift = 0;
+DEVICE chunk_moments measure_scaled(const Tile &t, typename Tile::packs &x, real prescale) {
+    const bool centred = t.job.call.centred;
+    const real per_value = 1 / static_cast<real>(t.count());
+    real centre = 0;
     if (centred) {
-        const auto scales = t.share(scale);
+        const auto prescales = t.share(prescale);
         t.forget_uses(x);
         const auto total = t.template sum<1>(nothing{}, [&](int step, int lane, real *sums) {
-            sums[0] = fma(x[step][lane], scales[lane], sums[0]);
+            sums[0] = fma(x[step][lane], prescales[lane], sums[0]);
         });
-        shift = total.at[0] * share;
+        centre = total.at[0] * per_value;
     }
-    const auto f = t.share(factors{scale, shift, 1, 0});
+    const auto f = t.share(factors{prescale, centre, 1, 0});
     t.forget_uses(x);
     const auto total = t.template sum<2>(nothing{}, [&](int step, int lane, real *sums) {
         const real deviation = f[lane].deviation(x[step][lane]);
         sums[0] += deviation;
         sums[1] = fma(deviation, deviation, sums[1]);
     });
-    return {scale, shift, centred ? total.at[0] : 0, total.at[1]};
+    return {prescale, centre, centred ? total.at[0] : 0, total.at[1]};
 }
 
-// Measures a second time if some line needs a scale. The others come out the same.
+// prescale_for_measured needs the whole statistic, but a tile may hold only a chunk of it. So a
+// chunk goes by its own mean square: a small one can be scaled up without overflow, and a large one
+// is scaled down while the sum over the longest chunk still fits.
+DEVICE real prescale_for_chunk(real squares, real count) {
+    const auto small = static_cast<real>(limits_of(IS_F64).small_mean);
+    constexpr real LARGE_SQUARE = f64_or_f32(0x1p900, 0x1p100F);
+    if (squares >= small * small * count && squares <= LARGE_SQUARE * count)
+        return 1;
+    return squares < 1 ? prescale_up() : prescale_down();
+}
+
+// Measures a second time if some line needs a prescale. The others come out the same.
 template <typename Tile>
-DEVICE moments measure(const Tile &t, typename Tile::packs &x) {
+DEVICE chunk_moments measure(const Tile &t, typename Tile::packs &x) {
     const auto count = static_cast<real>(t.count());
-    real scale = 1;
+    real prescale = 1;
     ROLLED_FOR (bool again = false;; again = true) {
-        const moments m = measure_scaled(t, x, scale);
-        const real squares = fma(m.shift * count, m.shift, m.squares);
-        if (t.has_lines() && !(squares >= LEAST_SQUARE * count && squares <= MOST_SQUARE * count))
-            scale = squares < 1 ? UP : DOWN;
-        if (again || !t.any(scale != 1))
+        const chunk_moments m = measure_scaled(t, x, prescale);
+        if (t.has_lines())
+            prescale = prescale_for_chunk(fma(m.centre * count, m.centre, m.squares), count);
+        if (again || !t.any(prescale != 1))
             return m;
     }
 }
@@ -64,7 +80,7 @@ DEVICE moments measure(const Tile &t, typename Tile::packs &x) {
 template <typename Tile>
 DEVICE void normalize(const Tile &t, typename Tile::packs &x, const factors &own, real own_weight,
                       real own_bias) {
-    const plan &plan = t.job.plan;
+    const gpu_call &call = t.job.call;
     struct line_numbers {
         factors f;
         real weight, bias;
@@ -84,10 +100,10 @@ DEVICE void normalize(const Tile &t, typename Tile::packs &x, const factors &own
                 const line_numbers &line = lines[lane];
                 const real normal = line.f.normal(x[step][lane]);
                 if constexpr (Tile::BY_POSITION)
-                    return fma(Tile::LAYER_FUSIONS ? round_to(plan.round_to, normal) : normal,
+                    return fma(Tile::LAYER_FUSIONS ? round_to(call.round_to, normal) : normal,
                                weight.at(step, lane), bias.at(step, lane));
                 const real z = fma(normal, line.weight, line.bias);
-                return Tile::ACTIVATES ? activate(plan, z) : z;
+                return Tile::ACTIVATES ? activate(call, z) : z;
             });
         });
     });
@@ -115,67 +131,62 @@ __global__ void __launch_bounds__(Tile::THREADS, Tile::BLOCKS)
     if (job.stage == APPLY) {
         f = load_factors<Tile::BY_POSITION>(Tile::DENSE, job, t.own_line());
     } else {
-        const moments m = measure(t, x);
+        const chunk_moments m = measure(t, x);
         if (job.stage == REDUCE) {
             if (t.leads())
-                record_at<moments>(job, t.own_line(), t.chunk) = m;
+                record_at<chunk_moments>(job, t.own_line(), t.chunk) = m;
             return;
         }
         f = settle_statistic<Tile::BY_POSITION, Tile::ACTIVATES>(
             Tile::DENSE, job,
-            make_statistic(m.scale, m.shift, m.sum, m.squares, t.count(), job.schedule.share),
+            make_statistic(m.prescale, m.widened(), t.count(), job.schedule.per_value),
             t.own_line(), t.leads());
         if (job.factors && t.leads())
             static_cast<factors *>(job.factors)[t.own_line()] = f;
     }
-    if (job.plan.out.data)
+    if (job.call.out.data)
         normalize(t, x, f, weight, bias);
 }
 
-// Moves all chunks' sums to the first one's shift. That cancels no more bits of the variance than
+// Moves all chunks' sums to the first one's centre. That cancels no more bits of the variance than
 // it takes to count the chunks, which a double can spare unless the data is f64.
 __global__ void __launch_bounds__(MOST_THREADS, 2)
-    merge_moments(const __grid_constant__ gpu_job job) {
+    merge_chunk_moments(const __grid_constant__ gpu_job job) {
     const bool dense = has_dense_vectors(job);
     const int64_t longest = job.schedule.chunk_positions;
-    const auto total = static_cast<double>(job.plan.positions * job.plan.pooled_lines);
+    const auto total = static_cast<double>(job.call.positions * job.call.members);
     if (dense && thread_rank() == 0)
         prefetch_running_statistics(job, blockIdx.x);
 
-    const moments pivot = record_at<moments>(job, first_pooled_line(job), 0);
-    double scale = pivot.scale, shift = pivot.shift, sums[3];
+    const chunk_moments pivot = record_at<chunk_moments>(job, first_member(job), 0);
+    double prescale = pivot.prescale, centre = pivot.centre, sums[3];
     ROLLED_FOR (bool centred = !IS_F64;;) {
-        sum_records<moments>(job, sums, [&](const moments &m, int64_t, int64_t chunk) {
+        sum_records<chunk_moments>(job, sums, [&](const chunk_moments &m, int64_t, int64_t chunk) {
             const auto count = static_cast<double>(
-                static_cast<int>(least(longest, job.plan.positions - chunk * longest)));
-            const double ratio = scale * inverse(m.scale);
-            const double gap = m.shift * ratio - shift, own = m.sum * ratio,
-                         moved = fma(gap, count, own);
-            return array<double, 3>{{moved, fma(gap, moved + own, m.squares * ratio * ratio),
-                                     m.scale < scale ? 1.0 : 0.0}};
+                static_cast<int>(least(longest, job.call.positions - chunk * longest)));
+            const moments moved =
+                move_moments(m.widened(prescale * inverse(m.prescale)), count, centre, IS_F64);
+            return array<double, 3>{{moved.sum, moved.squares, m.prescale < prescale ? 1.0 : 0.0}};
         });
-        if (sums[2] > 0) { // all must take the least of their scales
-            scale = scale > 1 ? 1 : DOWN;
-            shift = pivot.shift * (scale * inverse(pivot.scale));
+        if (sums[2] > 0) { // all must take the least of their prescales
+            prescale = prescale > 1 ? 1 : prescale_down();
+            centre = pivot.centre * (prescale * inverse(pivot.prescale));
         } else if (!centred) {
-            shift += sums[0] / total;
+            centre += sums[0] / total;
             centred = true;
         } else {
             break;
         }
     }
     const statistic merged =
-        make_statistic(scale, shift, sums[0], sums[1], total, job.schedule.share);
+        make_statistic(prescale, {centre, sums[0], sums[1], 0}, total, job.schedule.per_value);
     put_for_lines(
         job, job.factors,
         settle_statistic<false, true>(dense, job, merged, blockIdx.x, thread_rank() == 0));
-    if (job.plan.moments_out.data && thread_rank() == 0) {
-        const double back = inverse(scale);
-        double low = 0;
-        const double high = add_exactly(shift, merged.mean_low, &low);
-        write_moments(&job.plan.moments_out, blockIdx.x,
-                      {total, high * back, low * back, sqrt(merged.variance) * back});
-    }
+    if (job.call.moments_out.data && thread_rank() == 0)
+        write_moments(
+            &job.call.moments_out, blockIdx.x,
+            make_channel_moments(total, centre, merged.mean_low, merged.variance, prescale));
 }
 
 } // namespace

@@ -8,9 +8,9 @@
 namespace {
 
 // The schedule never asks for those that are left out.
-template <bool BACKWARD, walk WALK, bool BY_POSITION, form FORM, bool PACKED>
+template <bool BACKWARD, bool IN_ROWS, bool BY_POSITION, form FORM, bool PACKED>
 constexpr auto kernel() noexcept -> void (*)(gpu_job) {
-    using Tile = tile<BACKWARD, WALK, BY_POSITION, FORM, PACKED>;
+    using Tile = tile<BACKWARD, IN_ROWS, BY_POSITION, FORM, PACKED>;
     if constexpr (IS_F64 ? PACKED || FORM != GATHERING
                          : !PACKED && (FORM == FUSED || (FORM == GATHERING && IS_HALF)))
         return nullptr;
@@ -29,10 +29,10 @@ constexpr auto kernel() noexcept -> void (*)(gpu_job) {
 #define PARAMETERS(...)                                                                            \
     { EACH_FORM(__VA_ARGS__, false), EACH_FORM(__VA_ARGS__, true) }
 #define WALKS(...)                                                                                 \
-    { PARAMETERS(__VA_ARGS__, ROWS), PARAMETERS(__VA_ARGS__, COLUMNS) }
+    { PARAMETERS(__VA_ARGS__, false), PARAMETERS(__VA_ARGS__, true) }
 
 extern "C" const gpu_kernels KERNEL_TABLE = {{WALKS(false), WALKS(true)},
-                                             {merge_moments, merge_projections},
+                                             {merge_chunk_moments, merge_projections},
                                              finish_totals,
                                              finish_modulated,
                                              finish_empty,

@@ -59,7 +59,7 @@ DEVICE void write_as(char *to, T value) {
 }
 
 // As axes_offset, in the fewest registers: every kernel that might call it must set them aside.
-RARE int64_t offset_along(const axes &axes, uint64_t index) {
+RARE int64_t offset_along(const gpu_axes &axes, uint64_t index) {
     int64_t offset = 0;
     auto *axis = axes.at;
     ROLLED_FOR (; axis < axes.at + axes.rank - 1; axis++) {
@@ -150,7 +150,7 @@ DEVICE void store_halves(normkit_dtype type, char *to, const pack<LANES> &values
 struct scattered {
     char *base;
     normkit_dtype type;
-    const axes &across;
+    const gpu_axes &across;
     int64_t first;
 
     DEVICE char *address(int lane) const { return base + offset_along(across, first + lane); }

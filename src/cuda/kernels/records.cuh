@@ -2,7 +2,7 @@
 #pragma once
 
 #include "block.cuh"
-#include "exact.h"
+#include "math/exact.h"
 
 namespace {
 
@@ -12,7 +12,7 @@ DEVICE Record &record_at(const gpu_job &job, int64_t line, int64_t chunk) {
     return static_cast<Record *>(job.records)[line * job.schedule.chunks + chunk];
 }
 
-DEVICE int64_t first_pooled_line(const gpu_job &job) { return blockIdx.x * job.plan.pooled_lines; }
+DEVICE int64_t first_member(const gpu_job &job) { return blockIdx.x * job.call.members; }
 
 // Adds the `terms(record, line, chunk)` of this thread's chunks of a line.
 template <typename Record, int N, typename Terms>
@@ -29,8 +29,8 @@ DEVICE void tally_line(const gpu_job &job, int64_t line, tally (&tallies)[N], Te
 template <typename Record, int N, typename Terms>
 DEVICE void sum_records(const gpu_job &job, double (&sums)[N], Terms terms) {
     tally tallies[N] = {};
-    ROLLED_FOR (int64_t member = threadIdx.y; member < job.plan.pooled_lines; member += blockDim.y)
-        tally_line<Record>(job, first_pooled_line(job) + member, tallies, terms);
+    ROLLED_FOR (int64_t member = threadIdx.y; member < job.call.members; member += blockDim.y)
+        tally_line<Record>(job, first_member(job) + member, tallies, terms);
     UNROLLED_FOR (int i = 0; i < N; i++)
         sums[i] = tallies[i].sum;
     sum_block(sums);
@@ -39,9 +39,8 @@ DEVICE void sum_records(const gpu_job &job, double (&sums)[N], Terms terms) {
 // Gives every line of the statistic the same entry.
 template <typename Entry>
 DEVICE void put_for_lines(const gpu_job &job, void *entries, const Entry &entry) {
-    ROLLED_FOR (int64_t member = thread_rank(); member < job.plan.pooled_lines;
-                member += block_size())
-        static_cast<Entry *>(entries)[first_pooled_line(job) + member] = entry;
+    ROLLED_FOR (int64_t member = thread_rank(); member < job.call.members; member += block_size())
+        static_cast<Entry *>(entries)[first_member(job) + member] = entry;
 }
 
 } // namespace

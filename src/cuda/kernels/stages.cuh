@@ -2,6 +2,7 @@
 // kernels of fused tiles have them, and choose among them as they run.
 #pragma once
 
+#include "math/factors.h"
 #include "tile.cuh"
 
 namespace {
@@ -17,52 +18,51 @@ DEVICE real round_to(normkit_dtype type, real value) {
     return type == NORMKIT_F32 ? static_cast<float>(value) : value;
 }
 
-DEVICE real activate(const plan &plan, real z) {
-    if (plan.activation == NORMKIT_SILU)
+DEVICE real activate(const gpu_call &call, real z) {
+    if (call.activation == NORMKIT_SILU)
         return z / (1 + exp(-z));
-    if (plan.activation == NORMKIT_RELU)
+    if (call.activation == NORMKIT_RELU)
         return z < 0 ? 0 : z;
-    return plan.activation && z < 0 ? z * static_cast<real>(plan.negative_slope) : z;
+    return call.activation && z < 0 ? z * static_cast<real>(call.negative_slope) : z;
 }
 
 // The gradient of the activation's input z, from that of its output.
-DEVICE real pass_gradient(const plan &plan, real z, real dy) {
-    if (plan.activation == NORMKIT_SILU) {
+DEVICE real pass_gradient(const gpu_call &call, real z, real dy) {
+    if (call.activation == NORMKIT_SILU) {
         constexpr real SATURATED = f64_or_f32(600, 60);
         z = fmin(fmax(z, -SATURATED), SATURATED);
         const real odds = exp(-z), sigmoid = 1 / (1 + odds);
         return dy * (sigmoid * fma(z * odds, sigmoid, real{1}));
     }
-    if (!plan.activation || z > 0)
+    if (!call.activation || z > 0)
         return dy;
-    return plan.activation == NORMKIT_RELU ? 0 : dy * static_cast<real>(plan.negative_slope);
+    return call.activation == NORMKIT_RELU ? 0 : dy * static_cast<real>(call.negative_slope);
 }
 
 // The sum may replace x or the residual, so a second launch reads it instead.
 template <typename Tile>
 DEVICE void load_sum(const Tile &t, typename Tile::packs &x) {
-    const plan &plan = t.job.plan;
-    const bool is_stored = plan.sum.data && t.job.stage == APPLY;
+    const gpu_call &call = t.job.call;
+    const bool is_stored = call.sum.data && t.job.stage == APPLY;
     t.load(is_stored ? SUM : X, x);
-    if (is_stored || !plan.addend.data)
+    if (is_stored || !call.addend.data)
         return;
     typename Tile::packs residual;
     t.load(ADDEND, residual);
     t.each_word(nothing{}, [&](int step, int word) {
         x[step].set_word(word, [&](int lane) {
             const real sum = x[step][lane] + residual[step][lane];
-            return IS_HALF ? sum : round_to(plan.sum_type, sum);
+            return IS_HALF ? sum : round_to(call.sum_type, sum);
         });
     });
-    if (plan.sum.data)
+    if (call.sum.data)
         t.store_copy(SUM, x);
 }
 
-// Turns y into the normalized value. Where a weight is 0 that is lost. Where it is tiny, y's
-// rounding must not pass for a value that no line of this length can hold.
+// Turns y into the normalized value.
 template <typename Tile>
 DEVICE void recover_normals(const Tile &t, typename Tile::packs &y) {
-    const real largest = sqrt(static_cast<real>(t.job.plan.positions));
+    const real largest = sqrt(static_cast<real>(t.job.call.positions));
     typename Tile::by_position weight(t, WEIGHT), bias(t, BIAS);
     weight.load();
     bias.load();
@@ -73,8 +73,8 @@ DEVICE void recover_normals(const Tile &t, typename Tile::packs &y) {
     t.each_word(enter, [&](int step, int word) {
         y[step].set_word(word, [&](int lane) {
             const real w = weight.at(step, lane),
-                       normal = (y[step][lane] - bias.at(step, lane)) / w;
-            return w == 0 ? 0 : normal > largest ? largest : normal < -largest ? -largest : normal;
+                       quotient = (y[step][lane] - bias.at(step, lane)) / w;
+            return RECOVERED_NORMAL(quotient, w, largest);
         });
     });
 }

@@ -2,41 +2,44 @@
 #pragma once
 
 #include "backward.cuh"
-#include "sync.h"
+#include "math/batch.h"
 
 namespace {
 
-DEVICE slopes slopes_of_batch(const plan &plan, int64_t channel, const factors &f, double count) {
-    const double weight = plan.weight.data ? read<real>(false, plan.weight, channel) : 1;
-    const double product = read_table(&plan.gradient_sums, 0, 0, channel);
-    const double g = read_table(&plan.gradient_sums, 0, 1, channel);
-    const bool fits = (fabs(product) + fabs(g)) * fmax(fabs(weight), 1.0) <= LARGEST_SUM;
-    const real damping = fits ? 1 : DAMPING;
-    const double factor = -weight * damping / count;
-    return {damping, f.offset, static_cast<real>(g * factor), static_cast<real>(product * factor)};
+DEVICE line_slopes slopes_of_batch(const gpu_call &call, int64_t channel, const factors &f,
+                                   double count) {
+    const double weight = call.weight.data ? read<real>(false, call.weight, channel) : 1;
+    const double product = read_table(&call.gradient_sums, 0, 0, channel);
+    const double g = read_table(&call.gradient_sums, 0, 1, channel);
+    const real damping = damping_for(product, g, weight);
+    // The weight goes into the share, since the sums might overflow if they met it first.
+    const slopes s = make_slopes(product, g, 0, weight * damping / count);
+    return {damping, f.offset, static_cast<real>(s.level), static_cast<real>(s.slope)};
 }
 
 __global__ void __launch_bounds__(MOST_THREADS) settle_batch(const __grid_constant__ gpu_job job) {
-    const plan &plan = job.plan;
+    const gpu_call &call = job.call;
     const int64_t channel = int64_t{blockIdx.x} * blockDim.x + threadIdx.x;
-    if (channel >= plan.parameters)
+    if (channel >= call.parameters)
         return;
-    if (plan.moments_out.data) {
-        write_moments(&plan.moments_out, channel, merge_parts(&plan.moments, channel));
+    if (call.moments_out.data) {
+        write_moments(&call.moments_out, channel, merge_parts(&call.moments, channel));
         return;
     }
-    ROLLED_FOR (int total = 0; total < TOTALS && has_batch_totals(&plan); total++) {
-        double sum = 0;
-        if (find_batch_total(&plan, total, channel, &sum))
-            write_total(false, plan, plan.totals[total], channel, sum);
-    }
+    const channel_moments m = read_moments(&call.moments, 0, channel);
+    // A batch with no values leaves the running statistics as they are.
+    if (call.has_batch_totals && (call.backward || m.count > 0))
+        ROLLED_FOR (int total = 0; total < TOTALS; total++)
+            write_total(false, call, call.totals[total], channel,
+                        call.backward ? read_table(&call.gradient_sums, 0, total, channel)
+                                      : batch_statistic(m, total, call.unbiased));
     if (!job.factors)
         return;
-    const channel_moments m = read_moments(&plan.moments, 0, channel);
-    const factors f = given_factors(m.mean, rstd_of(m, plan.eps), m.mean_low);
+    const factors f = given_factors(m.mean, rstd_of(m, call.eps), m.mean_low);
     static_cast<factors *>(job.factors)[channel] = f;
-    if (plan.gradient_sums.data)
-        static_cast<slopes *>(job.slopes)[channel] = slopes_of_batch(plan, channel, f, m.count);
+    if (call.gradient_sums.data)
+        static_cast<line_slopes *>(job.slopes)[channel] =
+            slopes_of_batch(call, channel, f, m.count);
 }
 
 } // namespace

@@ -16,10 +16,10 @@ struct nothing {
 
 enum parameter { WEIGHT, BIAS };
 
-template <bool BACKWARD, walk WALK, bool PARAMETERS_BY_POSITION, form FORM, bool PACKED>
+template <bool BACKWARD, bool ROW_WALK, bool PARAMETERS_BY_POSITION, form FORM, bool PACKED>
 struct tile {
     static constexpr bool HAS_FUSIONS = FORM != PLAIN, DENSE = FORM != GATHERING;
-    static constexpr bool BY_POSITION = PARAMETERS_BY_POSITION, IN_ROWS = WALK == ROWS;
+    static constexpr bool BY_POSITION = PARAMETERS_BY_POSITION, IN_ROWS = ROW_WALK;
     static constexpr bool LAYER_FUSIONS = HAS_FUSIONS && BY_POSITION;
     static constexpr bool ACTIVATES = HAS_FUSIONS && !BY_POSITION;
     static constexpr bool WIDENS = HAS_FUSIONS && std::is_same_v<stored, float>;
@@ -52,14 +52,14 @@ struct tile {
         run = IN_ROWS ? far : near;
         line = static_cast<index>(run) * run_tiles() * tile_lines() + team() * LINES;
         if constexpr (LAYER_FUSIONS) { // each sample starts a run
-            const auto own_runs = static_cast<unsigned>(schedule.runs_per_modulation);
-            sample = job.plan.modulated ? run / own_runs : 0;
-            line = static_cast<index>(sample * job.plan.sample_lines) +
+            const auto own_runs = static_cast<unsigned>(schedule.runs_per_sample);
+            sample = job.call.modulated ? run / own_runs : 0;
+            line = static_cast<index>(sample * job.call.sample_lines) +
                    static_cast<index>(run - sample * own_runs) * run_tiles() * tile_lines() +
                    team() * LINES;
         }
-        position = chunk_start() + member() * SPOTS;
-        room = count() - member() * SPOTS;
+        position = chunk_start() + rank_in_team() * SPOTS;
+        room = count() - rank_in_team() * SPOTS;
     }
 
     DEVICE int run_tiles() const {
@@ -69,31 +69,35 @@ struct tile {
     // A team is the threads that share their lines.
     static DEVICE int team() { return static_cast<int>(IN_ROWS ? threadIdx.y : threadIdx.x); }
     static DEVICE int teams() { return static_cast<int>(IN_ROWS ? blockDim.y : blockDim.x); }
-    static DEVICE int member() { return static_cast<int>(IN_ROWS ? threadIdx.x : threadIdx.y); }
-    static DEVICE int members() { return static_cast<int>(IN_ROWS ? blockDim.x : blockDim.y); }
+    static DEVICE int rank_in_team() {
+        return static_cast<int>(IN_ROWS ? threadIdx.x : threadIdx.y);
+    }
+    static DEVICE int team_size() { return static_cast<int>(IN_ROWS ? blockDim.x : blockDim.y); }
     static DEVICE int tile_lines() { return teams() * LINES; }
-    static DEVICE int step_positions() { return members() * SPOTS; }
+    static DEVICE int step_positions() { return team_size() * SPOTS; }
     static DEVICE int chunk_positions() { return step_positions() * STEPS; }
 
     // Threads without a line or a position stay, to take part in the sums.
     DEVICE bool has_lines() const { return line < end_line(); }
     DEVICE index end_line() const {
-        return static_cast<index>(LAYER_FUSIONS ? (sample + 1) * job.plan.sample_lines
-                                                : job.plan.lines);
+        return static_cast<index>(LAYER_FUSIONS ? (sample + 1) * job.call.sample_lines
+                                                : job.call.lines);
     }
     DEVICE bool has_position(int step) const { return step * step_positions() < room; }
     DEVICE bool has(int step) const { return step * step_positions() < (has_lines() ? room : 0); }
     DEVICE index position_at(int step) const { return position + step * step_positions(); }
     DEVICE index chunk_start() const { return static_cast<index>(chunk) * chunk_positions(); }
     DEVICE int count() const {
-        const index rest = static_cast<index>(job.plan.positions) - chunk_start();
+        const index rest = static_cast<index>(job.call.positions) - chunk_start();
         return rest < chunk_positions() ? static_cast<int>(rest) : chunk_positions();
     }
 
     // ---- Each thread works out the numbers of one of its lines, and the team shares them ----
 
-    DEVICE index own_line() const { return has_lines() ? line + (member() & (LINES - 1)) : 0; }
-    DEVICE bool leads() const { return has_lines() && member() < LINES; }
+    DEVICE index own_line() const {
+        return has_lines() ? line + (rank_in_team() & (LINES - 1)) : 0;
+    }
+    DEVICE bool leads() const { return has_lines() && rank_in_team() < LINES; }
 
     template <typename Entry>
     struct by_lane {
@@ -116,8 +120,8 @@ struct tile {
     static DEVICE by_lane<Entry> share(const Entry &own) {
         if constexpr (LINES > 1) {
             __syncthreads();
-            if (member() < LINES)
-                board<Entry>()[member() * teams()] = own;
+            if (rank_in_team() < LINES)
+                board<Entry>()[rank_in_team() * teams()] = own;
             __syncthreads();
         }
         return {own};
@@ -125,20 +129,20 @@ struct tile {
 
     // Whether any line that shares a sum or a barrier with this one says so.
     static DEVICE bool any(bool says) {
-        return any_thread(says, !IN_ROWS || (members() > WARP && teams() > 1));
+        return any_thread(says, !IN_ROWS || (team_size() > WARP && teams() > 1));
     }
 
     // ---- Memory ----
 
-    DEVICE bool is_direct(operand_index which) const { return DENSE || job.routes[which].direct; }
+    DEVICE bool is_direct(role which) const { return DENSE || job.routes[which].direct; }
 
     // Calls `visit(step, address)` for each pack of a direct operand whose elements have this size.
     template <typename Visit>
-    DEVICE void each_address(operand_index which, index of_line, int size, Visit visit) const {
+    DEVICE void each_address(role which, index of_line, int size, Visit visit) const {
         constexpr bool POSITIONS_JUMP = !DENSE || (IN_ROWS && !BY_POSITION);
         const route &route = job.routes[which];
         const int64_t stride = DENSE && IN_ROWS ? size : route.positions.stride;
-        char *at = pinned(operand_at(&job.plan, which)->data + of_line * route.lines.stride +
+        char *at = pinned(tensor_in(&job.call, which)->data + of_line * route.lines.stride +
                           jumps_at(route.lines, of_line) + position * stride);
         const int reach = of_line < end_line() ? room : 0;
         UNROLLED_FOR (int step = 0; step < STEPS; step++, at += step_positions() * stride)
@@ -147,22 +151,18 @@ struct tile {
                       at + (POSITIONS_JUMP ? jumps_at(route.positions, position_at(step)) : 0));
     }
 
-    DEVICE scattered locate(operand_index which, int step) const {
-        const operand &in = *operand_at(&job.plan, which);
+    DEVICE scattered locate(role which, int step) const {
+        const gpu_tensor &in = *tensor_in(&job.call, which);
         if (IN_ROWS)
             return {in.data + offset_along(in.lines, line), in.type, in.positions,
                     position_at(step)};
         return {in.data + offset_along(in.positions, position_at(step)), in.type, in.lines, line};
     }
 
-    DEVICE normkit_dtype type_of(operand_index which) const {
-        return operand_at(&job.plan, which)->type;
-    }
-    DEVICE bool is_widened(operand_index which) const {
-        return WIDENS && type_of(which) != NORMKIT_F32;
-    }
+    DEVICE normkit_dtype type_of(role which) const { return tensor_in(&job.call, which)->type; }
+    DEVICE bool is_widened(role which) const { return WIDENS && type_of(which) != NORMKIT_F32; }
 
-    DEVICE void load(operand_index which, packs &to) const {
+    DEVICE void load(role which, packs &to) const {
         UNROLLED_FOR (packed &values : to)
             values = {};
         if (!is_direct(which)) {
@@ -181,7 +181,7 @@ struct tile {
     }
 
     // May leave `from` in disorder.
-    DEVICE void store(operand_index which, packs &from) const {
+    DEVICE void store(role which, packs &from) const {
         if (!is_direct(which)) {
             ROLLED_FOR (int step = 0; has(step); step++)
                 locate(which, step).scatter(take_first(from));
@@ -194,14 +194,14 @@ struct tile {
         }
     }
 
-    DEVICE void store_copy(operand_index which, const packs &from) const {
+    DEVICE void store_copy(role which, const packs &from) const {
         packs copy;
         UNROLLED_FOR (int step = 0; step < STEPS; step++)
             copy[step] = from[step];
         store(which, copy);
     }
 
-    DEVICE void prefetch_tile(operand_index which, index of_line) const {
+    DEVICE void prefetch_tile(role which, index of_line) const {
         if (is_direct(which))
             each_address(which, of_line, is_widened(which) ? 2 : sizeof(stored),
                          [&](int, const char *at) { prefetch(at); });
@@ -275,8 +275,8 @@ struct tile {
 
     // Adding -0 changes nothing, not even the sign of a zero.
     static DEVICE real if_absent(parameter which) { return which == WEIGHT ? 1 : -real{0}; }
-    DEVICE const vector &source(parameter which) const {
-        return which == WEIGHT ? job.plan.weight : job.plan.bias;
+    DEVICE const gpu_vector &source(parameter which) const {
+        return which == WEIGHT ? job.call.weight : job.call.bias;
     }
 
     DEVICE real of_own_line(parameter which) const {
@@ -288,7 +288,7 @@ struct tile {
     // In the plain form weights and biases share a type, and `use` is compiled for each.
     template <typename Use>
     DEVICE void with_parameter_type(Use use) const {
-        const vector &either = job.plan.weight.data ? job.plan.weight : job.plan.bias;
+        const gpu_vector &either = job.call.weight.data ? job.call.weight : job.call.bias;
         if (!HAS_FUSIONS && BY_POSITION && IS_HALF && (!either.data || either.type != NORMKIT_F32))
             use(DTYPE<stored>);
         else
@@ -299,17 +299,17 @@ struct tile {
     DEVICE void prefetch_parameters() const {
         constexpr int LINE_ELEMENTS = 32;
         if constexpr (DENSE && BY_POSITION)
-            ROLLED_FOR (int at = member() * LINE_ELEMENTS; at < count() && team() == 0;
-                        at += members() * LINE_ELEMENTS) {
-                prefetch_element(job.plan.weight, chunk_start() + at);
-                prefetch_element(job.plan.bias, chunk_start() + at);
+            ROLLED_FOR (int at = rank_in_team() * LINE_ELEMENTS; at < count() && team() == 0;
+                        at += team_size() * LINE_ELEMENTS) {
+                prefetch_element(job.call.weight, chunk_start() + at);
+                prefetch_element(job.call.bias, chunk_start() + at);
             }
     }
 
     // A zero-centred weight and the sample's scale and shift go into the parameters.
     DEVICE array<real, SPOTS> of_step(parameter which, int step, normkit_dtype plain_type) const {
-        const plan &plan = job.plan;
-        const auto of = [&](const vector &v, int64_t offset, real absent = 0) {
+        const gpu_call &call = job.call;
+        const auto of = [&](const gpu_vector &v, int64_t offset, real absent = 0) {
             if constexpr (DENSE)
                 return read_dense<SPOTS>(v.data, offset,
                                          HAS_FUSIONS && v.data ? v.type : plain_type,
@@ -318,16 +318,16 @@ struct tile {
                 return read_strided<SPOTS>(v, offset, position_at(step), absent);
         };
         auto values = of(source(which), 0, if_absent(which));
-        if (LAYER_FUSIONS && which == WEIGHT && plan.zero_centred)
+        if (LAYER_FUSIONS && which == WEIGHT && call.zero_centred)
             UNROLLED_FOR (real &value : values.at)
                 value += 1;
-        if (LAYER_FUSIONS && plan.scale.first.data) {
-            const auto scale = of(plan.scale.first, sample * plan.scale.stride);
+        if (LAYER_FUSIONS && call.scale.first.data) {
+            const auto scale = of(call.scale.first, sample * call.scale.stride);
             UNROLLED_FOR (int i = 0; i < SPOTS; i++)
                 values.at[i] = fma(values.at[i], scale.at[i], values.at[i]);
         }
-        if (LAYER_FUSIONS && which == BIAS && plan.shift.first.data) {
-            const auto shift = of(plan.shift.first, sample * plan.shift.stride);
+        if (LAYER_FUSIONS && which == BIAS && call.shift.first.data) {
+            const auto shift = of(call.shift.first, sample * call.shift.stride);
             UNROLLED_FOR (int i = 0; i < SPOTS; i++)
                 values.at[i] += shift.at[i];
         }

@@ -3,23 +3,26 @@
 #pragma once
 
 #include "block.cuh"
-#include "exact.h"
+#include "math/totals.h"
 #include "vectors.cuh"
 
 namespace {
 
-DEVICE void write_total(bool dense, const plan &plan, const vector &result, int64_t parameter,
-                        double sum, int64_t offset = 0) {
+DEVICE void write_total(bool dense, const gpu_call &call, const gpu_vector &result,
+                        int64_t parameter, double sum, int64_t offset = 0) {
     if (!result.data)
         return;
-    const bool overwrites = plan.backward && !plan.accumulates;
+    const bool overwrites = call.backward && !call.accumulates;
     const double before = overwrites ? 0 : read(dense, result, parameter, offset);
-    write(dense, result, parameter, updated_total(&plan, before, sum), offset);
+    const double after = overwrites      ? sum
+                         : call.backward ? before + sum
+                                         : updated_running(before, sum, call.momentum);
+    write(dense, result, parameter, after, offset);
 }
 
 template <typename T>
 DEVICE T &partial(const gpu_job &job, int64_t row, int total, int64_t parameter) {
-    return static_cast<T *>(job.partials)[(row * TOTALS + total) * job.plan.parameters + parameter];
+    return static_cast<T *>(job.partials)[(row * TOTALS + total) * job.call.parameters + parameter];
 }
 
 // For parameters by line. A total with only one partial sum is finished at once.
@@ -31,7 +34,7 @@ DEVICE void put_line_totals(bool dense, const gpu_job &job, int64_t line, double
         if (job.partials)
             partial<double>(job, sample, total, channel) = sum;
         else
-            write_total(dense, job.plan, job.plan.totals[total], channel, sum);
+            write_total(dense, job.call, job.call.totals[total], channel, sum);
     }
 }
 
@@ -39,7 +42,7 @@ DEVICE void put_line_totals(bool dense, const gpu_job &job, int64_t line, double
 DEVICE void prefetch_running_statistics(const gpu_job &job, int64_t channel) {
     if (!job.partials)
         UNROLLED_FOR (int total = 0; total < TOTALS; total++)
-            prefetch_element(job.plan.totals[total], channel);
+            prefetch_element(job.call.totals[total], channel);
 }
 
 template <typename T>
@@ -61,9 +64,9 @@ DEVICE void tally_partials(const gpu_job &job, int64_t parameter, tally (&tallie
 
 __global__ void __launch_bounds__(MOST_THREADS) finish_totals(const __grid_constant__ gpu_job job) {
     const int64_t parameter = int64_t{blockIdx.x} * blockDim.x + threadIdx.x;
-    const bool has_parameter = parameter < job.plan.parameters;
+    const bool has_parameter = parameter < job.call.parameters;
     tally tallies[TOTALS] = {};
-    if (has_parameter && job.plan.parameters_by_position)
+    if (has_parameter && job.call.by_position)
         tally_partials<real>(job, parameter, tallies);
     else if (has_parameter)
         tally_partials<double>(job, parameter, tallies);
@@ -71,18 +74,18 @@ __global__ void __launch_bounds__(MOST_THREADS) finish_totals(const __grid_const
     sum_down(sums);
     if (has_parameter && threadIdx.y == 0)
         ROLLED_FOR (int total = 0; total < TOTALS; total++)
-            write_total(has_dense_vectors(job), job.plan, job.plan.totals[total], parameter,
+            write_total(has_dense_vectors(job), job.call, job.call.totals[total], parameter,
                         take_first(sums));
 }
 
 // A sample's own sums of dy * normal and of dy give all four gradients.
 __global__ void __launch_bounds__(MOST_THREADS)
     finish_modulated(const __grid_constant__ gpu_job job) {
-    const plan &plan = job.plan;
+    const gpu_call &call = job.call;
     const int64_t parameter = int64_t{blockIdx.x} * blockDim.x + threadIdx.x;
-    const int64_t samples = parameter < plan.parameters ? plan.modulations : 0;
-    const int64_t runs = job.schedule.runs_per_modulation;
-    const auto value_of = [&](const vector &v, real if_absent, int64_t offset = 0) {
+    const int64_t samples = parameter < call.parameters ? call.samples : 0;
+    const int64_t runs = job.schedule.runs_per_sample;
+    const auto value_of = [&](const gpu_vector &v, real if_absent, int64_t offset = 0) {
         return v.data ? read<real>(false, v, parameter, offset) : if_absent;
     };
     tally tallies[TOTALS] = {};
@@ -91,12 +94,13 @@ __global__ void __launch_bounds__(MOST_THREADS)
         for (int64_t row = sample * runs; row < (sample + 1) * runs; row++)
             UNROLLED_FOR (int total = 0; total < TOTALS; total++)
                 tally_add(&own[total], partial<real>(job, row, total, parameter), IS_F64);
-        const double scale = 1.0 + value_of(plan.scale.first, 0, sample * plan.scale.stride);
-        const double dscale = (value_of(plan.weight, 1) + plan.zero_centred) * own[0].sum +
-                              value_of(plan.bias, 0) * own[1].sum;
+        const double scale = 1.0 + value_of(call.scale.first, 0, sample * call.scale.stride);
+        const double dscale = modulated_dscale(
+            own[0].sum, own[1].sum, value_of(call.weight, 1) + static_cast<real>(call.zero_centred),
+            value_of(call.bias, 0));
         UNROLLED_FOR (int total = 0; total < TOTALS; total++) {
-            const sample_vectors &result = plan.sample_totals[total];
-            write_total(false, plan, result.first, parameter, total == 0 ? dscale : own[1].sum,
+            const sample_vectors &result = call.sample_totals[total];
+            write_total(false, call, result.first, parameter, total == 0 ? dscale : own[1].sum,
                         sample * result.stride);
             tally_add(&tallies[total], scale * own[total].sum, IS_F64);
         }
@@ -105,10 +109,10 @@ __global__ void __launch_bounds__(MOST_THREADS)
     sum_down(sums);
     if (samples > 0 && threadIdx.y == 0)
         UNROLLED_FOR (int total = 0; total < TOTALS; total++)
-            write_total(false, plan, plan.totals[total], parameter, sums[total]);
+            write_total(false, call, call.totals[total], parameter, sums[total]);
 }
 
-DEVICE void fill(const vector &v, int64_t count, double value, int64_t offset = 0) {
+DEVICE void fill(const gpu_vector &v, int64_t count, double value, int64_t offset = 0) {
     const int64_t threads = int64_t{gridDim.x} * blockDim.x;
     for (int64_t i = int64_t{blockIdx.x} * blockDim.x + threadIdx.x; v.data && i < count;
          i += threads)
@@ -117,16 +121,16 @@ DEVICE void fill(const vector &v, int64_t count, double value, int64_t offset = 
 
 __global__ void __launch_bounds__(MOST_THREADS, 1)
     finish_empty(const __grid_constant__ gpu_job job) {
-    const plan &plan = job.plan;
-    if (!plan.backward) {
-        fill(plan.mean, plan.statistics, 0);
-        fill(plan.rstd, plan.statistics, rsqrt(plan.eps));
-    } else if (!plan.accumulates) {
+    const gpu_call &call = job.call;
+    if (!call.backward) {
+        fill(call.mean, call.statistics, 0);
+        fill(call.rstd, call.statistics, rsqrt(call.eps));
+    } else if (!call.accumulates) {
         UNROLLED_FOR (int total = 0; total < TOTALS; total++) {
-            const sample_vectors &by_sample = plan.sample_totals[total];
-            fill(plan.totals[total], plan.parameters, 0);
-            for (int64_t sample = 0; by_sample.first.data && sample < plan.modulations; sample++)
-                fill(by_sample.first, plan.parameters, 0, sample * by_sample.stride);
+            const sample_vectors &by_sample = call.sample_totals[total];
+            fill(call.totals[total], call.parameters, 0);
+            for (int64_t sample = 0; by_sample.first.data && sample < call.samples; sample++)
+                fill(by_sample.first, call.parameters, 0, sample * by_sample.stride);
         }
     }
 }

@@ -7,7 +7,7 @@
 namespace {
 
 template <typename T, int N = 1>
-DEVICE bool is_dense(const vector &v, int64_t offset = 0) {
+DEVICE bool is_dense(const gpu_vector &v, int64_t offset = 0) {
     return v.type == DTYPE<T> && v.axes.rank == 1 && v.axes.at[0].stride == sizeof(T) &&
            is_aligned<array<T, N>>(v.data + offset);
 }
@@ -16,12 +16,12 @@ DEVICE bool has_dense_vectors(const gpu_job &job) { return job.schedule.form != 
 
 // `offset` is the distance in bytes to a sample's own vector.
 template <typename T>
-DEVICE T &element(const vector &v, int64_t index, int64_t offset = 0) {
+DEVICE T &element(const gpu_vector &v, int64_t index, int64_t offset = 0) {
     return reinterpret_cast<T *>(v.data + offset)[index];
 }
 
 template <typename To = double>
-DEVICE To read(bool dense, const vector &v, int64_t index, int64_t offset = 0) {
+DEVICE To read(bool dense, const gpu_vector &v, int64_t index, int64_t offset = 0) {
     if (dense ? v.type == DTYPE<real> : is_dense<real>(v, offset))
         return static_cast<To>(element<real>(v, index, offset));
     if (!dense)
@@ -31,7 +31,8 @@ DEVICE To read(bool dense, const vector &v, int64_t index, int64_t offset = 0) {
     return widen(v.type, element<uint16_t>(v, index, offset));
 }
 
-DEVICE void write(bool dense, const vector &v, int64_t index, double value, int64_t offset = 0) {
+DEVICE void write(bool dense, const gpu_vector &v, int64_t index, double value,
+                  int64_t offset = 0) {
     if (dense ? v.type == DTYPE<real> : is_dense<real>(v, offset))
         element<real>(v, index, offset) = static_cast<real>(value);
     else if (!dense)
@@ -44,7 +45,7 @@ DEVICE void write(bool dense, const vector &v, int64_t index, double value, int6
         element<double>(v, index, offset) = value;
 }
 
-DEVICE void prefetch_element(const vector &v, int64_t index) {
+DEVICE void prefetch_element(const gpu_vector &v, int64_t index) {
     if (v.data)
         prefetch_near(v.data + index * (v.type == NORMKIT_F64 ? 8 : v.type == NORMKIT_F32 ? 4 : 2));
 }
@@ -53,11 +54,11 @@ DEVICE void prefetch_element(const vector &v, int64_t index) {
 
 DEVICE int64_t sample_of(bool dense, const gpu_job &job, int64_t line) {
     return dense ? divide(static_cast<uint32_t>(line), job.schedule.by_parameters)
-                 : line / job.plan.parameters;
+                 : line / job.call.parameters;
 }
 
 DEVICE int64_t channel_of(bool dense, const gpu_job &job, int64_t line) {
-    const int64_t channel = line - sample_of(dense, job, line) * job.plan.parameters;
+    const int64_t channel = line - sample_of(dense, job, line) * job.call.parameters;
     return dense ? static_cast<uint32_t>(channel) : channel;
 }
 
@@ -91,7 +92,8 @@ DEVICE array<real, N> read_dense(const char *data, int64_t offset, normkit_dtype
 }
 
 template <int N>
-DEVICE array<real, N> read_strided(const vector &v, int64_t offset, int64_t first, real if_absent) {
+DEVICE array<real, N> read_strided(const gpu_vector &v, int64_t offset, int64_t first,
+                                   real if_absent) {
     if (!v.data || (IS_HALF && is_dense<stored, N>(v, offset)) || is_dense<real, N>(v, offset))
         return read_dense<N>(v.data, offset, IS_HALF && v.data ? v.type : DTYPE<real>, first,
                              if_absent);

@@ -84,7 +84,7 @@ cudaError_t cudaLaunchKernel(const void *kernel, dim3 grid, dim3 block, void **a
     if (capture.stream && stream != capture.stream)
         return fail(cudaErrorStreamCaptureImplicit);
     struct launch launch = {NULL, grid, block, shared_bytes, *(struct gpu_job *)args[0]};
-    if (block.x * block.y > (launch.job.plan.walk == ROWS ? MOST_ROW_THREADS : MOST_THREADS))
+    if (block.x * block.y > (launch.job.call.in_rows ? MOST_ROW_THREADS : MOST_THREADS))
         return fail(cudaErrorInvalidConfiguration); // past the kernels' launch bounds
     memcpy(&launch.kernel, &kernel, sizeof kernel);
     if (capture.stream)

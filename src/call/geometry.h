@@ -1,0 +1,95 @@
+// A checked call, reduced to what every norm has in common, without any address.
+//
+// x is seen as lines of equally many positions. A statistic covers all positions of `members`
+// neighbouring lines, which is 1 except in GroupNorm.
+//
+//                    a line is            its positions are       parameters vary by
+//     layer, rms     a row of features    the normalized axes     position
+//     group          a sample's channel   the pixels              line
+//     instance       a sample's channel   the pixels              line
+//     batch          a channel            all samples' pixels     line
+#ifndef NORMKIT_GEOMETRY_H
+#define NORMKIT_GEOMETRY_H
+
+#include "layout.h"
+#include "math/batch.h"
+#include "operands.h"
+
+// How lines lie in memory: as the rows of a matrix, or side by side as its columns.
+enum walk { ROWS, COLUMNS };
+
+// Where the statistics come from. The first two are x's own, and code relies on that order.
+enum source {
+    MEASURED, // from x
+    SAVED,    // in backward, from mean and rstd
+    RUNNING,  // in inference, from running_mean and running_var
+    SHARED,   // in a batch across processes, from moments
+};
+
+struct geometry {
+    operand_set operands, written;
+    enum operand input, output; // x, or in backward perhaps y; and y or dx
+
+    bool backward;
+    bool centred;     // false for RMSNorm
+    bool by_position; // of the parameters. Otherwise line i has parameter i % parameters.
+    enum source source;
+    enum walk walk;
+    normkit_dtype arithmetic; // f32 or f64
+    double eps;
+
+    int64_t lines, positions, members, parameters, statistics;
+    int64_t line_run;     // lines come in runs of this many, as the channels of one sample do
+    int64_t position_run; // and so do positions, as the pixels of one plane do
+    // With scale and shift, the samples and each one's lines. Otherwise 1, and all lines.
+    int64_t samples, sample_lines;
+
+    double momentum, negative_slope;
+    bool accumulates, unbiased, zero_centred, modulated;
+    normkit_dtype sum_type, round_to; // 0 if there is no such rounding
+    normkit_activation activation;
+
+    // Set for the call's operands only. Like x, an operand of its shape has the lines as its outer
+    // axes, and the positions as its inner ones. A vector has only inner ones, unless there is one
+    // for each sample or row.
+    struct layout layouts[OPERANDS];
+};
+
+static inline bool has(const struct geometry *g, enum operand operand) {
+    return g->operands >> operand & 1;
+}
+static inline bool writes(const struct geometry *g, enum operand operand) {
+    return g->written >> operand & 1;
+}
+static inline normkit_dtype type_of(const struct geometry *g, enum operand operand) {
+    return g->layouts[operand].type;
+}
+static inline bool is_f64(const struct geometry *g) { return g->arithmetic == NORMKIT_F64; }
+static inline bool is_empty(const struct geometry *g) { return g->lines == 0 || g->positions == 0; }
+static inline bool from_output(const struct geometry *g) { return g->input == OP_Y; }
+static inline bool reads_gradient_sums(const struct geometry *g) {
+    return has(g, OP_GRADIENT_SUMS) && !writes(g, OP_GRADIENT_SUMS);
+}
+
+// Whether the call writes a pair of totals: sums over all samples, one for each parameter.
+static inline bool writes_totals(const struct geometry *g) {
+    return g->written & (BIT(OP_RUNNING_MEAN) | BIT(OP_RUNNING_VAR) | BIT(OP_DWEIGHT) |
+                         BIT(OP_DBIAS) | BIT(OP_DSCALE) | BIT(OP_DSHIFT) | BIT(OP_GRADIENT_SUMS));
+}
+
+// Whether they are those of a whole batch across processes, and so come from its tables.
+static inline bool has_batch_totals(const struct geometry *g) {
+    return g->source == SHARED && (!g->backward || reads_gradient_sums(g));
+}
+
+// An activation's backward must find forward's very values from the saved statistics, so forward
+// then takes its factors from them too. They are too coarse for f64 data, which is measured again.
+static inline bool works_from_saved(const struct geometry *g) {
+    return g->activation && !is_f64(g);
+}
+
+// For the operands of a batch across processes. It has no data if the call has no such operand.
+struct table normkit_table_of(const struct geometry *g, const struct addresses *at,
+                              enum operand operand);
+
+#endif

@@ -1,0 +1,129 @@
+// Which options and operands a norm takes, and which need each other.
+#include <math.h>
+
+#include "error.h"
+#include "request.h"
+
+static bool is_one_of(const struct request *r, enum owners owners) { return owners >> r->norm & 1; }
+
+static COLD normkit_status refuse_foreign(const char *name, enum owners owners) {
+    return REFUSE("%s is given, but %s", name,
+                  owners == CENTRED_NORMS    ? "RMS norm has no mean"
+                  : owners == FEATURE_NORMS  ? "only layer and RMS norm have it"
+                  : owners == TRACKING_NORMS ? "only batch and instance norm have it"
+                                             : "only batch norm has it");
+}
+
+static normkit_status check_owner(const struct request *r, const char *name, enum owners owners) {
+    return is_one_of(r, owners) ? NORMKIT_OK : refuse_foreign(name, owners);
+}
+
+// The name of the first of a pair that is given, or NULL.
+static const char *either(const struct request *r, enum operand first, enum operand second) {
+    return gives(r, first)    ? operand_rules[first].name
+           : gives(r, second) ? operand_rules[second].name
+                              : NULL;
+}
+
+static normkit_status check_flags(const struct request *r) {
+    const uint32_t running = NORMKIT_INFERENCE | NORMKIT_BIASED_RUNNING_VAR;
+    if (r->flags & ~(running | NORMKIT_ACCUMULATE | NORMKIT_ZERO_CENTERED | NORMKIT_NO_BIAS |
+                     NORMKIT_NO_SHIFT))
+        return FAIL(NORMKIT_UNSUPPORTED, "flags is 0x%x, with bits that this version does not know",
+                    r->flags);
+    if (r->flags & NORMKIT_ACCUMULATE && !r->backward)
+        return REFUSE("flags has NORMKIT_ACCUMULATE, which is for backward only");
+    if (r->flags & NORMKIT_NO_BIAS && gives(r, OP_BIAS))
+        return REFUSE("bias is given, but flags has NORMKIT_NO_BIAS");
+    if (r->flags & NORMKIT_NO_SHIFT && gives(r, OP_SHIFT))
+        return REFUSE("shift is given, but flags has NORMKIT_NO_SHIFT");
+    if (r->flags & running && !is_one_of(r, TRACKING_NORMS))
+        return REFUSE(
+            "flags refers to running statistics, which only batch and instance norm have");
+    if (r->flags & NORMKIT_ZERO_CENTERED)
+        TRY(check_owner(r, "NORMKIT_ZERO_CENTERED", FEATURE_NORMS));
+    return NORMKIT_OK;
+}
+
+static normkit_status check_statistics(const struct request *r) {
+    const char *running = either(r, OP_RUNNING_MEAN, OP_RUNNING_VAR);
+    const char *saved = either(r, OP_MEAN, OP_RSTD);
+    const bool inference = r->flags & NORMKIT_INFERENCE;
+    if (running && !inference && r->backward)
+        return REFUSE("%s is given, but backward uses it only in inference", running);
+    if (running && !inference && !isfinite(r->momentum))
+        return REFUSE("momentum is %g, but must be finite", r->momentum);
+    if (inference && (saved || gives(r, OP_MOMENTS)))
+        return REFUSE("%s is given, but inference has only running statistics",
+                      saved ? saved : "moments");
+    if (saved && gives(r, OP_MOMENTS))
+        return REFUSE("%s is given, but moments takes its place", saved);
+    return NORMKIT_OK;
+}
+
+static normkit_status check_activation(const struct request *r) {
+    if (r->activation < 0 || r->activation > NORMKIT_SILU)
+        return FAIL(NORMKIT_UNSUPPORTED, "activation is %d, which this version does not know",
+                    r->activation);
+    if (r->negative_slope != 0 && r->activation != NORMKIT_LEAKY_RELU)
+        return REFUSE("negative_slope is set, but only a leaky ReLU has one");
+    if (!isfinite(r->negative_slope))
+        return REFUSE("negative_slope is %g, but must be finite", r->negative_slope);
+    if (is_one_of(r, FEATURE_NORMS))
+        return REFUSE("activation is set, but only group, instance and batch norm have one");
+    FOR_EACH_OPERAND (saved, r->operands & (BIT(OP_MEAN) | BIT(OP_RSTD)))
+        if (view_of(r, saved)->dtype != NORMKIT_F64)
+            return REFUSE("%s must be f64, for backward to find the activation's exact input",
+                          operand_rules[saved].name);
+    return NORMKIT_OK;
+}
+
+// An absent operand could be one that was forgotten, so its absence has to be stated.
+static normkit_status require_stated(const struct request *r, enum operand operand,
+                                     const char *needed_by) {
+    const bool bias = operand == OP_BIAS;
+    if (gives(r, operand) || r->flags & (bias ? NORMKIT_NO_BIAS : NORMKIT_NO_SHIFT))
+        return NORMKIT_OK;
+    return REFUSE("%s is required with %s: give forward's, or set %s if it had none",
+                  operand_rules[operand].name, needed_by,
+                  bias ? "NORMKIT_NO_BIAS" : "NORMKIT_NO_SHIFT");
+}
+
+normkit_status normkit_check_companions(const struct request *r) {
+    if (gives(r, OP_SUM) && !gives(r, OP_RESIDUAL))
+        return REFUSE("sum is given, but residual is not");
+    if (!r->backward)
+        return NORMKIT_OK;
+    const char *beside_dx = either(r, OP_DX_ADDEND, OP_DRESIDUAL);
+    if (beside_dx && !gives(r, OP_DX))
+        return REFUSE("%s is given, but dx is not", beside_dx);
+    if (r->input == OP_Y)
+        TRY(check_owner(r, "y", FEATURE_NORMS));
+    if (r->activation || r->input == OP_Y || gives(r, OP_DSCALE))
+        TRY(require_stated(r, OP_BIAS,
+                           r->activation      ? "an activation"
+                           : r->input == OP_Y ? "y"
+                                              : "dscale"));
+    return r->input == OP_Y ? require_stated(r, OP_SHIFT, "y") : NORMKIT_OK;
+}
+
+normkit_status normkit_check_options(const struct request *r) {
+    if (!(r->eps >= 0) || isinf(r->eps))
+        return REFUSE("eps is %g, but must be finite and not negative", r->eps);
+    if (r->groups != 0 && r->norm != NORMKIT_GROUP_NORM)
+        return REFUSE("groups is set, but only group norm has groups");
+    if (r->flags)
+        TRY(check_flags(r));
+    FOR_EACH_OPERAND (operand, r->operands)
+        TRY(check_owner(r, operand_rules[operand].name, operand_rules[operand].owners));
+    TRY(check_statistics(r));
+    if (r->round_to < 0 || r->round_to > NORMKIT_F64)
+        return REFUSE("round_to is %d, which is not a normkit_dtype", r->round_to);
+    if (r->round_to)
+        TRY(check_owner(r, "round_to", FEATURE_NORMS));
+    if (r->activation || r->negative_slope != 0)
+        TRY(check_activation(r));
+    if (r->input == OP_Y && gives(r, OP_X))
+        return REFUSE("y is given, but so is x, whose place it takes");
+    return NORMKIT_OK;
+}

@@ -1,0 +1,57 @@
+#include "dispatch.h"
+
+#include "platform/features.h"
+
+// cmake/library.cmake compiles these.
+#define DECLARE(variant)                                                                           \
+    extern const struct sum_loops LOOPS_NAME(sum, variant);                                        \
+    extern const struct apply_loops LOOPS_NAME(apply, variant);                                    \
+    extern const struct line_loops LOOPS_NAME(lines, variant);
+#define DECLARE_ISA(isa)                                                                           \
+    DECLARE(isa##_f32) DECLARE(isa##_f16) DECLARE(isa##_bf16) DECLARE(isa##_f64)
+
+#define TILES(variant) &LOOPS_NAME(sum, variant), &LOOPS_NAME(apply, variant)
+#define TABLE(isa, bf16_isa, f64_isa)                                                              \
+    {                                                                                              \
+        [NORMKIT_F32] = {TILES(isa##_f32), &LOOPS_NAME(lines, isa##_f32)},                         \
+        [NORMKIT_F16] = {TILES(isa##_f16), NULL}, [NORMKIT_BF16] = {TILES(bf16_isa##_bf16), NULL}, \
+        [NORMKIT_F64] = {TILES(f64_isa##_f64), &LOOPS_NAME(lines, f64_isa##_f64)},                 \
+    }
+
+DECLARE_ISA(portable)
+DECLARE_ISA(avx2)
+DECLARE_ISA(avx512)
+DECLARE_ISA(avx512bf16)
+DECLARE_ISA(neon)
+
+// f64 is too rare, and gains too little, to have loops for AVX-512 too.
+static const struct loops tables[ISAS][NORMKIT_F64 + 1] = {
+    [ISA_PORTABLE] = TABLE(portable, portable, portable),
+#if defined(__x86_64__)
+    [ISA_AVX2] = TABLE(avx2, avx2, avx2),
+    [ISA_AVX512] = TABLE(avx512, avx512, avx2),
+    [ISA_AVX512_BF16] = TABLE(avx512, avx512bf16, avx2),
+#elif defined(__aarch64__)
+    [ISA_NEON] = TABLE(neon, neon, neon),
+#endif
+};
+
+const struct loops *normkit_loops(void) { return tables[normkit_features()->isa]; }
+
+static bool fits_vectors(normkit_dtype arithmetic, const struct block *block) {
+    const int64_t size = dtype_size(block->type);
+    return arithmetic_for(block->type) == arithmetic &&
+           (block->column_stride == size || (block->row_stride == size && block->rows > 1));
+}
+
+void normkit_widen(const struct loops *loops, normkit_dtype arithmetic, const struct block *from,
+                   char *to, int64_t pitch) {
+    (fits_vectors(arithmetic, from) ? loops[from->type].apply->widen
+                                    : loops[arithmetic].lines->widen)(from, to, pitch);
+}
+
+void normkit_narrow(const struct loops *loops, normkit_dtype arithmetic, const struct block *to,
+                    const char *from, int64_t pitch) {
+    (fits_vectors(arithmetic, to) ? loops[to->type].apply->narrow
+                                  : loops[arithmetic].lines->narrow)(to, (char *)from, pitch);
+}

@@ -1,0 +1,27 @@
+#ifndef NORMKIT_CARRY_H
+#define NORMKIT_CARRY_H
+
+#include "cpu/simd/vec.h"
+
+#include "cpu/simd/element.h"
+#include "loops.h"
+#include "math/exact.h"
+
+// Moves sums in the arithmetic type to a field of doubles, before their error can grow. Adding 0
+// to the first hides the sign of a zero, which depends on how many idle lanes a register has.
+INLINE void carry(struct records sums, int which, const real *values, int64_t count, bool first) {
+    double *high = field(sums, which), *low = SIMD_F64 ? field(sums, LOW_PART(which)) : NULL;
+    if (first) {
+        VECTORIZED_FOR (int64_t i = 0; i < count; i++) {
+            high[i] = values[i] + 0;
+            if (SIMD_F64)
+                low[i] = 0;
+        }
+        return;
+    }
+    VECTORIZED_FOR (int64_t i = 0; i < count; i++)
+        high[i] =
+            SIMD_F64 ? add_exactly(high[i], values[i] + low[i], &low[i]) : high[i] + values[i];
+}
+
+#endif

@@ -1,0 +1,71 @@
+// What the tile loops share: a tile's elements and factors as vectors. STORAGE is its type.
+#ifndef NORMKIT_LANES_H
+#define NORMKIT_LANES_H
+
+#include "carry.h"
+
+// NOLINTNEXTLINE(misc-redundant-expression): in one of the builds, STORAGE is that very type
+enum { IS_NARROW = STORAGE != REAL_TYPE, ELEMENT = IS_NARROW ? 2 : sizeof(real) };
+
+INLINE char *address(struct matrix matrix, int64_t row, int64_t column) {
+    return matrix.data + row * matrix.stride + column * ELEMENT;
+}
+
+INLINE vec load(const char *from, int n) { return vec_load(STORAGE, from, n); }
+INLINE vec load_reals(const void *array, int64_t index, int n) {
+    return vec_load(REAL_TYPE, (const char *)array + index * (int64_t)sizeof(real), n);
+}
+
+// The caller's weights may lie at any address.
+INLINE vec splat_real(const void *array, int64_t index) {
+    return vec_splat(element_load(REAL_TYPE, (const char *)array + index * (int64_t)sizeof(real)));
+}
+
+enum cache { L1, L2 };
+
+// Asks for the vector that lies `distance` bytes on.
+INLINE void prefetch(enum cache into, const char *from, int64_t distance) {
+    UNROLLED_FOR (int byte = 0; byte < VEC_LANES * ELEMENT; byte += CACHE_LINE)
+        (into == L1 ? fetch_to_l1 : fetch_to_l2)((uintptr_t)from + (uintptr_t)(distance + byte));
+}
+
+INLINE unsigned form_of(const struct tile *tile) {
+    return tile->formula->form | (tile->factors.extreme ? EXTREME : 0);
+}
+
+INLINE bool activates(unsigned form) { return form & (RECTIFIES | SMOOTH); }
+
+// One row's factor in every lane, or those of n columns.
+INLINE vec fetch(const struct tile *tile, unsigned form, enum factor which, int64_t row,
+                 int64_t column, int n) {
+    const void *array = factor(tile->factors, which);
+    return form & BY_COLUMNS ? load_reals(array, column, n) : splat_real(array, row);
+}
+
+// The same for a weight or bias by position.
+INLINE vec fetch_parameter(const char *array, unsigned form, int64_t row, int64_t column, int n) {
+    return form & BY_COLUMNS ? splat_real(array, row) : load_reals(array, column, n);
+}
+
+INLINE vec round_typed(normkit_dtype type, vec a) {
+    real memory[VEC_LANES];
+    if (!SIMD_F64) {
+        vec_store_all(type, memory, a, false);
+        return vec_load_all(type, memory);
+    }
+    vec_store_all(REAL_TYPE, memory, a, false);
+    ROLLED_FOR (char *at = (char *)memory; at < (char *)(memory + VEC_LANES); at += sizeof(real)) {
+        element_store(type, at, element_load(REAL_TYPE, at));
+        element_store(REAL_TYPE, at, element_load(type, at));
+    }
+    return vec_load_all(REAL_TYPE, memory);
+}
+
+// To a type that is narrower than `real`.
+INLINE vec round_lanes(normkit_dtype type, vec a) {
+    return SIMD_F64               ? round_typed(type, a)
+           : type == NORMKIT_BF16 ? round_typed(NORMKIT_BF16, a)
+                                  : round_typed(NORMKIT_F16, a);
+}
+
+#endif

@@ -1,0 +1,137 @@
+// Included by lines.c: all steps of LayerNorm or RMSNorm for whole rows, a batch at a time.
+// The results have the bits of the usual steps, which take over at a batch with an extreme line.
+
+INLINE void move_matrix(struct matrix *matrix, const struct matrix *from, int64_t row) {
+    matrix->data = from->data + row * from->stride;
+}
+
+// A batch's sums with their low parts, and what forward makes of them.
+struct batch {
+    _Alignas(CACHE_LINE) double sums[2 * SUM_FIELDS][LARGEST_BATCH];
+    double mean[LARGEST_BATCH], rstd[LARGEST_BATCH];
+    real factors[OFFSET + 1][LARGEST_BATCH];
+};
+
+INLINE struct records sums_of(struct batch *batch) {
+    return (struct records){batch->sums[SUM_FIELDS], LARGEST_BATCH};
+}
+
+INLINE struct factors factors_of(struct batch *batch) {
+    return (struct factors){(char *)batch->factors, sizeof batch->factors[0], false};
+}
+
+enum outcome { SETTLED = 0, OFF_CENTRE = 1, OUT_OF_RANGE = 2 };
+
+// What is the same for all rows.
+struct row_constants {
+    double values, per_value, eps;
+};
+
+// Does the work of settle and set_factors. Returns whether any row is off centre or out of range.
+INLINE int64_t settle_lines(struct batch *batch, struct range lines, struct row_constants c,
+                            bool centred, bool about_zero) {
+    int64_t outcome = SETTLED;
+    FOR_EACH_LINE (j, lines.count) {
+        const int64_t i = lines.first + j;
+        const struct records sums = sums_of(batch);
+        const struct moments m = {about_zero ? 0 : field(sums, SUMMED_ABOUT)[i],
+                                  centred ? field(sums, SUM)[i] : 0, field(sums, SQUARES)[i],
+                                  SIMD_F64 ? field(sums, LOW_PART(SQUARES))[i] : 0};
+        const struct spread s = find_spread(m, c.per_value, SIMD_F64);
+        const double rstd = find_rstd(s, c.values, c.eps, SIMD_F64);
+        put_normalizer(factors_of(batch), i,
+                       make_normalizer(s.mean, s.mean_low, s.m2 * c.per_value, rstd, SIMD_F64));
+        batch->mean[i] = s.mean + s.mean_low;
+        batch->rstd[i] = rstd;
+        outcome |= is_ordinary(s.mean + s.mean_low, rstd, SIMD_F64) ? 0 : OUT_OF_RANGE;
+        outcome |=
+            centred && about_zero && is_off_centre(m, c.values, c.per_value) ? OFF_CENTRE : 0;
+    }
+    return outcome;
+}
+
+// The compiler's loop takes whole registers of lines, and the rest one by one. Told of four at a
+// time, it gives a batch of a few long rows a vector's roots and divisions too.
+INLINE int64_t settle_batch(struct batch *batch, int64_t count, struct row_constants c,
+                            bool centred) {
+    int64_t outcome = SETTLED, done = 0;
+    for (; count < REG_LANES && done + 4 <= count; done += 4)
+        outcome |= settle_lines(batch, (struct range){done, 4}, c, centred, true);
+    return outcome | settle_lines(batch, (struct range){done, count - done}, c, centred, true);
+}
+
+// Sums off-centre rows again and settles them, or all rows if one seemed out of range.
+static NOINLINE int64_t settle_off_centre(const struct tile *tile, const struct whole_rows *job,
+                                          struct batch *batch, int64_t outcome) {
+    const struct row_constants c = {(double)tile->columns, 1 / (double)tile->columns, job->eps};
+    real centres[LARGEST_BATCH] = {0};
+    struct range lines = {0, tile->rows}, changed = {0, 0};
+    struct tile again = *tile;
+    for (int repeat = 0;; repeat++) {
+        const struct range moved = recentre(records_from(sums_of(batch), lines.first),
+                                            centres + lines.first, lines.count, c.values);
+        if (moved.count == 0 || repeat == MOST_REPEATS)
+            break;
+        lines = (struct range){lines.first + moved.first, moved.count};
+        changed = repeat == 0 ? lines : changed;
+        again.rows = lines.count;
+        again.factors.data = (char *)(centres + lines.first);
+        move_matrix(&again.x, &tile->x, lines.first);
+        job->sum->sum(&again, DEVIATIONS, records_from(sums_of(batch), lines.first), true);
+    }
+    return settle_lines(batch, outcome & OUT_OF_RANGE ? (struct range){0, tile->rows} : changed, c,
+                        true, false);
+}
+
+static int64_t normalize_rows(const struct tile *tile, const struct whole_rows *job) {
+    const struct row_constants c = {(double)tile->columns, 1 / (double)tile->columns, job->eps};
+    struct batch batch;
+    struct tile own = *tile;
+    own.factors = factors_of(&batch);
+    for (int64_t row = 0; row < tile->rows; row += own.rows) {
+        const struct range lines = {0, least(job->batch, tile->rows - row)};
+        own.rows = lines.count;
+        move_matrix(&own.x, &tile->x, row);
+        move_matrix(&own.out, &tile->out, row);
+        job->sum->sum(&own, POWERS, sums_of(&batch), true);
+        int64_t outcome = job->centred ? settle_batch(&batch, lines.count, c, true)
+                                       : settle_batch(&batch, lines.count, c, false);
+        if (outcome & OFF_CENTRE)
+            outcome = settle_off_centre(&own, job, &batch, outcome);
+        if (outcome != SETTLED)
+            return row;
+        job->apply->normalize(&own);
+        if (job->rstd) {
+            FOR_EACH_LINE (i, lines.count) {
+                job->mean[row + i] = batch.mean[i];
+                job->rstd[row + i] = batch.rstd[i];
+            }
+        }
+    }
+    return tile->rows;
+}
+
+// The tile has its factors up to RSTD.
+static int64_t differentiate_rows(const struct tile *tile, const struct whole_rows *job,
+                                  const struct row_totals *totals) {
+    const double per_value = 1 / (double)tile->columns;
+    struct batch batch;
+    struct tile own = *tile;
+    struct row_totals own_totals = *totals;
+    for (int64_t row = 0; row < tile->rows; row += own.rows) {
+        own.rows = least(job->batch, tile->rows - row);
+        own.factors.data = tile->factors.data + row * (int64_t)sizeof(real);
+        move_matrix(&own.x, &tile->x, row);
+        move_matrix(&own.dy, &tile->dy, row);
+        move_matrix(&own.out, &tile->out, row);
+        if (tile->addend.data)
+            move_matrix(&own.addend, &tile->addend, row);
+        own_totals.lines_before = totals->lines_before + row;
+        job->sum->sum(&own, PROJECTIONS, sums_of(&batch), true);
+        if (!set_slopes(own.factors, sums_of(&batch), own.rows, per_value, job->centred,
+                        job->keeps_offset))
+            return row;
+        job->apply->differentiate(&own, &own_totals);
+    }
+    return tile->rows;
+}

@@ -1,0 +1,51 @@
+// The order of additions, which fixes the bits of every result. It follows from the geometry alone:
+// not from threads, caches, addresses or the instruction set. The order within one sample does not
+// depend on how many samples there are.
+#ifndef NORMKIT_ORDER_H
+#define NORMKIT_ORDER_H
+
+#include "call/geometry.h"
+
+enum { WIDEST_VECTOR = 32 }; // in elements; cuts fall on its multiples where they can
+
+struct order {
+    enum walk walk; // the geometry's, unless rows would be too short
+
+    // A column walk gives a line several columns where that fills the vectors. A row of its tiles
+    // is then `copies` positions of all lines, or the `pixels` positions of one small plane each.
+    int64_t copies, pixels;
+    bool joins_members; // a group's lines are so short that they are measured as one row
+
+    // A line's positions are cut into parts, each summed by itself and then merged in order.
+    int64_t parts, part_positions;
+    int64_t longest_sum; // in a row walk, a part is summed in pieces of at most this many positions
+    // A part's first centre is the mean of a few windows of positions, or without them 0.
+    int64_t guesses, guess_positions;
+
+    // Totals are summed over each chunk of samples or lines, and the chunks are merged in order.
+    bool sums_totals;
+    int64_t chunk_size; // by line in samples, by position in lines; in a column walk, in bands
+    int64_t band_lines; // in a column walk by position, which sums across its lines; otherwise 0
+};
+
+// Whether rows would be too short to repay their horizontal sums, so that a column walk is faster.
+// LayerNorm's are then transposed. BatchNorm's samples become the rows.
+static inline bool prefers_columns(const struct geometry *g) {
+    enum { FEWEST_FEATURES = 5, MOST_PIXELS = 32 };
+    const int64_t length = g->position_run;
+    if (g->by_position)
+        return length < FEWEST_FEATURES && g->centred && !g->modulated;
+    return length > 1 && length <= MOST_PIXELS && g->positions >= 2 * length * length;
+}
+
+static inline struct range part_range(const struct geometry *g, const struct order *order,
+                                      int64_t part) {
+    const int64_t first = part * order->part_positions;
+    return (struct range){first,
+                          part + 1 < order->parts ? order->part_positions : g->positions - first};
+}
+
+// For a geometry that is not empty.
+void normkit_find_order(const struct geometry *g, struct order *order);
+
+#endif

@@ -1,0 +1,308 @@
+#include "steps.h"
+
+// ---- Areas ----
+
+static int64_t until_multiple(int64_t first, int64_t run) {
+    return run - (first < run ? first : first % run);
+}
+
+// Positions that do not fill a row of copies make a tile of their own.
+static struct range positions_from(const struct worker *w, int64_t first, int64_t end) {
+    int64_t count = least(w->schedule->tile_positions, end - first);
+    if (w->order->walk == ROWS)
+        count = least(count, until_multiple(first, w->g->position_run));
+    else if (count > w->order->copies)
+        count &= -w->order->copies;
+    return (struct range){first, count};
+}
+
+static struct range lines_from(const struct worker *w, int64_t first, int64_t end) {
+    const struct schedule *s = w->schedule;
+    return (struct range){
+        first, least(least(s->tile_lines, end - first), until_multiple(first, s->tile_run))};
+}
+
+bool normkit_next_tile(const struct worker *w, struct area whole, struct area *tile) {
+    if (tile->lines.count > 0 && end_of(tile->lines) < end_of(whole.lines)) {
+        tile->lines = lines_from(w, end_of(tile->lines), end_of(whole.lines));
+        return true;
+    }
+    const int64_t first = tile->lines.count > 0 ? end_of(tile->positions) : whole.positions.first;
+    if (first == end_of(whole.positions))
+        return false;
+    tile->positions = positions_from(w, first, end_of(whole.positions));
+    tile->lines = lines_from(w, whole.lines.first, end_of(whole.lines));
+    return true;
+}
+
+// How many positions of each line one row of a column walk has.
+static int64_t row_positions(const struct worker *w, struct area area) {
+    return area.positions.count < w->order->copies ? 1 : w->order->copies * w->order->pixels;
+}
+
+static int64_t count_rows(const struct worker *w, struct area area) {
+    const int64_t each = row_positions(w, area);
+    return w->order->walk == ROWS ? area.lines.count
+           : each == 1            ? area.positions.count
+                                  : area.positions.count / each;
+}
+
+static int64_t count_columns(const struct worker *w, struct area area) {
+    return w->order->walk == ROWS ? area.positions.count
+                                  : area.lines.count * row_positions(w, area);
+}
+
+// ---- Operands ----
+
+static bool is_staged(const struct worker *w, enum operand operand) {
+    return w->schedule->staged >> operand & 1;
+}
+
+INLINE struct matrix in_place(const struct worker *w, enum operand operand, struct area area) {
+    const struct layout *layout = &w->g->layouts[operand];
+    const struct axes lines = outer_axes(layout), positions = inner_axes(layout);
+    const int64_t stride = w->order->walk == ROWS ? lines.at[0].stride
+                           : w->order->pixels > 1 ? positions.at[1].stride
+                                                  : positions.at[0].stride * row_positions(w, area);
+    return (struct matrix){w->at->of[operand] + axes_offset(lines, area.lines.first) +
+                               axes_offset(positions, area.positions.first),
+                           stride, stride * w->schedule->input_ahead};
+}
+
+static struct matrix in_stage(const struct worker *w, char *memory, struct area area) {
+    return (struct matrix){memory, count_columns(w, area) * dtype_size(w->schedule->tile_type), 0};
+}
+
+enum direction { TO_STAGE, FROM_STAGE };
+
+// `rows` and `columns` index the operand's axes `down` and `across`.
+static void copy_blocks(const struct worker *w, enum operand operand, enum direction direction,
+                        bool lines_down, struct area area, char *copy, int64_t pitch) {
+    const struct layout *layout = &w->g->layouts[operand];
+    const struct axes down = lines_down ? outer_axes(layout) : inner_axes(layout);
+    const struct axes across = lines_down ? inner_axes(layout) : outer_axes(layout);
+    const struct range rows = lines_down ? area.lines : area.positions;
+    const struct range columns = lines_down ? area.positions : area.lines;
+    const normkit_dtype arithmetic = w->g->arithmetic;
+    struct block block = {.type = layout->type,
+                          .row_stride = down.at[0].stride,
+                          .column_stride = across.at[0].stride};
+    for (int64_t row = 0; row < rows.count; row += block.rows) {
+        block.rows = least(axes_run(down, rows.first + row), rows.count - row);
+        for (int64_t column = 0; column < columns.count; column += block.columns) {
+            block.columns = least(axes_run(across, columns.first + column), columns.count - column);
+            block.data = w->at->of[operand] + axes_offset(down, rows.first + row) +
+                         axes_offset(across, columns.first + column);
+            char *packed = copy + row * pitch + column * dtype_size(arithmetic);
+            if (direction == TO_STAGE)
+                normkit_widen(w->loops, arithmetic, &block, packed, pitch);
+            else
+                normkit_narrow(w->loops, arithmetic, &block, packed, pitch);
+        }
+    }
+}
+
+static void copy_tile(const struct worker *w, enum operand operand, enum direction direction,
+                      struct area area, struct matrix copy) {
+    const int64_t pixels = w->order->pixels;
+    if (pixels == 1)
+        copy_blocks(w, operand, direction, w->order->walk == ROWS, area, copy.data,
+                    copy.stride / row_positions(w, area));
+    for (int64_t row = 0; pixels > 1 && row < count_rows(w, area); row++)
+        copy_blocks(w, operand, direction, true,
+                    (struct area){area.lines, {area.positions.first + row * pixels, pixels}},
+                    copy.data + row * copy.stride, pixels * dtype_size(w->g->arithmetic));
+}
+
+static bool holds(const struct stage *stage, struct area area) {
+    return stage->held.lines.first == area.lines.first &&
+           stage->held.lines.count == area.lines.count &&
+           stage->held.positions.first == area.positions.first &&
+           stage->held.positions.count == area.positions.count;
+}
+
+static NOINLINE struct matrix read_staged(const struct worker *w, enum operand operand,
+                                          struct area area, struct stage *stage) {
+    const struct matrix copy = in_stage(w, stage->memory, area);
+    if (!holds(stage, area))
+        copy_tile(w, operand, TO_STAGE, area, copy);
+    stage->held = area;
+    return copy;
+}
+
+INLINE struct matrix read_matrix(const struct worker *w, enum operand operand, struct area area,
+                                 struct stage *stage) {
+    return is_staged(w, operand) ? read_staged(w, operand, area, stage)
+                                 : in_place(w, operand, area);
+}
+
+// ---- x ----
+
+// Streaming pays only for an output that is not in cache from being read, and takes whole elements.
+static bool streams(const struct worker *w, enum operand operand, struct matrix out,
+                    int64_t columns) {
+    if (!(w->schedule->streamed >> operand & 1))
+        return false;
+    FOR_EACH_OPERAND (other, w->g->operands & ~w->g->written)
+        if (w->at->of[other] == w->at->of[operand])
+            return false;
+    const int64_t size = dtype_size(w->schedule->tile_type), bytes = columns * size;
+    if (((uintptr_t)out.data | (uintptr_t)(out.stride | bytes)) % CACHE_LINE == 0)
+        return true;
+    return operand != OP_SUM && (uintptr_t)out.data % (uintptr_t)size == 0 &&
+           bytes >= normkit_tuning.ragged_stream_bytes;
+}
+
+struct matrix normkit_add_residual(struct worker *w, struct area area) {
+    const struct geometry *g = w->g;
+    const normkit_dtype tile_type = w->schedule->tile_type;
+    const normkit_dtype x_type = is_staged(w, OP_X) ? tile_type : type_of(g, OP_X);
+    struct stage *stage = &w->staging.input, for_x = {w->staging.x_to_add, {{0, 0}, {0, 0}}};
+    struct addition addition = {.rows = count_rows(w, area),
+                                .columns = count_columns(w, area),
+                                .x = read_matrix(w, OP_X, area, &for_x),
+                                .residual = read_matrix(w, OP_RESIDUAL, area, &w->staging.other),
+                                .sum = in_stage(w, stage->memory, area),
+                                .wide = x_type != tile_type,
+                                .round_to = if_narrower(g, g->sum_type)};
+    stage->held = area;
+    if (has(g, OP_SUM) && !is_staged(w, OP_SUM)) {
+        const struct matrix sum = in_place(w, OP_SUM, area);
+        if (streams(w, OP_SUM, sum, addition.columns)) {
+            addition.streamed = sum;
+        } else {
+            addition.sum = sum;
+            stage->held.lines.count = 0;
+        }
+    }
+    w->loops[x_type].apply->add(&addition);
+    if (is_staged(w, OP_SUM))
+        copy_tile(w, OP_SUM, FROM_STAGE, area, addition.sum);
+    return addition.sum;
+}
+
+// After a residual it is the sum, and from the output it is the normalized value.
+static NOINLINE void open_fused_input(struct worker *w, struct area area, struct tile *tile) {
+    struct stage *stage = &w->staging.input;
+    if (holds(stage, area)) {
+        tile->x = in_stage(w, stage->memory, area);
+    } else if (from_output(w->g)) {
+        tile->x = read_staged(w, OP_Y, area, stage);
+        normkit_open_parameters(w, area, tile);
+        w->line_loops->recover(tile, w->g->positions);
+    } else {
+        tile->x =
+            has(w->g, OP_SUM) ? read_matrix(w, OP_SUM, area, stage) : normkit_add_residual(w, area);
+        tile->x.ahead = 0;
+    }
+}
+
+void normkit_open_tile(struct worker *w, struct area area, struct tile *tile) {
+    tile->rows = count_rows(w, area);
+    tile->columns = count_columns(w, area);
+    tile->formula = &w->schedule->formula;
+    if (from_output(w->g) || has(w->g, OP_RESIDUAL))
+        open_fused_input(w, area, tile);
+    else
+        tile->x = read_matrix(w, OP_X, area, &w->staging.input);
+}
+
+void normkit_open_gradient(struct worker *w, struct area area, struct tile *tile) {
+    tile->dy = read_matrix(w, OP_DY, area, &w->staging.other);
+}
+
+// ---- Outputs ----
+
+void normkit_open_output(struct worker *w, struct area area, struct tile *tile) {
+    const struct schedule *s = w->schedule;
+    tile->addend = has(w->g, OP_DX_ADDEND) ? read_matrix(w, OP_DX_ADDEND, area, &w->staging.addend)
+                                           : (struct matrix){NULL, 0, 0};
+    const bool direct = has(w->g, s->output) && !is_staged(w, s->output);
+    tile->out = direct ? in_place(w, s->output, area) : in_stage(w, w->staging.output.memory, area);
+    tile->stream = s->streamed && streams(w, s->output, tile->out, tile->columns);
+    // Past a window of a row lies another thread's output.
+    const bool is_shared = s->windows > 1 && w->g->by_position;
+    tile->out.ahead = w->order->walk == COLUMNS
+                          ? most(s->output_ahead, s->formula.strip_rows) * tile->out.stride
+                      : is_shared ? 0
+                                  : normkit_tuning.output_ahead;
+}
+
+void normkit_close_output(const struct worker *w, struct area area, const struct tile *tile) {
+    const struct schedule *s = w->schedule;
+    const operand_set outputs = w->g->written & (BIT(OP_Y) | BIT(OP_DX) | BIT(OP_DRESIDUAL));
+    FOR_EACH_OPERAND (operand, outputs & ~(BIT(s->output) & ~s->staged))
+        copy_tile(w, operand, FROM_STAGE, area, tile->out);
+}
+
+// ---- Parameters by position ----
+
+static const void *read_window(const struct worker *w, enum operand operand, int64_t sample,
+                               double if_absent, void *to) {
+    normkit_read_vector(w->loops, vector_of(w->g, w->at, operand, sample), w->staging.window,
+                        if_absent, w->g->arithmetic, to);
+    return to;
+}
+
+// A zero-centred weight and a sample's scale and shift go into the copies, and so cost the loops
+// nothing.
+static NOINLINE void convert_parameters(struct worker *w, struct range positions, int64_t sample) {
+    const struct geometry *g = w->g;
+    struct staging *staging = &w->staging;
+    const int64_t count = w->schedule->parameter_window;
+    const bool has_bias = w->schedule->converted & BIT(OP_BIAS);
+    staging->window = (struct range){least(positions.first, g->positions - count), count};
+    staging->sample = sample;
+    if (w->schedule->converted & BIT(OP_WEIGHT))
+        read_window(w, OP_WEIGHT, 0, 1, staging->weight);
+    if (has_bias) // adding -0 changes nothing, not even the sign of a zero
+        read_window(w, OP_BIAS, 0, -0.0, staging->bias);
+    const void *scale =
+        has(g, OP_SCALE) ? read_window(w, OP_SCALE, sample, 0, staging->modulation) : NULL;
+    if (scale || g->zero_centred)
+        w->line_loops->modulate(staging->weight, scale, NULL, g->zero_centred, count);
+    if (scale && has_bias)
+        w->line_loops->modulate(staging->bias, scale, NULL, false, count);
+    if (has(g, OP_SHIFT) && has_bias)
+        w->line_loops->modulate(staging->bias, NULL,
+                                read_window(w, OP_SHIFT, sample, 0, staging->modulation), false,
+                                count);
+}
+
+static const char *parameter_at(const struct worker *w, enum operand operand, const char *copy,
+                                int64_t position) {
+    const int64_t size = dtype_size(w->g->arithmetic);
+    if (w->schedule->converted & BIT(operand))
+        return copy + (position - w->staging.window.first) * size;
+    return has(w->g, operand) && is_dense(w->g, operand, w->g->arithmetic)
+               ? w->at->of[operand] + position * size
+               : NULL;
+}
+
+void normkit_open_parameters(struct worker *w, struct area area, struct tile *tile) {
+    const struct geometry *g = w->g;
+    const struct staging *staging = &w->staging;
+    if (!g->by_position)
+        return;
+    const int64_t sample = g->modulated ? area.lines.first / g->sample_lines : 0;
+    if (w->schedule->converted &&
+        (area.positions.first < staging->window.first ||
+         end_of(area.positions) > end_of(staging->window) || sample != staging->sample))
+        convert_parameters(w, area.positions, sample);
+    tile->weight = parameter_at(w, OP_WEIGHT, staging->weight, area.positions.first);
+    tile->bias = parameter_at(w, OP_BIAS, staging->bias, area.positions.first);
+}
+
+// ---- Factors ----
+
+struct factors normkit_spread_factors(const struct worker *w, struct factors factors,
+                                      int64_t lines) {
+    const struct geometry *g = w->g;
+    const struct repeat repeat = {lines, w->order->pixels, w->order->copies};
+    if (repeat.adjacent * repeat.copies == 1)
+        return factors;
+    struct factors spread = w->entry_factors;
+    const unsigned gradients = g->backward ? 1 << RSTD | 1 << LEVEL | 1 << SLOPE : 0;
+    normkit_spread(w, NORMALIZER | 1 << WEIGHT | 1 << BIAS | gradients, factors, repeat, &spread);
+    return spread;
+}

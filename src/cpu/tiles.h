@@ -1,0 +1,53 @@
+// Cuts lines and positions into tiles, and brings their operands into the form that the loops take:
+// where they lie if they fit, or else as a small copy.
+#ifndef NORMKIT_TILES_H
+#define NORMKIT_TILES_H
+
+#include "vectors.h"
+
+struct worker;
+
+// Which lines and positions a tile has.
+struct area {
+    struct range lines, positions;
+};
+
+// Memory for one operand's copy, and which tile it holds. A second pass over a band that is one
+// tile need not copy it again.
+struct stage {
+    char *memory;
+    struct area held;
+};
+
+struct staging {
+    struct stage input, other, addend, output; // `other` is dy or the residual
+    char *x_to_add;                            // for an x that is staged and then added to
+
+    struct range window; // of the parameters by position that are converted
+    int64_t sample;      // whose scale and shift they have
+    char *weight, *bias, *modulation;
+};
+
+// Moves `tile` to the next area of `whole`, or to the first if it has no lines yet.
+bool normkit_next_tile(const struct worker *w, struct area whole, struct area *tile);
+#define FOR_EACH_TILE(w, whole, area)                                                              \
+    for (struct area area = {{0, 0}, {0, 0}}; normkit_next_tile(w, whole, &area);)
+
+// Sets the tile's shape and x. The caller sets its factors.
+void normkit_open_tile(struct worker *w, struct area area, struct tile *tile);
+// These add dy; the parameters by position; and the output, with dx_addend.
+void normkit_open_gradient(struct worker *w, struct area area, struct tile *tile);
+void normkit_open_parameters(struct worker *w, struct area area, struct tile *tile);
+void normkit_open_output(struct worker *w, struct area area, struct tile *tile);
+// Copies a staged output to its place.
+void normkit_close_output(const struct worker *w, struct area area, const struct tile *tile);
+
+// Adds x and the residual, and writes the sum if the call has one.
+struct matrix normkit_add_residual(struct worker *w, struct area area);
+
+// Gives each of a tile's rows or columns the factors of its line. That is a copy in the worker's
+// entry_factors if a line has several columns, and otherwise the factors themselves.
+struct factors normkit_spread_factors(const struct worker *w, struct factors factors,
+                                      int64_t lines);
+
+#endif

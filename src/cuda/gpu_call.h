@@ -1,0 +1,89 @@
+// A geometry and its addresses, as the kernels take them. It is passed by value, so it holds only
+// what they read, and no pointer to host memory. Fields mean what they do in call/geometry.h.
+#ifndef NORMKIT_GPU_CALL_H
+#define NORMKIT_GPU_CALL_H
+
+#include "call/layout.h"
+#include "math/batch.h"
+
+// A copy of what `struct axes` points to.
+struct gpu_axes {
+    int rank;
+    struct axis at[NORMKIT_MAX_RANK];
+};
+
+// An operand of x's shape. Like a vector, it is absent if `data` is NULL.
+struct gpu_tensor {
+    char *data;
+    normkit_dtype type;
+    struct gpu_axes lines, positions;
+};
+
+// An operand with one element for each parameter or for each statistic.
+struct gpu_vector {
+    char *data;
+    normkit_dtype type;
+    struct gpu_axes axes;
+};
+
+// A vector for each sample, `stride` bytes apart.
+struct sample_vectors {
+    struct gpu_vector first;
+    int64_t stride;
+};
+
+struct gpu_call {
+    bool backward, centred, by_position, in_rows;
+    bool measures, inference; // the source of the statistics is MEASURED, or RUNNING
+    bool from_output, works_from_saved, has_batch_totals;
+    normkit_dtype arithmetic;
+    double eps;
+
+    int64_t lines, positions, members, parameters, statistics;
+    int64_t line_run, position_run, samples, sample_lines;
+
+    double momentum, negative_slope;
+    bool accumulates, unbiased, zero_centred, modulated;
+    normkit_dtype sum_type, round_to;
+    normkit_activation activation;
+
+    // `x` is y in backward from the output. `addend` is the residual or dx_addend, `out` is y or
+    // dx, and `sum` is the sum or dresidual.
+    struct gpu_tensor x, dy, addend, out, sum;
+    struct gpu_vector weight, bias, mean, rstd;
+    struct gpu_vector running_mean, running_var; // in inference
+    // dweight and dbias, the running statistics in training, or the rows of gradient_sums.
+    struct gpu_vector totals[TOTALS];
+    struct sample_vectors scale, shift, sample_totals[TOTALS]; // dscale and dshift
+
+    // A batch across processes. With both tables of moments, the call only merges.
+    struct table moments, gradient_sums, moments_out;
+};
+
+// Forward and backward share their loads and stores, which therefore know a tensor by its role.
+enum role { X, DY, ADDEND, OUT, SUM, ROLES };
+
+EVERYWHERE const struct gpu_tensor *tensor_in(const struct gpu_call *call, enum role role) {
+    return role == X     ? &call->x
+           : role == DY  ? &call->dy
+           : role == OUT ? &call->out
+           : role == SUM ? &call->sum
+                         : &call->addend;
+}
+
+EVERYWHERE bool has_totals(const struct gpu_call *call) {
+    return call->totals[0].data || call->totals[1].data;
+}
+
+EVERYWHERE bool has_sample_totals(const struct gpu_call *call) {
+    return call->sample_totals[0].first.data || call->sample_totals[1].first.data;
+}
+
+// Their header is C that nvcc cannot read as C++.
+struct geometry;
+struct addresses;
+
+void normkit_make_gpu_call(const struct geometry *g, const struct addresses *at,
+                           struct gpu_call *call);
+
+#endif

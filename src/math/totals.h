@@ -1,0 +1,29 @@
+// What becomes of the sums over all samples: parameter gradients and running statistics.
+#ifndef NORMKIT_TOTALS_H
+#define NORMKIT_TOTALS_H
+
+#include "exact.h"
+
+// They come in pairs: dweight and dbias, dscale and dshift, or the running mean and variance.
+enum { TOTALS = 2 };
+
+// A term whose share is 0 is left out, because 0 times a NaN or an infinity would spoil the rest.
+EVERYWHERE double updated_running(double before, double batch, double momentum) {
+    return momentum == 0   ? before
+           : momentum == 1 ? batch
+                           : (1 - momentum) * before + momentum * batch;
+}
+
+// What one instance's biased variance, of `count` values, is multiplied by to join the batch's.
+EVERYWHERE double variance_share(double count, double instances, bool unbiased) {
+    const double divisor = count - unbiased;
+    return count / ((divisor > 1 ? divisor : 1) * instances);
+}
+
+// A modulated sample's own sums of dy * normal and of dy give all four gradients. Times 1 + scale,
+// they are its terms of dweight and dbias. The second is dshift, and this is dscale.
+EVERYWHERE double modulated_dscale(double product, double dy, double weight, double bias) {
+    return weight * product + bias * dy;
+}
+
+#endif
