@@ -85,8 +85,8 @@ static bool view_array(PyObject *operand, struct buffers *buffers, normkit_tenso
 static bool view_operands(PyObject *operands, struct request *request, struct buffers *buffers) {
     PyObject *name = NULL, *operand = NULL;
     for (Py_ssize_t place = 0; PyDict_Next(operands, &place, &name, &operand);) {
-        normkit_tensor *view = find_operand(request, name);
-        if (!view || !view_array(operand, buffers, view))
+        const struct field *field = find_field(request, name);
+        if (!field || !view_array(operand, buffers, view_in(request, field)))
             return false;
     }
     return true;

@@ -4,24 +4,34 @@
 
 enum { ELEMENTS_TO_RELEASE_GIL = 1 << 14 };
 
-struct field {
-    const char *name;
-    size_t offset;
-};
-
 #define F(name)                                                                                    \
-    { #name, offsetof(normkit_forward_args, name) }
+    { #name, offsetof(normkit_forward_args, name), offsetof(normkit_addresses, name) }
 static const struct field forward_fields[] = {
     F(x),           F(y),        F(weight), F(bias),  F(mean),  F(rstd),    F(running_mean),
-    F(running_var), F(residual), F(sum),    F(scale), F(shift), F(moments), {NULL, 0}};
+    F(running_var), F(residual), F(sum),    F(scale), F(shift), F(moments), {0}};
 #define B(name)                                                                                    \
-    { #name, offsetof(normkit_backward_args, name) }
-static const struct field backward_fields[] = {
-    B(x),           B(dy),        B(weight),  B(mean),    B(rstd),
-    B(dx),          B(dx_addend), B(dweight), B(dbias),   B(running_mean),
-    B(running_var), B(bias),      B(scale),   B(shift),   B(dresidual),
-    B(dscale),      B(dshift),    B(y),       B(moments), B(gradient_sums),
-    {NULL, 0}};
+    { #name, offsetof(normkit_backward_args, name), offsetof(normkit_addresses, name) }
+static const struct field backward_fields[] = {B(x),
+                                               B(dy),
+                                               B(weight),
+                                               B(mean),
+                                               B(rstd),
+                                               B(dx),
+                                               B(dx_addend),
+                                               B(dweight),
+                                               B(dbias),
+                                               B(running_mean),
+                                               B(running_var),
+                                               B(bias),
+                                               B(scale),
+                                               B(shift),
+                                               B(dresidual),
+                                               B(dscale),
+                                               B(dshift),
+                                               B(y),
+                                               B(moments),
+                                               B(gradient_sums),
+                                               {0}};
 
 _Static_assert(sizeof backward_fields / sizeof *backward_fields - 1 <= MOST_OPERANDS,
                "every operand needs room for its buffer");
@@ -49,14 +59,20 @@ bool start_request(struct request *request, PyObject *function, bool backward, P
     return READ_OPTIONS(options, request->forward, &request->forward->momentum);
 }
 
-normkit_tensor *find_operand(struct request *request, PyObject *name) {
+const struct field *find_field(const struct request *request, PyObject *name) {
     const char *text = PyUnicode_AsUTF8AndSize(name, NULL);
     const struct field *field = request->forward ? forward_fields : backward_fields;
     for (; text && field->name; field++)
         if (field->name[0] == text[0] && strcmp(field->name, text) == 0)
-            return (normkit_tensor *)((char *)&request->args + field->offset);
+            return field;
     PyErr_SetObject(PyExc_KeyError, name);
     return NULL;
+}
+
+void copy_request(struct request *to, const struct request *from) {
+    *to = *from;
+    to->forward = from->forward ? &to->args.forward : NULL;
+    to->backward = from->backward ? &to->args.backward : NULL;
 }
 
 PyThreadState *pause_python(const struct request *request) {

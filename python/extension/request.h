@@ -18,9 +18,22 @@ struct request {
     } args;
 };
 
+// Where the operand of one name lies in the library's structs.
+struct field {
+    const char *name;
+    size_t view;    // its offset in a request's `args`
+    size_t address; // its offset in a normkit_addresses
+};
+
 // Each sets a Python error if it fails. `options` is an Options of _options.py.
 bool start_request(struct request *request, PyObject *function, bool backward, PyObject *options);
-normkit_tensor *find_operand(struct request *request, PyObject *name);
+const struct field *find_field(const struct request *request, PyObject *name);
+
+static inline normkit_tensor *view_in(struct request *request, const struct field *field) {
+    return (normkit_tensor *)((char *)&request->args + field->view);
+}
+
+void copy_request(struct request *to, const struct request *from);
 
 // Gives up the GIL, unless that would be much of the call's time.
 PyThreadState *pause_python(const struct request *request);

@@ -3,6 +3,7 @@
 #include <stdarg.h>
 #include <stdatomic.h>
 #include <stdio.h>
+#include <stdlib.h>
 
 void start_call(struct call *call, const char *name, bool cuda) {
     call->name = name;
@@ -47,7 +48,12 @@ void require_storage(struct call *call, const char *name, tensor t, struct dims 
 
 _Atomic uint64_t call_counts[FUNCTIONS][2];
 
-static normkit_context torch_context(struct call *call) {
+void count_call(const struct call *call, enum function function, bool backward) {
+    if (!has_stopped(call))
+        atomic_fetch_add_explicit(&call_counts[function][backward], 1, memory_order_relaxed);
+}
+
+normkit_context torch_context(struct call *call) {
     if (call->cuda) {
         void *stream = NULL;
         if (shim.get_cuda_stream(call->device_index, &stream) != 0)
@@ -74,14 +80,16 @@ static void add_workspace(struct call *call, size_t bytes, normkit_context *cont
     context->workspace_size = bytes;
 }
 
-static void attempt(struct call *call, enum function function, const normkit_context *context,
-                    const normkit_forward_args *forward, const normkit_backward_args *backward) {
-    if (has_stopped(call))
-        return;
-    const normkit_status status = call_function(function, context, forward, backward);
+static void check_status(struct call *call, normkit_status status) {
     if (status != NORMKIT_OK)
         stop_call(call, status == NORMKIT_INVALID_ARGUMENT ? REFUSED : FAILED, "%s",
                   normkit_last_error());
+}
+
+static void attempt(struct call *call, enum function function, const normkit_context *context,
+                    const normkit_forward_args *forward, const normkit_backward_args *backward) {
+    if (!has_stopped(call))
+        check_status(call, call_function(function, context, forward, backward));
 }
 
 void run_call(struct call *call, enum function function, const normkit_forward_args *forward,
@@ -95,6 +103,22 @@ void run_call(struct call *call, enum function function, const normkit_forward_a
         add_workspace(call, bytes, &context);
     }
     attempt(call, function, &context, forward, backward);
+    count_call(call, function, !forward);
+}
+
+void run_prepared_call(struct call *call, normkit_context *context,
+                       const normkit_prepared *prepared, size_t workspace_size,
+                       const normkit_addresses *addresses) {
+    void *scratch = NULL;
+    if (call->cuda) {
+        add_workspace(call, workspace_size, context);
+    } else if (workspace_size > 0) {
+        context->workspace = scratch = malloc(context->workspace_size = workspace_size);
+        if (!scratch)
+            stop_call(call, FAILED, "not enough memory for a workspace of %zu bytes",
+                      workspace_size);
+    }
     if (!has_stopped(call))
-        atomic_fetch_add_explicit(&call_counts[function][!forward], 1, memory_order_relaxed);
+        check_status(call, normkit_run(prepared, context, addresses));
+    free(scratch);
 }

@@ -40,10 +40,19 @@ static inline int64_t bytes_in(normkit_dtype dtype) {
 void require_storage(struct call *call, const char *name, tensor t, struct dims dims,
                      const int64_t *strides, normkit_dtype dtype);
 
-// Calls the library, on PyTorch's threads or its current stream. One of the arguments is NULL.
+// PyTorch's threads, or its current stream.
+normkit_context torch_context(struct call *call);
+
+// Calls the library in that context. One of the arguments is NULL.
 void run_call(struct call *call, enum function function, const normkit_forward_args *forward,
               const normkit_backward_args *backward);
 
+// Gives a prepared call its workspace, and runs it.
+void run_prepared_call(struct call *call, normkit_context *context,
+                       const normkit_prepared *prepared, size_t workspace_size,
+                       const normkit_addresses *addresses);
+
+void count_call(const struct call *call, enum function function, bool backward);
 extern _Atomic uint64_t call_counts[FUNCTIONS][2]; // forward and backward
 
 #endif

@@ -15,104 +15,179 @@ static const char *const function_names[FUNCTIONS][2] = {
 
 enum kind { NOTHING, TENSOR, MOMENTUM };
 
+// One input or result.
 struct slot {
     enum kind kind;
     const char *name;
-    ptrdiff_t offset;    // of a tensor's view, in a request
-    PyObject *allocator; // of a result
+    const struct field *field; // of a tensor
+    PyObject *allocator;       // of a result
+};
+
+// The library's prepared call, and what it was prepared for. It never changes, because other
+// threads may be running it without the GIL.
+struct prepared {
+    normkit_prepared call;
+    size_t workspace_size;
+    struct request request; // its tensors' addresses are stale, and only tell which were given
+    int64_t backend, threads;
 };
 
 struct pass {
     struct request request; // without its tensors
     bool backward;
-    Py_ssize_t input_count, result_count;
-    struct slot inputs[MOST_OPERANDS], results[MOST_OPERANDS];
-    PyObject *description; // keeps the names and allocators alive
+    Py_ssize_t input_count, slot_count;
+    struct slot slots[2 * MOST_OPERANDS]; // the inputs, and then the results
+    PyObject *description;                // keeps the names and allocators alive
+    bool has_run;
+    struct prepared *prepared; // NULL until the second run, since many passes run only once
 };
-
-// ---- Running ----
 
 // One run of a pass.
 struct run {
     struct call call;
-    struct request request;
-    struct dlpack_tensor first; // its device is the call's
+    double momentum;
+    int32_t device_type;                             // of the first tensor
+    struct dlpack_tensor tensors[2 * MOST_OPERANDS]; // by slot; `device_type` is 0 in an absent one
 };
 
-static normkit_tensor *view_in(struct run *run, const struct slot *slot) {
-    return (normkit_tensor *)((char *)&run->request + slot->offset);
-}
+// ---- A run's tensors ----
 
 static void require_device(struct run *run, const char *name, const struct dlpack_tensor *t) {
     if (has_stopped(&run->call))
         return;
-    if (!run->first.device_type)
-        run->first = *t;
-    if (t->device_type != run->first.device_type || t->device_index != run->first.device_index)
+    if (!run->device_type) {
+        run->device_type = t->device_type;
+        run->call.device_index = t->device_index;
+    }
+    if (t->device_type != run->device_type || t->device_index != run->call.device_index)
         stop_call(&run->call, REFUSED, "%s is on another device than input", name);
 }
 
-static bool read_input(struct run *run, const struct slot *slot, PyObject *object) {
+static bool read_input(struct run *run, const struct slot *slot, PyObject *object,
+                       struct dlpack_tensor *t) {
     if (slot->kind == MOMENTUM) {
-        run->request.args.forward.momentum = PyFloat_AsDouble(object);
+        run->momentum = PyFloat_AsDouble(object);
         return !PyErr_Occurred();
     }
     if (object != Py_None) {
-        struct dlpack_tensor t;
-        view_argument(&run->call, slot->name, object, &t, view_in(run, slot));
-        require_device(run, slot->name, &t);
+        read_argument(&run->call, slot->name, object, t);
+        require_device(run, slot->name, t);
     }
     return true;
 }
 
 static PyObject *allocate_results(struct run *run, const struct pass *pass) {
-    PyObject *results = PyTuple_New(pass->result_count);
-    for (Py_ssize_t i = 0; results && i < pass->result_count; i++) {
-        const struct slot *slot = &pass->results[i];
+    PyObject *results = PyTuple_New(pass->slot_count - pass->input_count);
+    for (Py_ssize_t i = pass->input_count; results && i < pass->slot_count; i++) {
+        const struct slot *slot = &pass->slots[i];
         const bool wanted = slot->kind == TENSOR && !has_stopped(&run->call);
         PyObject *result = wanted ? PyObject_CallNoArgs(slot->allocator) : Py_NewRef(Py_None);
-        if (!result || PyTuple_SetItem(results, i, result) != 0) {
+        if (!result || PyTuple_SetItem(results, i - pass->input_count, result) != 0) {
             Py_CLEAR(results);
         } else if (wanted) {
-            struct dlpack_tensor t;
-            view_result(&run->call, slot->name, result, &t, view_in(run, slot));
-            require_device(run, slot->name, &t);
+            read_result(&run->call, slot->name, result, &run->tensors[i]);
+            require_device(run, slot->name, &run->tensors[i]);
         }
     }
     return results;
 }
 
-static void call_library(struct run *run, bool backward) {
-    struct request *request = &run->request;
-    request->forward = backward ? NULL : &request->args.forward;
-    request->backward = backward ? &request->args.backward : NULL;
-    // Forward's bias and shift are passed on wherever backward needs them.
-    if (backward)
-        request->backward->flags |= (request->backward->bias.data ? 0 : NORMKIT_NO_BIAS) |
-                                    (request->backward->shift.data ? 0 : NORMKIT_NO_SHIFT);
-    run->call.device_index = run->first.device_index;
-    PyThreadState *state = pause_python(request);
-    run_call(&run->call, request->function, request->forward, request->backward);
+// ---- Running ----
+
+// If this fails, the pass merely stays unprepared.
+static struct prepared *prepare(struct call *call, const struct request *request) {
+    static const normkit_norm norms[NORMS] = {NORMKIT_LAYER_NORM, NORMKIT_RMS_NORM,
+                                              NORMKIT_GROUP_NORM, NORMKIT_INSTANCE_NORM,
+                                              NORMKIT_BATCH_NORM};
+    struct prepared *prepared = PyMem_Malloc(sizeof *prepared);
+    if (!prepared)
+        return NULL;
+    normkit_context context = torch_context(call);
+    context.workspace_query = &prepared->workspace_size;
+    prepared->backend = context.backend;
+    prepared->threads = context.threads;
+    copy_request(&prepared->request, request);
+    const normkit_norm norm = norms[request->function];
+    const normkit_status status =
+        request->forward
+            ? normkit_prepare(&prepared->call, norm, &context, request->forward)
+            : normkit_prepare_backward(&prepared->call, norm, &context, request->backward);
+    if (status == NORMKIT_OK)
+        return prepared;
+    PyMem_Free(prepared);
+    return NULL;
+}
+
+static void run_unprepared(struct run *run, struct pass *pass) {
+    struct request request;
+    copy_request(&request, &pass->request);
+    for (Py_ssize_t i = 0; i < pass->slot_count; i++)
+        if (run->tensors[i].device_type)
+            describe(&run->tensors[i], view_in(&request, pass->slots[i].field));
+    if (request.forward)
+        request.forward->momentum = run->momentum;
+    else // forward's bias and shift are passed on wherever backward needs them
+        request.backward->flags |= (request.backward->bias.data ? 0 : NORMKIT_NO_BIAS) |
+                                   (request.backward->shift.data ? 0 : NORMKIT_NO_SHIFT);
+    PyThreadState *state = pause_python(&request);
+    run_call(&run->call, request.function, request.forward, request.backward);
     release_call(&run->call);
     resume_python(state);
+
+    if (has_stopped(&run->call) || (int)request.function >= NORMS)
+        return;
+    if (pass->has_run && !pass->prepared)
+        pass->prepared = prepare(&run->call, &request);
+    pass->has_run = true;
+}
+
+// Returns false, having run nothing, if more than addresses differ from what was prepared.
+static bool run_prepared(struct run *run, const struct pass *pass) {
+    struct prepared *prepared = pass->prepared;
+    struct request *request = &prepared->request;
+    normkit_context context = torch_context(&run->call);
+    if (context.backend != prepared->backend || context.threads != prepared->threads ||
+        (request->forward && request->forward->momentum != run->momentum))
+        return false;
+    normkit_addresses addresses = {.size = sizeof addresses};
+    for (Py_ssize_t i = 0; i < pass->slot_count; i++) {
+        if (pass->slots[i].kind != TENSOR)
+            continue;
+        const struct field *field = pass->slots[i].field;
+        const struct dlpack_tensor *t = &run->tensors[i];
+        const normkit_tensor *view = view_in(request, field);
+        if (t->device_type && has_layout(t, view))
+            *(const void **)((char *)&addresses + field->address) = address_of(t);
+        else if (t->device_type || view->data)
+            return false;
+    }
+    PyThreadState *state = pause_python(request);
+    run_prepared_call(&run->call, &context, &prepared->call, prepared->workspace_size, &addresses);
+    count_call(&run->call, request->function, pass->backward);
+    release_call(&run->call);
+    resume_python(state);
+    return true;
 }
 
 static PyObject *run_pass(PyObject *capsule, PyObject *const *args, Py_ssize_t count) {
-    const struct pass *pass = PyCapsule_GetPointer(capsule, NULL);
+    struct pass *pass = PyCapsule_GetPointer(capsule, NULL);
     if (count > pass->input_count)
         return PyErr_Format(PyExc_TypeError, "expected at most %zd arguments", pass->input_count);
     struct run run;
     start_call(&run.call, function_names[pass->request.function][pass->backward], false);
-    run.request = pass->request;
-    run.first = (struct dlpack_tensor){0};
+    run.momentum = pass->backward ? 0 : pass->request.args.forward.momentum;
+    run.device_type = 0;
+    for (Py_ssize_t i = 0; i < pass->slot_count; i++)
+        run.tensors[i].device_type = 0;
     for (Py_ssize_t i = 0; i < count; i++)
-        if (!read_input(&run, &pass->inputs[i], args[i]))
+        if (!read_input(&run, &pass->slots[i], args[i], &run.tensors[i]))
             return NULL;
-    run.call.cuda = run.first.device_type == DLPACK_CUDA;
+    run.call.cuda = run.device_type == DLPACK_CUDA;
     PyObject *results = !run.call.cuda || require_shim(true) ? allocate_results(&run, pass) : NULL;
     if (!results)
         return NULL;
-    call_library(&run, pass->backward);
+    if (!has_stopped(&run.call) && !(pass->prepared && run_prepared(&run, pass)))
+        run_unprepared(&run, pass);
     if (has_stopped(&run.call)) {
         PyErr_SetString(run.call.outcome == REFUSED ? refusal_class : PyExc_RuntimeError,
                         run.call.error);
@@ -121,7 +196,7 @@ static PyObject *run_pass(PyObject *capsule, PyObject *const *args, Py_ssize_t c
     return results;
 }
 
-// ---- Preparing ----
+// ---- Making a pass ----
 
 static bool name_slot(struct pass *pass, PyObject *name, struct slot *slot) {
     slot->name = PyUnicode_AsUTF8AndSize(name, NULL);
@@ -131,13 +206,10 @@ static bool name_slot(struct pass *pass, PyObject *name, struct slot *slot) {
         slot->kind = MOMENTUM;
         return true;
     }
-    const normkit_tensor *view = find_operand(&pass->request, name);
-    if (view) {
-        slot->kind = TENSOR;
-        slot->name = strcmp(slot->name, "x") == 0 ? "input" : slot->name; // as PyTorch calls it
-        slot->offset = (const char *)view - (const char *)&pass->request;
-    }
-    return view;
+    slot->kind = TENSOR;
+    slot->name = strcmp(slot->name, "x") == 0 ? "input" : slot->name; // as PyTorch calls it
+    slot->field = find_field(&pass->request, name);
+    return slot->field;
 }
 
 static bool read_description(struct pass *pass) {
@@ -149,15 +221,16 @@ static bool read_description(struct pass *pass) {
         return false;
     pass->backward = backward;
     pass->input_count = PyTuple_Size(inputs);
-    pass->result_count = PyTuple_Size(results);
-    if (pass->input_count > MOST_OPERANDS || pass->result_count > MOST_OPERANDS)
+    const Py_ssize_t result_count = PyTuple_Size(results);
+    pass->slot_count = pass->input_count + result_count;
+    if (pass->input_count > MOST_OPERANDS || result_count > MOST_OPERANDS)
         return PyErr_Format(PyExc_TypeError, "a pass has at most %d operands", MOST_OPERANDS);
     for (Py_ssize_t i = 0; i < pass->input_count; i++)
-        if (!name_slot(pass, PyTuple_GetItem(inputs, i), &pass->inputs[i]))
+        if (!name_slot(pass, PyTuple_GetItem(inputs, i), &pass->slots[i]))
             return false;
-    for (Py_ssize_t i = 0; i < pass->result_count; i++) {
+    for (Py_ssize_t i = 0; i < result_count; i++) {
         PyObject *result = PyTuple_GetItem(results, i), *name = NULL;
-        struct slot *slot = &pass->results[i];
+        struct slot *slot = &pass->slots[pass->input_count + i];
         if (result != Py_None && (!PyArg_ParseTuple(result, "UO", &name, &slot->allocator) ||
                                   !name_slot(pass, name, slot)))
             return false;
@@ -168,6 +241,7 @@ static bool read_description(struct pass *pass) {
 static void free_pass(PyObject *capsule) {
     struct pass *pass = PyCapsule_GetPointer(capsule, NULL);
     Py_XDECREF(pass->description);
+    PyMem_Free(pass->prepared);
     PyMem_Free(pass);
 }
 

@@ -132,15 +132,27 @@ PyObject *torch_signature(PyObject *module, PyObject *operands) {
     return PyBytes_FromStringAndSize((char *)words, (char *)next - (char *)words);
 }
 
-static void describe(const struct dlpack_tensor *t, normkit_tensor *view) {
-    // An empty tensor must not pass for an absent one.
-    view->data = is_empty(t) ? (void *)view : t->data + t->byte_offset;
+const void *address_of(const struct dlpack_tensor *t) {
+    return is_empty(t) ? (const void *)t : t->data + t->byte_offset;
+}
+
+void describe(const struct dlpack_tensor *t, normkit_tensor *view) {
+    view->data = address_of(t);
     view->dtype = dtype_in(t);
     view->rank = t->rank;
     for (int axis = 0; axis < t->rank; axis++) {
         view->shape[axis] = t->shape[axis];
         view->strides[axis] = t->strides[axis];
     }
+}
+
+bool has_layout(const struct dlpack_tensor *t, const normkit_tensor *view) {
+    if (t->rank != view->rank || (int32_t)dtype_in(t) != view->dtype)
+        return false;
+    for (int axis = 0; axis < t->rank; axis++)
+        if (t->shape[axis] != view->shape[axis] || t->strides[axis] != view->strides[axis])
+            return false;
+    return true;
 }
 
 // DLPack does not tell of a lazy negation.
@@ -150,8 +162,7 @@ static bool is_negated(PyObject *object) {
     return answer != Py_False;
 }
 
-void view_argument(struct call *call, const char *name, PyObject *object, struct dlpack_tensor *t,
-                   normkit_tensor *view) {
+void read_argument(struct call *call, const char *name, PyObject *object, struct dlpack_tensor *t) {
     if (!read_tensor(object, t) || is_negated(object)) {
         PyErr_Clear();
         stop_call(call, REFUSED, "%s is no plain, dense tensor of floating-point numbers", name);
@@ -160,14 +171,9 @@ void view_argument(struct call *call, const char *name, PyObject *object, struct
     require_storage_of(call, name, object, t);
     if (!t->data && !is_empty(t)) // autograd's zeros have a storage without memory
         stop_call(call, REFUSED, "%s has no data", name);
-    if (!has_stopped(call))
-        describe(t, view);
 }
 
-void view_result(struct call *call, const char *name, PyObject *object, struct dlpack_tensor *t,
-                 normkit_tensor *view) {
-    if (read_tensor(object, t))
-        describe(t, view);
-    else
+void read_result(struct call *call, const char *name, PyObject *object, struct dlpack_tensor *t) {
+    if (!read_tensor(object, t))
         stop_call(call, REFUSED, "%s was not allocated as a plain tensor", name);
 }

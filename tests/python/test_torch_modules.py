@@ -104,6 +104,37 @@ def test_results_and_state_are_pytorchs(name, arguments, shape, enabled, device)
     assert peer.load_state_dict(module.state_dict()) == ([], [])
 
 
+@on_each_device
+def test_dys_strides_momentum_and_threads_may_change_after_a_pass_is_prepared(device, request):
+    threads = torch.get_num_threads()
+    request.addfinalizer(lambda: torch.set_num_threads(threads))
+    module, peer = make_pair("BatchNorm2d", {"num_features": 64}, device)
+    shape = (4, 64, 24, 24)  # large enough for threads and a workspace
+    usual = {"view": lambda dy: dy, "momentum": 0.1, "threads": 2}
+    changes = [
+        {"view": lambda dy: dy.transpose(2, 3)},
+        {"view": lambda dy: dy[:1].expand(shape)},
+        {"momentum": 0.7},
+        {"threads": 1},
+        {"threads": 3},
+    ]
+    # The second call prepares, and the third is the first to run what it prepared.
+    for change in [{}, {}, {}, *changes, {}]:
+        now = usual | change
+        torch.set_num_threads(now["threads"])
+        module.momentum = peer.momentum = now["momentum"]
+        x, dy = (
+            torch.randn(shape, device=device) + 1,
+            now["view"](torch.randn(shape, device=device)),
+        )
+        with counting() as (served, passed_on):
+            results = step(module, x, dy)
+        assert served == {"batch_norm": 1, "batch_norm_backward": 1}
+        assert not passed_on
+        assert_close(results, step(peer, x, dy), rtol=1e-4, atol=1e-3)
+        assert_close(module.state_dict(), peer.state_dict())
+
+
 @pytest.mark.parametrize("name", ["layer", "rms", "group", "instance", "batch"])
 def test_functions_have_pytorchs_arguments_and_defaults(name):
     def positional(module):

@@ -65,7 +65,11 @@ class Pass(NamedTuple):
     results: tuple[Result | None, ...]
 
     def prepare(self, device: torch.device) -> Run:
-        """The function raises Refusal for tensors or options that the library cannot take."""
+        """The function raises Refusal for tensors or options that the library cannot take.
+
+        Its second run prepares the library's call. Later runs use that if they have the same
+        layouts, momentum and thread count, and are otherwise checked and planned anew.
+        """
         results = tuple(r and (r.name, r.allocator(device)) for r in self.results)
         return _core.torch_prepare(self.function, self.backward, self.options, self.inputs, results)
 

@@ -21,7 +21,10 @@ from ._recovery import LARGEST_RATIO, least_size, reaches_size
 Kept = TypeVar("Kept")
 
 MOST_RUNNERS = 1024
-#: To check and plan a small call takes far longer than to run it.
+#: Maps a kind of PyTorch call (its tensors' layouts, its settings and PyTorch's modes) to the
+#: function that serves or refuses it, or for Apex's backward to its Plan. So it holds what only
+#: PyTorch's rules decide: the results' types and strides, and what autograd saves. The library's
+#: own planning is in each pass's prepared call.
 runners: dict[object, Any] = {}
 
 
