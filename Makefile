@@ -4,6 +4,7 @@
 # make examples  trains the three small networks of examples/
 # make gpt2    runs a real model with and without normkit
 # make bench   times normkit beside PyTorch and oneDNN; ARGS=--help lists the options
+#              BASELINE=<commit> adds that commit's library; with ARGS=--quick, it is the only peer
 # make bench-models  times whole models, before and after; it takes ARGS too
 # make bench-calls  times small calls by each route into PyTorch
 # make gpu-check  tests and times the CUDA kernels on a GPU; docs/cuda.md lists its steps
@@ -22,25 +23,34 @@ PYTHON := $(VENV)/bin/python
 ENVIRONMENT := $(VENV)/requirements.txt
 endif
 
-configure = cmake -S . -B $(BUILD)/c --log-level=WARNING $(CMAKE_ARGS)
+ifdef BASELINE
+baseline_commit := $(shell git rev-parse --verify --quiet '$(BASELINE)^{commit}')
+baseline := $(abspath $(BUILD))/baseline/$(or $(baseline_commit),$(error $(BASELINE) is no commit))
+endif
+
+# All targets share one folder, so each must undo the NORMKIT_CUDA=OFF that `make run` leaves there.
+configure = cmake -S . -B $(BUILD)/c --log-level=WARNING -DNORMKIT_CUDA=AUTO $(CMAKE_ARGS)
 compile = cmake --build $(BUILD)/c --parallel $(JOBS)
 C_FILES = $(shell find include abi src python tests bench examples -name '*.[ch]' -o -name '*.[ch]pp' -o -name '*.cu*')
 
 .PHONY: run test test-c test-python test-docs test-pretrained package examples gpt2 bench bench-models bench-calls lint clean
-.PHONY: fuzz gpu-check gpu-build gpu-package gpu-test gpu-test-python gpu-sanitize gpu-bench gpu-models
+.PHONY: bench-build fuzz gpu-check gpu-build gpu-package gpu-test gpu-test-python gpu-sanitize gpu-bench gpu-models
+.PHONY: test-c-build environment onednn
 .NOTPARALLEL:
 MAKEFLAGS += --no-print-directory
 
 run:
-	$(configure)
+	$(configure) -DNORMKIT_CUDA=OFF
 	$(compile) --target layer_norm_example normkit_shared
 	$(BUILD)/c/examples/layer_norm_example
 
 test: test-c test-python test-docs
 
-test-c:
+test-c-build:
 	$(configure) -DNORMKIT_TESTS=ON
 	$(compile)
+
+test-c: test-c-build
 	ctest --test-dir $(BUILD)/c --output-on-failure
 
 test-python: package
@@ -57,9 +67,12 @@ fuzz:
 test-pretrained: package
 	$(PYTHON) -m pytest -q -m download tests/python/test_models.py
 
+environment: $(ENVIRONMENT)
+
+# Few of these packages' modules are ever imported, so pip need not compile them all.
 $(VENV)/requirements.txt: requirements.txt
 	python3 -m venv $(VENV)
-	$(VENV)/bin/python -m pip install --quiet -r requirements.txt
+	$(VENV)/bin/python -m pip install --quiet --no-compile -r requirements.txt
 	cp requirements.txt $@
 
 package: $(ENVIRONMENT)
@@ -76,14 +89,30 @@ examples: package
 gpt2: package
 	$(PYTHON) examples/gpt2.py
 
-# conda-forge's oneDNN needs the C++ library that comes with it, hence the library path.
-bench: package
+# The folder gets its name last, so that an interrupted run leaves no half of a commit.
+%/source:
+	mkdir -p $@.part
+	git archive $(baseline_commit) | tar -x -C $@.part
+	mv $@.part $@
+
+bench-build: $(baseline:%=%/source)
+ifdef BASELINE
+	cmake -S $(baseline)/source -B $(baseline)/build --log-level=WARNING $(CMAKE_ARGS) -DNORMKIT_CUDA=OFF
+	cmake --build $(baseline)/build --parallel $(JOBS) --target normkit_static
+endif
+	$(configure) -DNORMKIT_BENCH=ON -DONEDNN=$(ONEDNN) -DBASELINE=$(baseline)
+	$(compile) --target normkit_bench
+
+onednn:
 	-test -d $(ONEDNN) || ! command -v micromamba >/dev/null || \
 	    micromamba create --quiet --yes --prefix $(ONEDNN) --channel conda-forge 'onednn>=3.13'
-	$(configure) -DNORMKIT_BENCH=ON -DONEDNN=$(ONEDNN)
-	$(compile) --target normkit_bench
+
+# conda-forge's oneDNN needs the C++ library that comes with it, hence the library path.
+bench: package onednn
+	$(MAKE) bench-build
 	LD_LIBRARY_PATH=$(ONEDNN)/lib$${LD_LIBRARY_PATH:+:$$LD_LIBRARY_PATH} \
-	    $(PYTHON) -m bench $(BUILD)/c/bench/libnormkit_bench.so $(ARGS)
+	    $(PYTHON) -m bench $(BUILD)/c/bench/libnormkit_bench.so \
+	    $(if $(baseline),--baseline $(BUILD)/c/bench/libnormkit_baseline.so) $(ARGS)
 
 bench-models: package
 	$(PYTHON) -m bench.models $(ARGS)
@@ -130,6 +159,7 @@ gpu-models: gpu-package
 	PYTHONPATH=$(BUILD)/gpu-package $(GPU_PYTHON) -m bench.models --device cuda $(ARGS)
 
 lint: $(ENVIRONMENT)
+	.ci/layers
 	clang-format --dry-run --Werror $(C_FILES)
 	PYTHON=$(PYTHON) ONEDNN=$(ONEDNN) JOBS=$(JOBS) .ci/clang-tidy
 	$(PYTHON) -m ruff format --check

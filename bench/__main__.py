@@ -12,7 +12,7 @@ import torch
 import normkit.torch
 from normkit._bench import keep_freed_memory
 
-from . import accuracy, chart, contestants, fusions, kernels, native, timing
+from . import accuracy, baseline, chart, contestants, fusions, kernels, native, small, timing
 from .workloads import DTYPES, FUSIONS, SUITES, SWEEPS, USUAL_DTYPES, cases
 
 
@@ -43,23 +43,32 @@ def compare_off_centre(library: ctypes.CDLL, pattern: str, rounds: int) -> None:
         print(f"{case!s:38}{ratios}", flush=True)
 
 
-def compare_fusions(library: ctypes.CDLL, pattern: str, rounds: int) -> None:
-    names = "".join(f"{name:>11}" for name in ("normkit", *fusions.PEERS))
-    print(f"{'fusions, microseconds':48}{names}{'speedups':>14}")
+def compare_fusions(
+    library: ctypes.CDLL, old: ctypes.CDLL | None, pattern: str, rounds: int
+) -> None:
+    columns = ["normkit", *["baseline"] * bool(old), *fusions.PEERS]
+    names = "".join(f"{name:>11}" for name in columns)
+    print(f"{'fusions, microseconds':48}{names}{'speedups':>14}{baseline.HEADING if old else ''}")
+    times = {}
     speedups: dict[str, list[list[float]]] = {}
     for case in cases(FUSIONS, pattern):
         torch.compiler.reset()
         field = fusions.make_field(case, partial(contestants.normkit, library=library))
+        if old:
+            field["baseline"] = contestants.normkit(case, old)
         note = fusions.check(case, field)
         seconds = timing.race({name: each.run for name, each in field.items()}, rounds)
+        times[str(case)] = seconds
         ratios = [seconds[peer] / seconds["normkit"] for peer in fusions.PEERS]
         speedups.setdefault(case.workload.fusion, []).append(ratios)
-        times = "".join(f"{time * 1e6:11.2f}" for time in seconds.values())
-        print(f"{case!s:48}{times}{ratios[0]:7.2f}{ratios[1]:7.2f}  {note}".rstrip(), flush=True)
+        cells = "".join(f"{seconds[name] * 1e6:11.2f}" for name in columns)
+        cells += f"{ratios[0]:7.2f}{ratios[1]:7.2f}{baseline.cell(seconds)}"
+        print(f"{case!s:48}{cells}  {note}".rstrip(), flush=True)
     for fusion, rows in speedups.items():
-        columns = zip(fusions.PEERS, zip(*rows, strict=True), strict=True)
-        means = (f"{statistics.geometric_mean(ratios):.2f} over {peer}" for peer, ratios in columns)
+        by_peer = zip(fusions.PEERS, zip(*rows, strict=True), strict=True)
+        means = (f"{statistics.geometric_mean(ratios):.2f} over {peer}" for peer, ratios in by_peer)
         print(f"{fusion}: {', '.join(means)} (geometric means)")
+    baseline.summarize(times)
 
 
 def compare_under_enable(pattern: str, rounds: int) -> None:
@@ -75,11 +84,27 @@ def compare_under_enable(pattern: str, rounds: int) -> None:
         print(f"{case!s:38}{own:11.2f}{enabled:11.2f}{own / enabled:9.2f}", flush=True)
 
 
-def main() -> None:
-    tables = [*SUITES, "fusions", "off-centre", "enable", "accuracy"]
+def compare_quickly(library: ctypes.CDLL, old: ctypes.CDLL, options: argparse.Namespace) -> None:
+    for table in options.tables:
+        print()
+        if table == "small":
+            small.compare(library, old, options.only, options.rounds)
+        else:
+            workloads = {**SUITES, **SWEEPS, "fusions": FUSIONS}[table]
+            chosen = cases(workloads, options.only, options.dtypes)
+            baseline.compare(table, chosen, library, old, options.rounds)
+
+
+def parse_options() -> argparse.Namespace:
+    usual = [*SUITES, "small", "fusions", "off-centre", "enable", "accuracy"]
+    quick = [*SUITES, "small", "fusions", *SWEEPS]
     parser = argparse.ArgumentParser(prog="python -m bench", description=__doc__)
     parser.add_argument("library", help="the built libnormkit_bench.so")
-    parser.add_argument("--tables", nargs="+", choices=[*tables, *SWEEPS], default=tables)
+    parser.add_argument("--baseline", metavar="MODULE", help="set by `make bench BASELINE=COMMIT`")
+    parser.add_argument(
+        "--quick", action="store_true", help="only against the baseline; adds the sweeps"
+    )
+    parser.add_argument("--tables", nargs="+", choices=[*usual, *SWEEPS])
     parser.add_argument("--only", default="", metavar="REGEX", help="the cases to run")
     parser.add_argument("--dtypes", nargs="+", choices=DTYPES, default=USUAL_DTYPES)
     parser.add_argument("--more-peers", nargs="+", choices=("ONNX-RT", "compiled"), default=[])
@@ -87,12 +112,25 @@ def main() -> None:
     parser.add_argument("--threads", type=int, default=torch.get_num_threads())
     parser.add_argument("--rounds", type=int, default=15)
     options = parser.parse_args()
+    options.tables = options.tables or (quick if options.quick else usual)
+    if options.quick and not options.baseline:
+        parser.error("--quick needs a baseline: make bench BASELINE=COMMIT ARGS=--quick")
+    if options.quick and (options.chart or options.more_peers or set(options.tables) - set(quick)):
+        parser.error(f"--quick has no peers and no chart, and its tables are {', '.join(quick)}")
+    return options
 
+
+def main() -> None:
+    options = parse_options()
     keep_freed_memory()
     library = native.load(options.library)
+    old = native.load(options.baseline) if options.baseline else None
     torch.set_num_threads(options.threads)
     isa = library.normkit_isa().decode()
     print(f"normkit on {isa}, {options.threads} threads; PyTorch {torch.__version__}")
+    if old and options.quick:
+        compare_quickly(library, old, options)
+        return
     peers = [*kernels.USUAL_PEERS, *options.more_peers]
     if hasattr(library, "bench_onednn"):
         print(f"oneDNN {library.bench_onednn_version().decode()}")
@@ -106,15 +144,19 @@ def main() -> None:
         if table == "off-centre":
             compare_off_centre(library, options.only, options.rounds)
         elif table == "fusions":
-            compare_fusions(library, options.only, options.rounds)
+            compare_fusions(library, old, options.only, options.rounds)
+        elif table == "small":
+            small.compare(library, old, options.only, options.rounds)
         elif table == "enable":
             compare_under_enable(options.only, options.rounds)
         elif table == "accuracy":
             accuracy.compare(library, peers)
         else:
-            kernels.print_heading(table, peers)
+            kernels.print_heading(table, old, peers)
             chosen = cases((SUITES | SWEEPS)[table], options.only, options.dtypes)
-            results = [kernels.measure(case, library, peers, options.rounds) for case in chosen]
+            results = [
+                kernels.measure(case, library, old, peers, options.rounds) for case in chosen
+            ]
             kernels.summarize(results)
             headline += results if table in ("rows", "channels") else []
     if headline:

@@ -5,7 +5,7 @@ import statistics
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from . import contestants, onnx_runtime, timing
+from . import baseline, contestants, onnx_runtime, timing
 from .contestants import Contestant
 from .workloads import DTYPES, USUAL_DTYPES, Case, Workload
 
@@ -45,13 +45,22 @@ def make_field(case: Case, library: ctypes.CDLL, peers: Sequence[str]) -> dict[s
     return {"normkit": contestants.normkit(case, library), **field}
 
 
-def print_heading(table: str, peers: Sequence[str]) -> None:
-    names = "".join(f"{name:>11}" for name in ("normkit", *peers, "stream"))
-    print(f"{table + ', microseconds':38}{names}{'speedup':>9}{'/stream':>9}")
+def columns(old: ctypes.CDLL | None, peers: Sequence[str]) -> list[str]:
+    return ["normkit", *["baseline"] * bool(old), *peers, "stream"]
 
 
-def measure(case: Case, library: ctypes.CDLL, peers: Sequence[str], rounds: int) -> Result:
+def print_heading(table: str, old: ctypes.CDLL | None, peers: Sequence[str]) -> None:
+    names = "".join(f"{name:>11}" for name in columns(old, peers))
+    ratios = f"{'speedup':>9}{'/stream':>9}{baseline.HEADING if old else ''}"
+    print(f"{table + ', microseconds':38}{names}{ratios}")
+
+
+def measure(
+    case: Case, library: ctypes.CDLL, old: ctypes.CDLL | None, peers: Sequence[str], rounds: int
+) -> Result:
     field = make_field(case, library, peers)
+    if old:
+        field["baseline"] = contestants.normkit(case, old)
     note = contestants.check(case, field)
     runs = {name: contestant.run for name, contestant in field.items()}
     runs["stream"] = contestants.stream(case, library, past_cache=False)
@@ -63,10 +72,10 @@ def measure(case: Case, library: ctypes.CDLL, peers: Sequence[str], rounds: int)
     result = Result(case.workload, dtype, direction, seconds)
     times = "".join(
         f"{seconds[name] * 1e6:11.2f}" if name in seconds else f"{'-':>11}"
-        for name in ("normkit", *peers, "stream")
+        for name in columns(old, peers)
     )
-    line = f"{case!s:38}{times}{result.speedup:9.2f}{result.over_stream:9.2f}  {note}"
-    print(line.rstrip(), flush=True)
+    ratios = f"{result.speedup:9.2f}{result.over_stream:9.2f}{baseline.cell(seconds)}"
+    print(f"{case!s:38}{times}{ratios}  {note}".rstrip(), flush=True)
     return result
 
 
@@ -88,3 +97,4 @@ def summarize(results: list[Result]) -> None:
             if ratios := [each[peer] / each["normkit"] for each in times]:
                 cells.append(f"{mean(ratios):.2f} over {peer} (least {min(ratios):.2f})")
         print(f"{dtype}: {', '.join(cells)}")
+    baseline.summarize({str(result): result.seconds for result in results})

@@ -21,4 +21,9 @@ struct workload {
     void *residual, *sum, *dsum, *dresidual, *scale, *shift, *dscale, *dshift;
 };
 
+void plain_rms_norm(float *y, const float *x, const float *weight, int64_t rows, int64_t width,
+                    float eps);
+void plain_layer_norm(float *y, const float *x, const float *weight, const float *bias,
+                      int64_t rows, int64_t width, float eps);
+
 #endif

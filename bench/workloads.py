@@ -116,6 +116,11 @@ SWEEPS = {
         for factor in (1, 10)
     ],
 }
+SMALL = [
+    Workload(norm, shape)
+    for norm in ("rms", "layer")
+    for shape in ((1, 128), (1, 768), (1, 4096), (32, 128))
+]
 FUSIONS = [
     Workload("layer", (2048, 768), fusion="residual"),
     Workload("layer", (2048, 768), fusion="residual32"),  # the residual stream is f32
