@@ -149,8 +149,10 @@ static bool streams(const struct worker *w, enum operand operand, struct matrix 
     const int64_t size = dtype_size(w->schedule->tile_type), bytes = columns * size;
     if (((uintptr_t)out.data | (uintptr_t)(out.stride | bytes)) % CACHE_LINE == 0)
         return true;
+    // Cut at their ends, rows no longer share the loads and stores of dweight, and so need more.
+    const int64_t cost = w->g->backward && w->g->by_position ? 4 : 1;
     return operand != OP_SUM && (uintptr_t)out.data % (uintptr_t)size == 0 &&
-           bytes >= normkit_tuning.ragged_stream_bytes;
+           bytes / cost >= normkit_tuning.ragged_stream_bytes;
 }
 
 struct matrix normkit_add_residual(struct worker *w, struct area area) {
