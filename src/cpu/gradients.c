@@ -37,7 +37,7 @@ static struct records find_sums(struct worker *w, struct range band, struct part
     if (g->activation) // its sums have the offset in them already
         memset(field(sums, NORMAL), 0, (size_t)band.count * sizeof(double));
     w->line_loops->weigh(&(struct weighing){sums, terms, f, band.count, g->members,
-                                            1 / (double)(g->positions * g->members),
+                                            1 / values_per_statistic(g),
                                             keeps_offset(g) && !g->activation});
     return sums;
 }
@@ -100,8 +100,8 @@ static void settle_inference(struct worker *w, struct range band, struct part_su
 static bool set_slopes(const struct worker *w, struct range band, struct records sums,
                        struct factors f) {
     const struct geometry *g = w->g;
-    return w->line_loops->set_slopes(f, sums, band.count, 1 / (double)(g->positions * g->members),
-                                     g->centred, keeps_offset(g));
+    return w->line_loops->set_slopes(f, sums, band.count, 1 / values_per_statistic(g), g->centred,
+                                     keeps_offset(g));
 }
 
 void normkit_settle_gradients(struct worker *w, struct range band, struct part_sums stored,

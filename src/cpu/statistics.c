@@ -5,10 +5,6 @@
 #include "math/factors.h"
 #include "steps.h"
 
-static double values_per_statistic(const struct geometry *g) {
-    return (double)(g->positions * g->members);
-}
-
 static void clear(struct records records, int which, int64_t count) {
     memset(field(records, which), 0, (size_t)count * sizeof(double));
 }

@@ -142,6 +142,10 @@ static inline struct factors factors_from(const struct geometry *g, struct facto
     return factors;
 }
 
+static inline double values_per_statistic(const struct geometry *g) {
+    return (double)(g->positions * g->members);
+}
+
 static inline struct range statistics_of(const struct geometry *g, struct range band) {
     return g->members == 1 ? band
                            : (struct range){band.first / g->members, band.count / g->members};
