@@ -13,22 +13,37 @@ function(normkit_add_objects name)
     set(objects ${objects} $<TARGET_OBJECTS:${name}> PARENT_SCOPE)
 endfunction()
 
+# Reading <immintrin.h> for each file would be a quarter of gcc's work. A compiler cache does not
+# take precompiled headers, and saves more. The target's one object is not used.
+function(normkit_precompile_intrinsics isa)
+    if(isa MATCHES "^avx" AND CMAKE_C_COMPILER_ID STREQUAL "GNU" AND NOT CMAKE_C_COMPILER_LAUNCHER)
+        normkit_add_objects(normkit_${isa}_intrinsics src/cpu/tuning.c)
+        target_compile_options(normkit_${isa}_intrinsics PRIVATE ${ARGN})
+        target_precompile_headers(normkit_${isa}_intrinsics PRIVATE <immintrin.h>)
+    endif()
+endfunction()
+
 # Only these objects get an instruction set's flags, so one binary runs on any CPU of its family.
 # src/cpu/dispatch.c lists the same variants.
 macro(normkit_add_loops isa header types)
+    # Left to reorder a loop's expressions, gcc runs out of registers.
+    set(flags ${ARGN} $<$<C_COMPILER_ID:GNU>:-fno-tree-ter>)
+    normkit_precompile_intrinsics(${isa} ${flags})
     foreach(type ${types})
         string(TOUPPER ${type} storage)
-        set(jobs apply.c sum.c)
+        set(jobs project.c differentiate.c measure.c normalize.c usual_rows.c copy.c)
         if(type MATCHES "f32|f64")
             list(APPEND jobs lines.c)
         endif()
         list(TRANSFORM jobs PREPEND src/cpu/loops/)
         set(target normkit_${isa}_${type})
         normkit_add_objects(${target} ${jobs})
-        # Left to reorder a loop's expressions, gcc runs out of registers.
-        target_compile_options(${target} PRIVATE ${ARGN} $<$<C_COMPILER_ID:GNU>:-fno-tree-ter>)
+        target_compile_options(${target} PRIVATE ${flags})
         target_compile_definitions(${target} PRIVATE SIMD_HEADER="${header}" VARIANT=${isa}_${type}
             STORAGE=NORMKIT_${storage} SIMD_F64=$<STREQUAL:${type},f64>)
+        if(TARGET normkit_${isa}_intrinsics)
+            target_precompile_headers(${target} REUSE_FROM normkit_${isa}_intrinsics)
+        endif()
     endforeach()
 endmacro()
 

@@ -26,15 +26,15 @@ static void differentiate(const struct worker *w, struct area area, const struct
     const bool sums = w->g->by_position && w->order->sums_totals;
     if (sums && w->order->walk == ROWS) {
         const struct row_totals own = row_totals_at(w, totals, area);
-        loops->apply->differentiate(tile, &own);
+        loops->differentiate(tile, &own);
         return;
     }
     if (sums) // first, since dx may replace dy
-        loops->sum->sum(tile, POSITION_TOTALS,
-                        records_from(totals->sums, area.positions.first - totals->window.first),
-                        area.lines.first == totals->chunk.first);
+        loops->project(tile, POSITION_TOTALS,
+                       records_from(totals->sums, area.positions.first - totals->window.first),
+                       area.lines.first == totals->chunk.first);
     if (has(w->g, OP_DX))
-        loops->apply->differentiate(tile, NULL);
+        loops->differentiate(tile, NULL);
 }
 
 void normkit_apply(struct worker *w, struct range band, struct range positions,
@@ -48,7 +48,7 @@ void normkit_apply(struct worker *w, struct range band, struct range positions,
         if (w->g->backward)
             differentiate(w, area, &tile, totals);
         else
-            w->loops[w->schedule->tile_type].apply->normalize(&tile);
+            w->loops[w->schedule->tile_type].normalize(&tile);
         normkit_close_output(w, area, &tile);
     }
 }
@@ -71,9 +71,7 @@ static int64_t normalize_tile(const struct worker *w, struct range lines, const 
 int64_t normkit_run_whole_rows(struct worker *w, struct range band, struct factors *factors,
                                const struct totals *totals) {
     const struct geometry *g = w->g;
-    const struct loops *loops = &w->loops[w->schedule->tile_type];
-    const struct whole_rows job = {.sum = loops->sum,
-                                   .apply = loops->apply,
+    const struct whole_rows job = {.loops = &w->loops[w->schedule->tile_type],
                                    .batch = w->schedule->batch_rows,
                                    .centred = g->centred,
                                    .eps = g->eps,

@@ -4,13 +4,19 @@
 
 // cmake/library.cmake compiles these.
 #define DECLARE(variant)                                                                           \
-    extern const struct sum_loops LOOPS_NAME(sum, variant);                                        \
-    extern const struct apply_loops LOOPS_NAME(apply, variant);                                    \
+    sum_loop LOOPS_NAME(measure, variant), LOOPS_NAME(project, variant);                           \
+    extern const struct usual_row_loops LOOPS_NAME(usual_rows, variant);                           \
+    normalize_loop LOOPS_NAME(normalize, variant);                                                 \
+    differentiate_loop LOOPS_NAME(differentiate, variant);                                         \
+    extern const struct copy_loops LOOPS_NAME(copy, variant);                                      \
     extern const struct line_loops LOOPS_NAME(lines, variant);
 #define DECLARE_ISA(isa)                                                                           \
     DECLARE(isa##_f32) DECLARE(isa##_f16) DECLARE(isa##_bf16) DECLARE(isa##_f64)
 
-#define TILES(variant) &LOOPS_NAME(sum, variant), &LOOPS_NAME(apply, variant)
+#define TILES(variant)                                                                             \
+    LOOPS_NAME(measure, variant), LOOPS_NAME(project, variant), LOOPS_NAME(normalize, variant),    \
+        LOOPS_NAME(differentiate, variant), &LOOPS_NAME(usual_rows, variant),                      \
+        &LOOPS_NAME(copy, variant)
 #define TABLE(isa, bf16_isa, f64_isa)                                                              \
     {                                                                                              \
         [NORMKIT_F32] = {TILES(isa##_f32), &LOOPS_NAME(lines, isa##_f32)},                         \
@@ -46,12 +52,12 @@ static bool fits_vectors(normkit_dtype arithmetic, const struct block *block) {
 
 void normkit_widen(const struct loops *loops, normkit_dtype arithmetic, const struct block *from,
                    char *to, int64_t pitch) {
-    (fits_vectors(arithmetic, from) ? loops[from->type].apply->widen
+    (fits_vectors(arithmetic, from) ? loops[from->type].copy->widen
                                     : loops[arithmetic].lines->widen)(from, to, pitch);
 }
 
 void normkit_narrow(const struct loops *loops, normkit_dtype arithmetic, const struct block *to,
                     const char *from, int64_t pitch) {
-    (fits_vectors(arithmetic, to) ? loops[to->type].apply->narrow
+    (fits_vectors(arithmetic, to) ? loops[to->type].copy->narrow
                                   : loops[arithmetic].lines->narrow)(to, (char *)from, pitch);
 }

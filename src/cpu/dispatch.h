@@ -4,13 +4,7 @@
 
 #include "loops/loops.h"
 
-// By normkit_dtype. Only f32 and f64 have line loops.
-struct loops {
-    const struct sum_loops *sum;
-    const struct apply_loops *apply;
-    const struct line_loops *lines;
-};
-
+// By normkit_dtype.
 const struct loops *normkit_loops(void);
 
 // Copy between any block and rows of `arithmetic`, `pitch` bytes apart.

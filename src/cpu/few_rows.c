@@ -46,7 +46,8 @@ static bool run_one_row(const struct geometry *g, const struct addresses *at,
     row.length = g->positions;
     row.eps = g->eps;
     row.narrow_parameters = type_of(g, OP_WEIGHT) != g->arithmetic;
-    if (!loops[type_of(g, OP_X)].sum->normalize_row(&row))
+    const struct usual_row_loops *own = loops[type_of(g, OP_X)].usual_rows;
+    if (!own->normalize_row || !own->normalize_row(&row))
         return false;
     if (has_statistics(g))
         write_statistics(g, at, loops, &row.mean, &row.rstd);
@@ -56,7 +57,6 @@ static bool run_one_row(const struct geometry *g, const struct addresses *at,
 // The rows are one batch, so the loop writes all or nothing.
 static NOINLINE bool run_batch(const struct geometry *g, const struct addresses *at,
                                const struct loops *loops) {
-    const struct loops *own = &loops[type_of(g, OP_X)];
     double mean[LARGEST_BATCH], rstd[LARGEST_BATCH];
     const struct formula formula = {.form = BY_POSITION | (g->centred ? 0 : PLAIN),
                                     .strip_rows = 1};
@@ -67,8 +67,7 @@ static NOINLINE bool run_batch(const struct geometry *g, const struct addresses 
                               .weight = at->of[OP_WEIGHT],
                               .bias = at->of[OP_BIAS],
                               .formula = &formula};
-    const struct whole_rows job = {.sum = own->sum,
-                                   .apply = own->apply,
+    const struct whole_rows job = {.loops = &loops[type_of(g, OP_X)],
                                    .batch = g->lines,
                                    .centred = g->centred,
                                    .eps = g->eps,

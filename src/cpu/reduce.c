@@ -14,6 +14,8 @@ static void sum_area(struct worker *w, struct area whole, enum terms terms, stru
                      struct records sums, bool first) {
     const struct geometry *g = w->g;
     const bool joins = terms != PROJECTIONS && w->order->joins_members;
+    const struct loops *loops = &w->loops[w->schedule->tile_type];
+    sum_loop *sum = terms == PROJECTIONS ? loops->project : loops->measure;
     FOR_EACH_TILE (w, whole, area) {
         const int64_t line = area.lines.first - whole.lines.first;
         const int64_t entry = joins ? line / g->members : line * w->order->pixels;
@@ -31,9 +33,8 @@ static void sum_area(struct worker *w, struct area whole, enum terms terms, stru
             tile.columns = g->members * g->positions;
             tile.x.stride = tile.columns * dtype_size(w->schedule->tile_type);
         }
-        w->loops[w->schedule->tile_type].sum->sum(&tile, terms, records_from(sums, entry),
-                                                  first && area.positions.first ==
-                                                               whole.positions.first);
+        sum(&tile, terms, records_from(sums, entry),
+            first && area.positions.first == whole.positions.first);
     }
 }
 
@@ -150,9 +151,7 @@ struct records normkit_measure_band(struct worker *w, struct range band, const v
 // ---- Projections ----
 
 static int count_projections(const struct worker *w) {
-    return w->schedule->formula.form & PLAIN ? PRODUCT + 1
-           : w->g->activation                ? GRADIENT + 1
-                                             : NORMAL + 1;
+    return count_sums(w->schedule->formula.form, PROJECTIONS);
 }
 
 void normkit_project(struct worker *w, struct range band, int64_t part, struct factors factors,

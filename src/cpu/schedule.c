@@ -63,7 +63,7 @@ static bool choose_staging(const struct geometry *g, const struct order *o, stru
 }
 
 static bool copies_tiles(const struct geometry *g, const struct schedule *s) {
-    return s->staged || has(g, OP_RESIDUAL) || (g->backward && g->by_position && !has(g, OP_DX));
+    return s->staged || has(g, OP_RESIDUAL) || discards_dx(g);
 }
 
 // ---- Bands and tiles ----

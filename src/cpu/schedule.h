@@ -52,6 +52,11 @@ struct schedule {
 void normkit_find_schedule(const struct geometry *g, const struct order *order, int64_t threads,
                            struct schedule *schedule);
 
+// By position, the loop that sums dweight writes dx even if nobody wants it.
+static inline bool discards_dx(const struct geometry *g) {
+    return g->backward && g->by_position && !has(g, OP_DX);
+}
+
 // ---- What the path for a few rows shares with the schedule ----
 
 // RMSNorm as models use it has loops of its own.

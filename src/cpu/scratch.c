@@ -32,7 +32,7 @@ INLINE void place_shared(const struct plan *plan, struct arena *arena, struct sh
     const struct schedule *s = &plan->schedule;
     const bool by_step = s->grouping == BY_STEP;
     const int64_t fields = is_f64(g) ? 2 * SUM_FIELDS : SUM_FIELDS;
-    const int64_t totals = s->sets * count_totals(g) * g->parameters;
+    const int64_t totals = s->sets * totals_of(g) * g->parameters;
     const int64_t sums = plan->order.parts * fields * g->lines;
     shared->progress =
         take_if(s->workers > 1, arena, s->workers * (int64_t)sizeof(struct progress));
@@ -52,12 +52,11 @@ INLINE void place_stage(bool needed, struct arena *arena, int64_t bytes, struct 
 INLINE void place_staging(const struct geometry *g, const struct schedule *s, struct arena *arena,
                           struct staging *staging) {
     const int64_t tile = s->tile_lines * s->tile_positions * dtype_size(s->tile_type);
-    const bool adds = has(g, OP_RESIDUAL),
-               unwanted_dx = g->backward && g->by_position && !has(g, OP_DX);
+    const bool adds = has(g, OP_RESIDUAL);
     place_stage(adds || s->staged & BIT(g->input), arena, tile, &staging->input);
     place_stage(s->staged & (BIT(OP_DY) | BIT(OP_RESIDUAL)), arena, tile, &staging->other);
     place_stage(s->staged & BIT(OP_DX_ADDEND), arena, tile, &staging->addend);
-    place_stage(unwanted_dx || s->staged & BIT(s->output), arena, tile, &staging->output);
+    place_stage(discards_dx(g) || s->staged & BIT(s->output), arena, tile, &staging->output);
     staging->x_to_add = take_if(adds && s->staged & BIT(OP_X), arena, tile);
 
     const int64_t window = s->parameter_window * dtype_size(g->arithmetic);
@@ -72,15 +71,15 @@ INLINE void place_totals(const struct plan *plan, struct arena *arena, struct to
     const struct geometry *g = &plan->geometry;
     const struct order *o = &plan->order;
     const int64_t window = o->sums_totals ? plan->schedule.totals_window : 0;
-    totals->sums = take_sums(g, arena, count_totals(g), keeps_totals_pending(g, o) ? 0 : window);
+    totals->sums = take_sums(g, arena, totals_of(g), keeps_totals_pending(g, o) ? 0 : window);
     if (!o->sums_totals || !g->by_position || o->walk != ROWS)
         return;
     const int64_t bytes = pitch_for(window) * dtype_size(g->arithmetic);
-    char *pending = take(arena, count_totals(g) * bytes);
+    char *pending = take(arena, totals_of(g) * bytes);
     if (!pending)
         return;
-    totals->pending[0] = memset(pending, 0, (size_t)(count_totals(g) * bytes));
-    totals->pending[1] = pending + (count_totals(g) - 1) * bytes;
+    totals->pending[0] = memset(pending, 0, (size_t)(totals_of(g) * bytes));
+    totals->pending[1] = pending + (totals_of(g) - 1) * bytes;
 }
 
 INLINE void place_worker(const struct plan *plan, struct arena *arena, struct worker *w,

@@ -112,7 +112,9 @@ static inline bool merges_totals(const struct geometry *g, const struct schedule
 static inline normkit_dtype set_totals_type(const struct geometry *g) {
     return g->by_position ? g->arithmetic : NORMKIT_F64;
 }
-static inline int count_totals(const struct geometry *g) { return is_plain(g) ? 1 : TOTALS; }
+static inline int totals_of(const struct geometry *g) {
+    return count_totals(is_plain(g) ? PLAIN : 0);
+}
 
 void normkit_finish_chunk(const struct worker *w, const struct totals *totals, int64_t set,
                           void *set_totals);

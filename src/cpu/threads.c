@@ -64,7 +64,7 @@ static void run_threads(int64_t begin, int64_t end, void *arg) {
             run_units(turn, &w, &r, units, 0, units.count);
     }
     if (plan->schedule.streamed)
-        job->loops[plan->schedule.tile_type].apply->fence();
+        job->loops[plan->schedule.tile_type].copy->fence();
     restore_float_mode(float_mode);
 }
 

@@ -177,7 +177,7 @@ struct matrix normkit_add_residual(struct worker *w, struct area area) {
             stage->held.lines.count = 0;
         }
     }
-    w->loops[x_type].apply->add(&addition);
+    w->loops[x_type].copy->add(&addition);
     if (is_staged(w, OP_SUM))
         copy_tile(w, OP_SUM, FROM_STAGE, area, addition.sum);
     return addition.sum;

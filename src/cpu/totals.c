@@ -53,7 +53,7 @@ static void update(struct operands call, struct vector result, struct range rang
 
 static char *set_total_at(const struct geometry *g, const void *set_totals, int64_t set, int total,
                           int64_t parameter) {
-    const int64_t index = (set * count_totals(g) + total) * g->parameters + parameter;
+    const int64_t index = (set * totals_of(g) + total) * g->parameters + parameter;
     return (char *)set_totals + index * dtype_size(set_totals_type(g));
 }
 
@@ -64,7 +64,7 @@ void normkit_finish_chunk(const struct worker *w, const struct totals *totals, i
     const struct range window = totals->window;
     const bool is_pending = !totals->sums.data;
     const normkit_dtype type = is_pending ? g->arithmetic : NORMKIT_F64;
-    for (int total = 0; total < count_totals(g); total++) {
+    for (int total = 0; total < totals_of(g); total++) {
         void *sums = is_pending ? totals->pending[total] : field(totals->sums, total);
         if (set_totals) {
             const struct block block = {set_total_at(g, set_totals, set, total, window.first),
@@ -89,7 +89,7 @@ void normkit_finish_chunk(const struct worker *w, const struct totals *totals, i
 static void add_sets(const struct worker *w, struct range parameters, const void *set_totals,
                      struct range sets, struct records sums) {
     for (int64_t set = sets.first; set < end_of(sets); set++)
-        for (int total = 0; total < count_totals(w->g); total++) {
+        for (int total = 0; total < totals_of(w->g); total++) {
             const void *values = set_total_at(w->g, set_totals, set, total, parameters.first);
             if (set_totals_type(w->g) == NORMKIT_F64)
                 w->line_loops->tally(sums, total, values, parameters.count, set == sets.first);
@@ -149,7 +149,7 @@ void normkit_merge(const struct worker *w, struct range parameters, const void *
     }
     if (!w->g->modulated)
         add_sets(w, parameters, set_totals, (struct range){0, w->schedule->sets}, sums);
-    for (int total = 0; total < count_totals(w->g); total++)
+    for (int total = 0; total < totals_of(w->g); total++)
         update(call, total_vector(call, total), parameters, field(sums, total));
 }
 

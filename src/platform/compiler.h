@@ -20,6 +20,7 @@
 #define INLINE static inline
 #endif
 #define NOINLINE __attribute__((noinline))
+#define MAYBE_UNUSED __attribute__((unused))
 #define COLD __attribute__((cold, noinline))
 #define PRINTF_LIKE __attribute__((format(printf, 1, 2)))
 #define UNLIKELY(condition) __builtin_expect(!!(condition), false)

@@ -7,6 +7,18 @@
 // NOLINTNEXTLINE(misc-redundant-expression): in one of the builds, STORAGE is that very type
 enum { IS_NARROW = STORAGE != REAL_TYPE, ELEMENT = IS_NARROW ? 2 : sizeof(real) };
 
+// Which forms get loops of their own. Fusions on f64 data are too rare.
+#if SIMD_SPECIALIZES
+#define IF_USUAL(loop) loop
+#else
+#define IF_USUAL(loop)
+#endif
+#if SIMD_SPECIALIZES && !SIMD_F64
+#define IF_FUSED(loop) loop
+#else
+#define IF_FUSED(loop)
+#endif
+
 INLINE char *address(struct matrix matrix, int64_t row, int64_t column) {
     return matrix.data + row * matrix.stride + column * ELEMENT;
 }
@@ -64,7 +76,7 @@ INLINE vec round_typed(normkit_dtype type, vec a) {
 // To a type that is narrower than `real`.
 INLINE vec round_lanes(normkit_dtype type, vec a) {
     return SIMD_F64               ? round_typed(type, a)
-           : type == NORMKIT_BF16 ? round_typed(NORMKIT_BF16, a)
+           : type == NORMKIT_BF16 ? round_typed(BF16_PAIRS, a)
                                   : round_typed(NORMKIT_F16, a);
 }
 

@@ -179,39 +179,38 @@ static bool set_factors(struct factors f, struct records statistics, int64_t cou
 
 // ---- Gradients ----
 
-INLINE void weigh_statistic(struct weighing job, int64_t first) {
-    const real *weights = reals(job.factors, WEIGHT);
-    double *product = field(job.sums, PRODUCT), *dy = field(job.sums, GRADIENT);
-    double *normal = field(job.sums, NORMAL);
-    struct tally products = {0, 0}, gradients = {0, 0}, normals = {0, 0};
-    for (int64_t i = 0; i < job.members; i++) {
-        tally_add(&products, product[first + i] * weights[first + i], SIMD_F64);
-        tally_add(&gradients, dy[first + i] * weights[first + i], SIMD_F64);
-        tally_add(&normals, normal[first + i], SIMD_F64);
-    }
-    const double given = reals(job.factors, OFFSET)[first];
-    const double offset =
-        job.adds_offset ? given : make_slopes(0, 0, normals.sum, job.per_value).offset;
-    for (int64_t i = 0; i < job.members; i++) {
-        field(job.totals, 0)[first + i] =
-            channel_dweight(product[first + i], dy[first + i], offset);
-        field(job.totals, 1)[first + i] = dy[first + i];
-        product[first + i] = products.sum;
-        dy[first + i] = gradients.sum;
-        normal[first + i] = normals.sum;
-    }
+// Gives each of a statistic's members the sums of all.
+INLINE void pool_members(struct records sums, int64_t first, int64_t members) {
+    struct tally pooled[SUM_FIELDS] = {{0, 0}, {0, 0}, {0, 0}};
+    ROLLED_FOR (int64_t i = first; i < first + members; i++)
+        UNROLLED_FOR (int which = 0; which < SUM_FIELDS; which++)
+            tally_add(&pooled[which], field(sums, which)[i], SIMD_F64);
+    ROLLED_FOR (int64_t i = first; i < first + members; i++)
+        UNROLLED_FOR (int which = 0; which < SUM_FIELDS; which++)
+            field(sums, which)[i] = pooled[which].sum;
 }
 
 static void weigh(const struct weighing *weighing) {
-    struct weighing job = *weighing;
-    if (job.members > 1) {
-        for (int64_t first = 0; first < job.lines; first += job.members)
-            weigh_statistic(job, first);
+    const struct weighing job = *weighing;
+    double *dweight = field(job.totals, 0), *dbias = field(job.totals, 1);
+    FOR_EACH_LINE (i, job.lines) {
+        const double weight = reals(job.factors, WEIGHT)[i];
+        dweight[i] = field(job.sums, PRODUCT)[i];
+        dbias[i] = field(job.sums, GRADIENT)[i];
+        field(job.sums, PRODUCT)[i] = dweight[i] * weight;
+        field(job.sums, GRADIENT)[i] = dbias[i] * weight;
+    }
+    for (int64_t first = 0; job.members > 1 && first < job.lines; first += job.members)
+        pool_members(job.sums, first, job.members);
+    if (job.adds_offset) {
+        FOR_EACH_LINE (i, job.lines)
+            dweight[i] = channel_dweight(dweight[i], dbias[i], reals(job.factors, OFFSET)[i]);
         return;
     }
-    job.members = 1; // as a constant
-    FOR_EACH_LINE (line, job.lines)
-        weigh_statistic(job, line);
+    FOR_EACH_LINE (i, job.lines)
+        dweight[i] =
+            channel_dweight(dweight[i], dbias[i],
+                            make_slopes(0, 0, field(job.sums, NORMAL)[i], job.per_value).offset);
 }
 
 INLINE bool set_some_slopes(struct factors f, struct records sums, int64_t count, double per_value,

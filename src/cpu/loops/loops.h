@@ -17,12 +17,12 @@ enum factor {
     PRESCALE,
     GAIN,
     OFFSET,
-    GAIN_LOW, // what gain lost in rounding
     RSTD,
     LEVEL,
     SLOPE,
     WEIGHT, // these two only if parameters vary by line
     BIAS,
+    GAIN_LOW, // what gain lost in rounding
     DAMPING,
     BOOST, // multiplies dx, where rstd alone would overflow
     FACTORS
@@ -126,6 +126,14 @@ enum terms {
     POSITION_TOTALS, // of each position, across the lines of a column walk: dy * normal and dy
 };
 
+// How many of those sums a loop makes. With an activation, normal's own sum has no use.
+static inline int count_sums(unsigned form, enum terms terms) {
+    return form & PLAIN ? 1 : terms == PROJECTIONS && !(form & (RECTIFIES | SMOOTH)) ? 3 : 2;
+}
+
+// A plain call has no dbias.
+static inline int count_totals(unsigned form) { return form & PLAIN ? 1 : TOTALS; }
+
 // Where rows with parameters by position add up dweight and dbias, as they write dx.
 struct row_totals {
     struct records sums;   // without data if the chunk is so short that `pending` holds it all
@@ -170,15 +178,18 @@ struct one_row {
     double mean, rstd; // results
 };
 
-struct sum_loops {
-    sum_loop *sum;
+// For rows whose centre is 0, without a rounding. The portable loops have none of these.
+struct usual_row_loops {
+    // Writes the tile's y, and sums the POWERS of as many rows after it.
+    void (*write_and_sum)(const struct tile *, struct records sums);
     // Returns false, having written nothing, if the row is off centre or extreme.
     bool (*normalize_row)(struct one_row *);
 };
 
-struct apply_loops {
-    void (*normalize)(const struct tile *);
-    void (*differentiate)(const struct tile *, const struct row_totals *); // which may be NULL
+typedef void normalize_loop(const struct tile *);
+typedef void differentiate_loop(const struct tile *, const struct row_totals *); // or NULL
+
+struct copy_loops {
     void (*add)(const struct addition *);
     copy_loop *widen, *narrow;
     void (*fence)(void); // must follow a thread's last streamed tile
@@ -205,8 +216,7 @@ struct weighing {
 // All steps for a tile of whole rows, a batch at a time while it is in L1.
 enum { LARGEST_BATCH = 64 };
 struct whole_rows {
-    const struct sum_loops *sum;
-    const struct apply_loops *apply;
+    const struct loops *loops;
     int64_t batch;
     bool centred;
     double eps, *mean, *rstd; // forward writes the two, unless they are NULL
@@ -260,7 +270,17 @@ struct line_loops {
     copy_loop *widen, *narrow;
 };
 
-// The build names each table, as in normkit_apply_avx2_bf16, by defining VARIANT.
+// For one type. Only f32 and f64 have line loops.
+struct loops {
+    sum_loop *measure, *project; // of the terms without dy, and with it
+    normalize_loop *normalize;
+    differentiate_loop *differentiate;
+    const struct usual_row_loops *usual_rows;
+    const struct copy_loops *copy;
+    const struct line_loops *lines;
+};
+
+// The build names each of those, as in normkit_measure_avx2_bf16, by defining VARIANT.
 #define JOIN_NAME(job, variant) normkit_##job##_##variant
 #define LOOPS_NAME(job, variant) JOIN_NAME(job, variant)
 

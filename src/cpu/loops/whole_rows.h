@@ -20,7 +20,7 @@ INLINE struct factors factors_of(struct batch *batch) {
     return (struct factors){(char *)batch->factors, sizeof batch->factors[0], false};
 }
 
-enum outcome { SETTLED = 0, OFF_CENTRE = 1, OUT_OF_RANGE = 2 };
+enum outcome { SETTLED = 0, OFF_CENTRE = 1, OUT_OF_RANGE = 2, HAS_CENTRE = 4 };
 
 // What is the same for all rows.
 struct row_constants {
@@ -39,8 +39,10 @@ INLINE int64_t settle_lines(struct batch *batch, struct range lines, struct row_
                                   SIMD_F64 ? field(sums, LOW_PART(SQUARES))[i] : 0};
         const struct spread s = find_spread(m, c.per_value, SIMD_F64);
         const double rstd = find_rstd(s, c.values, c.eps, SIMD_F64);
-        put_normalizer(factors_of(batch), i,
-                       make_normalizer(s.mean, s.mean_low, s.m2 * c.per_value, rstd, SIMD_F64));
+        const struct normalizer n =
+            make_normalizer(s.mean, s.mean_low, s.m2 * c.per_value, rstd, SIMD_F64);
+        put_normalizer(factors_of(batch), i, n);
+        outcome |= centred && n.centre != 0 ? HAS_CENTRE : 0;
         batch->mean[i] = s.mean + s.mean_low;
         batch->rstd[i] = rstd;
         outcome |= is_ordinary(s.mean + s.mean_low, rstd, SIMD_F64) ? 0 : OUT_OF_RANGE;
@@ -77,7 +79,7 @@ static NOINLINE int64_t settle_off_centre(const struct tile *tile, const struct 
         again.rows = lines.count;
         again.factors.data = (char *)(centres + lines.first);
         move_matrix(&again.x, &tile->x, lines.first);
-        job->sum->sum(&again, DEVIATIONS, records_from(sums_of(batch), lines.first), true);
+        job->loops->measure(&again, DEVIATIONS, records_from(sums_of(batch), lines.first), true);
     }
     return settle_lines(batch, outcome & OUT_OF_RANGE ? (struct range){0, tile->rows} : changed, c,
                         true, false);
@@ -88,19 +90,31 @@ static int64_t normalize_rows(const struct tile *tile, const struct whole_rows *
     struct batch batch;
     struct tile own = *tile;
     own.factors = factors_of(&batch);
+    // The loop that does two things at once streams only whole cache lines.
+    const uintptr_t edges = (uintptr_t)tile->out.data | (uintptr_t)tile->out.stride |
+                            (uintptr_t)(tile->columns % 32 * 2);
+    const bool may_overlap = job->loops->usual_rows->write_and_sum &&
+                             !(tile->formula->form & ROUNDS) &&
+                             (!tile->stream || edges % CACHE_LINE == 0);
+    bool is_summed = false;
     for (int64_t row = 0; row < tile->rows; row += own.rows) {
         const struct range lines = {0, least(job->batch, tile->rows - row)};
         own.rows = lines.count;
         move_matrix(&own.x, &tile->x, row);
         move_matrix(&own.out, &tile->out, row);
-        job->sum->sum(&own, POWERS, sums_of(&batch), true);
+        if (!is_summed)
+            job->loops->measure(&own, POWERS, sums_of(&batch), true);
         int64_t outcome = job->centred ? settle_batch(&batch, lines.count, c, true)
                                        : settle_batch(&batch, lines.count, c, false);
         if (outcome & OFF_CENTRE)
-            outcome = settle_off_centre(&own, job, &batch, outcome);
-        if (outcome != SETTLED)
+            outcome = settle_off_centre(&own, job, &batch, outcome) | HAS_CENTRE;
+        if (outcome & OUT_OF_RANGE)
             return row;
-        job->apply->normalize(&own);
+        is_summed = may_overlap && outcome == SETTLED && row + 2 * own.rows <= tile->rows;
+        if (is_summed)
+            job->loops->usual_rows->write_and_sum(&own, sums_of(&batch));
+        else
+            job->loops->normalize(&own);
         if (job->rstd) {
             FOR_EACH_LINE (i, lines.count) {
                 job->mean[row + i] = batch.mean[i];
@@ -127,11 +141,11 @@ static int64_t differentiate_rows(const struct tile *tile, const struct whole_ro
         if (tile->addend.data)
             move_matrix(&own.addend, &tile->addend, row);
         own_totals.lines_before = totals->lines_before + row;
-        job->sum->sum(&own, PROJECTIONS, sums_of(&batch), true);
+        job->loops->project(&own, PROJECTIONS, sums_of(&batch), true);
         if (!set_slopes(own.factors, sums_of(&batch), own.rows, per_value, job->centred,
                         job->keeps_offset))
             return row;
-        job->apply->differentiate(&own, &own_totals);
+        job->loops->differentiate(&own, &own_totals);
     }
     return tile->rows;
 }

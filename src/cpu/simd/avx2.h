@@ -61,8 +61,18 @@ INLINE reg reg_first(reg a, int n) {
 
 #if SIMD_F64
 INLINE vec widen_halves(normkit_dtype type, __m128i lo, __m128i hi) { __builtin_unreachable(); }
+INLINE vec widen_bits(normkit_dtype type, __m256i bits) { __builtin_unreachable(); }
 INLINE __m256i narrow_to_halves(normkit_dtype type, vec a) { __builtin_unreachable(); }
 #else
+// Shifts and blends convert these, and leave the two ports that shuffle to the arithmetic.
+#define BF16_PAIRS ((normkit_dtype)(NORMKIT_F64 + 1))
+
+INLINE vec vec_to_pairs(vec a) {
+    const reg low = _mm256_permute2f128_ps(a.lo, a.hi, 0x20);
+    const reg high = _mm256_permute2f128_ps(a.lo, a.hi, 0x31);
+    return (vec){_mm256_shuffle_ps(low, high, 0x88), _mm256_shuffle_ps(low, high, 0xdd)};
+}
+
 INLINE reg widen_bf16(__m128i halves) {
     const __m256i to_upper_words =
         _mm256_setr_epi8(-1, -1, 0, 1, -1, -1, 2, 3, -1, -1, 4, 5, -1, -1, 6, 7, -1, -1, 8, 9, -1,
@@ -73,6 +83,13 @@ INLINE reg widen_bf16(__m128i halves) {
 INLINE vec widen_halves(normkit_dtype type, __m128i lo, __m128i hi) {
     return type == NORMKIT_F16 ? (vec){_mm256_cvtph_ps(lo), _mm256_cvtph_ps(hi)}
                                : (vec){widen_bf16(lo), widen_bf16(hi)};
+}
+
+INLINE vec widen_bits(normkit_dtype type, __m256i bits) {
+    if (type != BF16_PAIRS)
+        return widen_halves(type, _mm256_castsi256_si128(bits), _mm256_extracti128_si256(bits, 1));
+    return (vec){(reg)_mm256_slli_epi32(bits, 16),
+                 (reg)_mm256_and_si256(bits, _mm256_set1_epi32(~0xffff))};
 }
 
 // From the upper and lower halves of 16 floats.
@@ -88,7 +105,11 @@ INLINE __m256i narrow_to_halves(normkit_dtype type, vec a) {
     if (type == NORMKIT_F16)
         return _mm256_setr_m128i(_mm256_cvtps_ph(a.lo, _MM_FROUND_TO_NEAREST_INT),
                                  _mm256_cvtps_ph(a.hi, _MM_FROUND_TO_NEAREST_INT));
-
+    if (type == BF16_PAIRS) {
+        const __m256i evens = (__m256i)a.lo, odds = (__m256i)a.hi;
+        return round_to_bf16(_mm256_blend_epi16(_mm256_srli_epi32(evens, 16), odds, 0xaa),
+                             _mm256_blend_epi16(evens, _mm256_slli_epi32(odds, 16), 0xaa));
+    }
     const __m256i sort_words = _mm256_broadcastsi128_si256(
         _mm_setr_epi8(0, 1, 4, 5, 8, 9, 12, 13, 2, 3, 6, 7, 10, 11, 14, 15));
     const __m256i lo = _mm256_shuffle_epi8((__m256i)a.lo, sort_words);
@@ -100,9 +121,11 @@ INLINE __m256i narrow_to_halves(normkit_dtype type, vec a) {
 
 INLINE vec vec_load_all(normkit_dtype type, const void *from) {
     const char *bytes = from;
-    if (type != REAL_TYPE)
+    if (type == NORMKIT_F16 || type == NORMKIT_BF16) // two loads spare them a shuffle
         return widen_halves(type, _mm_loadu_si128(from),
                             _mm_loadu_si128((const void *)(bytes + 16)));
+    if (type != REAL_TYPE)
+        return widen_bits(type, _mm256_lddqu_si256(from));
     return (vec){OP(loadu)(from), OP(loadu)((const void *)(bytes + 32))};
 }
 
@@ -119,7 +142,7 @@ INLINE vec vec_load_first(normkit_dtype type, const void *from, int n) {
         const __m256i word = _mm256_andnot_si256(first_words(size), first_words(size + 2));
         bits = _mm256_blendv_epi8(bits, _mm256_set1_epi32(last), word);
     }
-    return widen_halves(type, _mm256_castsi256_si128(bits), _mm256_extracti128_si256(bits, 1));
+    return widen_bits(type, bits);
 }
 
 INLINE void store_bits(void *to, __m256i bits, bool stream) {

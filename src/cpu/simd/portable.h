@@ -1,18 +1,18 @@
-// Plain C, for any other machine. vec.h describes the names.
-#include <tgmath.h>
-
+// For any other machine, in the vector types that gcc and clang have everywhere. vec.h describes
+// the names.
 #include "element.h"
 
-// Written lane by lane, specialized loops would take minutes to compile.
+// Few programs run these loops, so they are kept small.
 #define SIMD_SPECIALIZES 0
-#undef INLINE
-#define INLINE static inline
-
 #define SIMD_REGISTER_BYTES 16
 
-typedef struct {
-    real at[REG_LANES];
-} reg;
+#define VECTOR_OF(type) type __attribute__((vector_size(REG_LANES * sizeof(type))))
+typedef VECTOR_OF(real) reg;
+#if SIMD_F64
+typedef VECTOR_OF(uint64_t) reg_bits;
+#else
+typedef VECTOR_OF(uint32_t) reg_bits;
+#endif
 
 typedef struct {
     reg lo, hi;
@@ -20,56 +20,80 @@ typedef struct {
 
 #define RETURN_LANES(expression)                                                                   \
     reg result;                                                                                    \
-    for (int i = 0; i < REG_LANES; i++)                                                            \
-        result.at[i] = (expression);                                                               \
+    UNROLLED_FOR (int i = 0; i < REG_LANES; i++)                                                   \
+        result[i] = (expression);                                                                  \
     return result
 
-INLINE reg reg_splat(real a) { RETURN_LANES(a); }
-INLINE reg reg_add(reg a, reg b) { RETURN_LANES(a.at[i] + b.at[i]); }
-INLINE reg reg_sub(reg a, reg b) { RETURN_LANES(a.at[i] - b.at[i]); }
-INLINE reg reg_mul(reg a, reg b) { RETURN_LANES(a.at[i] * b.at[i]); }
-INLINE reg reg_fma(reg a, reg b, reg c) { RETURN_LANES(fma(a.at[i], b.at[i], c.at[i])); }
-INLINE reg reg_first(reg a, int n) { RETURN_LANES(i < n ? a.at[i] : 0); }
-INLINE reg reg_div(reg a, reg b) { RETURN_LANES(a.at[i] / b.at[i]); }
+INLINE reg reg_splat(real a) { return a - (reg){0}; }
+INLINE reg reg_add(reg a, reg b) { return a + b; }
+INLINE reg reg_sub(reg a, reg b) { return a - b; }
+INLINE reg reg_mul(reg a, reg b) { return a * b; }
+INLINE reg reg_div(reg a, reg b) { return a / b; }
 INLINE reg reg_if_less(reg a, reg b, reg then, reg otherwise) {
-    RETURN_LANES(a.at[i] < b.at[i] ? then.at[i] : otherwise.at[i]);
+    const reg_bits less = (reg_bits)(a < b);
+    return (reg)((less & (reg_bits)then) | (~less & (reg_bits)otherwise));
 }
 INLINE reg reg_min(reg a, reg b) { return reg_if_less(a, b, a, b); }
 INLINE reg reg_max(reg a, reg b) { return reg_if_less(b, a, a, b); }
+INLINE reg reg_bits_to_exponent(reg a) { return (reg)((reg_bits)a << (SIMD_F64 ? 52 : 23)); }
 INLINE void simd_fence(void) {}
 
-INLINE real bits_to_exponent(real a) {
-    union {
-        double value;
-        uint64_t bits;
-    } f64 = {a};
-    f64.bits <<= 52;
-    return SIMD_F64 ? (real)f64.value : f32_from_bits(f32_to_bits((float)a) << 23);
+INLINE reg reg_first(reg a, int n) { RETURN_LANES(i < n ? a[i] : 0); }
+INLINE reg reg_blend(reg a, reg b, int n) { RETURN_LANES(i & n ? b[i] : a[i]); }
+INLINE reg reg_cross(reg a, reg b, int n) { RETURN_LANES(i & n ? b[i ^ n] : a[i ^ n]); }
+
+static NOINLINE MAYBE_UNUSED reg reg_fma(reg a, reg b, reg c) {
+    RETURN_LANES(SCALAR(fma)(a[i], b[i], c[i]));
 }
-INLINE reg reg_bits_to_exponent(reg a) { RETURN_LANES(bits_to_exponent(a.at[i])); }
 
-INLINE real lane_of(reg a, reg b, int i) { return i < REG_LANES ? a.at[i] : b.at[i - REG_LANES]; }
-INLINE reg reg_blend(reg a, reg b, int n) { RETURN_LANES(i & n ? b.at[i] : a.at[i]); }
-INLINE reg reg_cross(reg a, reg b, int n) { RETURN_LANES(i & n ? b.at[i ^ n] : a.at[i ^ n]); }
+INLINE vec widen_typed(normkit_dtype type, const char *from) {
+    real lanes[VEC_LANES];
+    vec all;
+    VECTORIZED_FOR (int i = 0; i < VEC_LANES; i++)
+        lanes[i] = element_load(type, from + i * 2);
+    return memcpy(&all, lanes, sizeof all), all;
+}
 
-INLINE reg load_lanes(normkit_dtype type, const char *from) {
-    if (type == REAL_TYPE) {
-        RETURN_LANES(element_load(REAL_TYPE, from + i * (int)sizeof(real)));
-    }
-    if (type == NORMKIT_F16) {
-        RETURN_LANES(element_load(NORMKIT_F16, from + i * 2));
-    }
-    RETURN_LANES(element_load(NORMKIT_BF16, from + i * 2));
+INLINE void narrow_typed(normkit_dtype type, char *to, vec a) {
+    real lanes[VEC_LANES];
+    memcpy(lanes, &a, sizeof a);
+    VECTORIZED_FOR (int i = 0; i < VEC_LANES; i++)
+        element_store(type, to + i * 2, lanes[i]);
+}
+
+static NOINLINE MAYBE_UNUSED vec widen_halves(normkit_dtype type, const char *from) {
+    return type == NORMKIT_F16 ? widen_typed(NORMKIT_F16, from) : widen_typed(NORMKIT_BF16, from);
+}
+
+static NOINLINE MAYBE_UNUSED void narrow_to_halves(normkit_dtype type, char *to, vec a) {
+    if (type == NORMKIT_F16)
+        narrow_typed(NORMKIT_F16, to, a);
+    else
+        narrow_typed(NORMKIT_BF16, to, a);
 }
 
 INLINE vec vec_load_all(normkit_dtype type, const void *from) {
-    return (vec){load_lanes(type, from),
-                 load_lanes(type, (const char *)from + REG_LANES * dtype_size(type))};
+    vec all;
+    if (!SIMD_F64 && type != REAL_TYPE)
+        return widen_halves(type, from);
+    return memcpy(&all, from, sizeof all), all;
 }
 
 INLINE void vec_store_all(normkit_dtype type, void *to, vec a, bool stream) {
-    for (int i = 0; i < VEC_LANES; i++)
-        element_store(type, (char *)to + i * dtype_size(type), lane_of(a.lo, a.hi, i));
+    if (!SIMD_F64 && type != REAL_TYPE)
+        narrow_to_halves(type, to, a);
+    else
+        memcpy(to, &a, sizeof a);
 }
 
-#include "unmasked.h"
+static NOINLINE MAYBE_UNUSED vec vec_load_first(normkit_dtype type, const void *from, int n) {
+    char buffer[sizeof(vec)] = {0};
+    memcpy(buffer, from, (size_t)(n * dtype_size(type)));
+    return vec_load_all(type, buffer);
+}
+
+static NOINLINE MAYBE_UNUSED void vec_store_first(normkit_dtype type, void *to, vec a, int n) {
+    char buffer[sizeof(vec)];
+    vec_store_all(type, buffer, a, false);
+    memcpy(to, buffer, (size_t)(n * dtype_size(type)));
+}

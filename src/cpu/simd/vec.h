@@ -15,7 +15,9 @@
 //     vec_load_first, vec_store_first   touch only n < VEC_LANES elements; other lanes load as 0
 //     simd_fence                        orders streaming stores before what follows
 //
-// f32 lanes load and store f32, f16 and bf16; f64 lanes only f64.
+// f32 lanes load and store f32, f16 and bf16; f64 lanes only f64. Where that is quicker, a header
+// also defines BF16_PAIRS: bf16 whose even elements go to the low register, and odd ones to the
+// high. vec_to_pairs then brings any other vector into that order.
 #ifndef NORMKIT_VEC_H
 #define NORMKIT_VEC_H
 
@@ -41,6 +43,11 @@ typedef float real;
 #define VEC_LANES (2 * REG_LANES)
 
 #include SIMD_HEADER
+
+#ifndef BF16_PAIRS
+#define BF16_PAIRS NORMKIT_BF16
+INLINE vec vec_to_pairs(vec a) { return a; }
+#endif
 
 #ifndef SIMD_SPECIALIZES
 #define SIMD_SPECIALIZES 1

@@ -1,7 +1,4 @@
 // The loops that bring data into the form that the others take: a copy, or a sum with a residual.
-#ifndef NORMKIT_COPY_H
-#define NORMKIT_COPY_H
-
 #include "lanes.h"
 
 enum { COPY_AHEAD = 2048 };
@@ -119,4 +116,6 @@ static void add(const struct addition *job) {
         add_rows(STORAGE, *job);
 }
 
-#endif
+static void fence(void) { simd_fence(); }
+
+const struct copy_loops LOOPS_NAME(copy, VARIANT) = {add, widen, narrow, fence};

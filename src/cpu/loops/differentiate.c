@@ -1,0 +1,49 @@
+// The loops that write dx, by the formula of math/factors.h. Those for rows of features also add up
+// dweight and dbias.
+#define BACKWARD true
+#include "apply.h"
+
+INLINE vec find_output(struct apply_job job, const struct lanes *l, int64_t row, int64_t column,
+                       int n, vec totals[TOTALS]) {
+    const struct tile *tile = job.tile;
+    const bool has_slope = !UNLIKELY(job.infers);
+    vec normal = vec_splat(0), dx = vec_held(load_at(job, tile->dy, row, column, n));
+    if (has_slope || activates(job.form))
+        normal = find_normal(job, l, row, column, n);
+    if (activates(job.form))
+        dx = pass_gradient(job.form, tile->formula, vec_fma(normal, l->weight, l->bias), dx);
+    if (sums_totals(job.form)) {
+        totals[0] = vec_fma(dx, rounded(job, normal), totals[0]);
+        totals[1] = vec_add(totals[1], dx);
+    }
+    if (job.form & EXTREME)
+        dx = vec_mul(dx, l->damping);
+    dx = job.form & PLAIN ? vec_mul(dx, l->weight) : vec_fma(dx, l->weight, l->level);
+    if (has_slope)
+        dx = vec_fma(normal, l->slope, dx);
+    if (job.form & EXTREME)
+        dx = vec_mul(dx, l->boost);
+    if (!UNLIKELY(job.adds))
+        return is_folded(job.form) ? dx : vec_mul(dx, l->rstd);
+    const vec addend = load_at(job, tile->addend, row, column, n);
+    return is_folded(job.form) ? vec_add(dx, addend) : vec_fma(dx, l->rstd, addend);
+}
+
+// Totals are carried at fixed lines of their chunk, so that its cuts into tiles do not matter.
+void LOOPS_NAME(differentiate, VARIANT)(const struct tile *tile, const struct row_totals *totals) {
+    if (!totals || !totals->sums.data) {
+        apply(tile, (struct range){0, tile->rows}, totals ? totals->pending : NULL);
+        return;
+    }
+    for (int64_t row = 0, end = 0; row < tile->rows; row = end) {
+        const int64_t line = totals->lines_before + row;
+        const int64_t due = least((line | (LINES_PER_CARRY - 1)) + 1, totals->lines);
+        end = least(due - totals->lines_before, tile->rows);
+        apply(tile, (struct range){row, end - row}, totals->pending);
+        const int sums = count_totals(tile->formula->form);
+        for (int i = 0; i < sums && totals->lines_before + end == due; i++) {
+            carry(totals->sums, i, totals->pending[i], tile->columns, due <= LINES_PER_CARRY);
+            memset(totals->pending[i], 0, (size_t)tile->columns * sizeof(real));
+        }
+    }
+}

@@ -1,0 +1,25 @@
+// The loops that sum moments.
+#include "terms.h"
+
+#define SPECIALIZED(DO)                                                                            \
+    IF_USUAL(DO(sum_squares, rows, POWERS, PLAIN))                                                 \
+    IF_USUAL(DO(sum_powers, rows, POWERS, 0))                                                      \
+    IF_USUAL(DO(sum_deviations, rows, DEVIATIONS, 0))                                              \
+    IF_USUAL(DO(sum_column_powers, columns, POWERS, BY_COLUMNS))                                   \
+    IF_USUAL(DO(sum_column_deviations, columns, DEVIATIONS, BY_COLUMNS))
+
+#include "sum.h"
+
+INLINE struct pair load_pair(const struct tile *tile, unsigned form, enum terms terms, int64_t row,
+                             int64_t column, int n) {
+    vec x = load_scaled(tile, form, row, column, n);
+    if (terms == DEVIATIONS && !(form & PLAIN))
+        x = vec_first(vec_sub(x, fetch(tile, form, CENTRE, row, column, n)), n);
+    x = vec_held(x);
+    return (struct pair){x, x};
+}
+
+void LOOPS_NAME(measure, VARIANT)(const struct tile *tile, enum terms terms, struct records sums,
+                                  bool first) {
+    sum_tile(tile, form_of(tile) & (BY_COLUMNS | PLAIN | EXTREME), terms, sums, first);
+}

@@ -1,0 +1,58 @@
+// Makes the loops of measure.c and project.c. Each file lists its specialized forms in SPECIALIZED,
+// and defines load_pair.
+#include "column_sums.h"
+#include "row_sums.h"
+
+INLINE struct pair load_pair(const struct tile *tile, unsigned form, enum terms terms, int64_t row,
+                             int64_t column, int n);
+
+// One copy serves the loops that test their form as they run.
+static NOINLINE void load_any_pair(const struct tile *tile, unsigned form, enum terms terms,
+                                   int64_t row, int64_t column, int n, struct pair *pair) {
+    *pair = load_pair(tile, form, terms, row, column, n);
+}
+
+INLINE void start_row(struct sum_job job, int64_t row) {}
+
+INLINE struct pair pair_at(struct sum_job job, int64_t row, int64_t column, int n) {
+    if (SIMD_SPECIALIZES && job.specialized)
+        return load_pair(job.tile, job.form, job.terms, row, column, n);
+    struct pair pair;
+    load_any_pair(job.tile, job.form, job.terms, row, column, n, &pair);
+    return pair;
+}
+
+// A loop works on copies, so that the compiler need not fear the stores.
+#define DEFINE(name, walk, its_terms, its_form)                                                    \
+    static NOINLINE void name(const struct tile *given, struct records sums, bool first) {         \
+        const struct formula formula = *given->formula;                                            \
+        struct tile tile = *given;                                                                 \
+        tile.formula = &formula;                                                                   \
+        sum_##walk((struct sum_job){&tile, its_form, its_terms, true, true, NULL}, sums, first);   \
+    }
+SPECIALIZED(DEFINE)
+
+static NOINLINE void sum_any(const struct tile *tile, unsigned form, enum terms terms,
+                             struct records sums, bool first) {
+    const struct sum_job job = {tile, form, terms, false, true, NULL};
+    if (form & BY_COLUMNS && terms != POSITION_TOTALS)
+        sum_columns(job, sums, first);
+    else
+        sum_rows(job, sums, first);
+}
+
+#define KEY(terms, form) ((form) << 2 | (terms))
+#define CHOOSE(name, walk, terms, form)                                                            \
+    case KEY(terms, form):                                                                         \
+        name(tile, sums, first);                                                                   \
+        return;
+
+// `form` has only the bits that matter to these terms.
+INLINE void sum_tile(const struct tile *tile, unsigned form, enum terms terms, struct records sums,
+                     bool first) {
+    switch (KEY(terms, form)) {
+        SPECIALIZED(CHOOSE)
+    default:
+        sum_any(tile, form, terms, sums, first);
+    }
+}

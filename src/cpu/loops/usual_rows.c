@@ -1,0 +1,130 @@
+// Forward loops for the usual rows of LayerNorm and RMSNorm: ordinary ones, whose centre is 0. They
+// have the bits of the general loops.
+#include "lanes.h"
+#include "math/factors.h"
+#include "math/moments.h"
+
+#if SIMD_SPECIALIZES
+#include "row_sums.h"
+
+// A row whose factors are known.
+struct ready_row {
+    const char *x, *weight, *bias;
+    char *y;
+    vec gain, offset;
+    normkit_dtype parameter_type;
+    bool streams;
+};
+
+// The formula of normalize.c, without the centre.
+INLINE void write_ready(const struct ready_row *row, unsigned form, int64_t column, int n) {
+    const normkit_dtype type = row->parameter_type;
+    const vec x = load(row->x + column * ELEMENT, n);
+    const vec weight = vec_load(type, row->weight + column * dtype_size(type), n);
+    const vec y = form & PLAIN ? vec_mul(vec_mul(x, row->gain), weight)
+                               : vec_fma(vec_fma(x, row->gain, row->offset), weight,
+                                         vec_load(type, row->bias + column * dtype_size(type), n));
+    if (n == VEC_LANES && UNLIKELY(row->streams))
+        vec_store_all(STORAGE, row->y + column * ELEMENT, y, true);
+    else
+        vec_store(STORAGE, row->y + column * ELEMENT, y, n);
+}
+
+// ---- A batch, while the next is summed ----
+
+// With the sums of each row, the loop writes the same row of this tile.
+struct writing {
+    struct tile tile;
+    struct ready_row row;
+};
+
+INLINE void start_row(struct sum_job job, int64_t row) {
+    const struct tile *tile = &job.writing->tile;
+    job.writing->row = (struct ready_row){address(tile->x, row, 0),
+                                          tile->weight,
+                                          tile->bias,
+                                          address(tile->out, row, 0),
+                                          fetch(tile, 0, GAIN, row, 0, VEC_LANES),
+                                          fetch(tile, 0, OFFSET, row, 0, VEC_LANES),
+                                          REAL_TYPE,
+                                          tile->stream};
+}
+
+INLINE struct pair pair_at(struct sum_job job, int64_t row, int64_t column, int n) {
+    const vec x = vec_held(load(address(job.tile->x, row, column), n));
+    if (job.writing)
+        write_ready(&job.writing->row, job.form, column, n);
+    return (struct pair){x, x};
+}
+
+// One loop that does both keeps loads and stores in flight together. It works on copies, so that
+// the compiler need not fear the stores.
+INLINE void write_and_sum_as(unsigned form, const struct tile *given, struct records sums) {
+    struct writing writing;
+    struct tile next = writing.tile = *given;
+    next.x.data = address(next.x, next.rows, 0);
+    sum_rows((struct sum_job){&next, form, POWERS, true, true, &writing}, sums, true);
+}
+
+static void write_and_sum(const struct tile *tile, struct records sums) {
+    if (tile->formula->form & PLAIN)
+        write_and_sum_as(PLAIN, tile, sums);
+    else
+        write_and_sum_as(0, tile, sums);
+}
+
+// ---- One row, such as a token's, which takes less time than the steps need to call each other
+// ----
+
+INLINE double total_of(reg lanes) {
+    real total;
+    lanes = add_lanes_of(&lanes, 1, 1);
+    memcpy(&total, &lanes, sizeof total);
+    return total + 0;
+}
+
+// `type` is the parameters'.
+INLINE void write_row(struct one_row row, unsigned form, normkit_dtype type, struct normalizer n) {
+    const struct ready_row ready = {
+        row.x, row.weight, row.bias, row.y, vec_splat((real)n.gain), vec_splat((real)n.offset),
+        type,  false};
+    int64_t at = 0;
+    ROLLED_FOR (; at + VEC_LANES <= row.length; at += VEC_LANES)
+        write_ready(&ready, form, at, VEC_LANES);
+    if (at < row.length)
+        write_ready(&ready, form, at, (int)row.length & (VEC_LANES - 1));
+}
+
+INLINE bool normalize_row_as(unsigned form, struct one_row *row) {
+    const bool centred = !(form & PLAIN);
+    struct tile tile;
+    tile.columns = row->length;
+    tile.x = (struct matrix){(char *)row->x, 0, 0};
+    reg sums[SUM_FIELDS];
+    sum_row((struct sum_job){&tile, form, POWERS, true, false, NULL}, 0, sums);
+
+    const double values = (double)row->length, per_value = 1 / values;
+    const struct moments m = {0, centred ? total_of(sums[SUM]) : 0, total_of(sums[SQUARES]), 0};
+    const struct spread s = find_spread(m, per_value, SIMD_F64);
+    row->mean = s.mean + s.mean_low;
+    row->rstd = find_rstd(s, values, row->eps, SIMD_F64);
+    const struct normalizer n =
+        make_normalizer(s.mean, s.mean_low, s.m2 * per_value, row->rstd, SIMD_F64);
+    if (!is_ordinary(row->mean, row->rstd, SIMD_F64) ||
+        (centred && (n.centre != 0 || is_off_centre(m, values, per_value))))
+        return false;
+    if (IS_NARROW && row->narrow_parameters) // NOLINT(bugprone-branch-clone): the types differ
+        write_row(*row, form, STORAGE, n);
+    else
+        write_row(*row, form, REAL_TYPE, n);
+    return true;
+}
+
+static bool normalize_row(struct one_row *row) {
+    return row->bias ? normalize_row_as(0, row) : normalize_row_as(PLAIN, row);
+}
+
+const struct usual_row_loops LOOPS_NAME(usual_rows, VARIANT) = {write_and_sum, normalize_row};
+#else
+const struct usual_row_loops LOOPS_NAME(usual_rows, VARIANT) = {NULL, NULL};
+#endif
