@@ -76,17 +76,25 @@ typedef struct normkit_tensor {
     const void *extension;             // NULL
 } normkit_tensor;
 
-// A view with the given strides, or a row-major one if `strides` is NULL. Always inlined, or gcc
-// would warn that a new output is read uninitialized.
+// A view with the given strides, or a row-major one if `strides` is NULL. Inlined and unrolled, it
+// is written straight to its place. gcc would otherwise also warn that a new output is read.
 __attribute__((always_inline)) static inline normkit_tensor
 normkit_make_tensor(normkit_dtype dtype, const void *data, int rank, const int64_t *shape,
                     const int64_t *strides) {
-    normkit_tensor tensor = {data, dtype, rank, {0}, {0}, NULL};
+    normkit_tensor tensor;
     uint64_t packed = 1; // unsigned, so that an absurd shape lives to be refused by the call
-    for (int axis = rank <= NORMKIT_MAX_RANK ? rank : 0; axis-- > 0;) {
-        tensor.shape[axis] = shape[axis];
-        tensor.strides[axis] = strides ? strides[axis] : (int64_t)packed;
-        packed *= (uint64_t)shape[axis];
+    tensor.data = data;
+    tensor.dtype = dtype;
+    tensor.rank = rank;
+    tensor.extension = NULL;
+#if defined(__GNUC__) && !defined(__CUDACC__) && __GNUC__ >= 8
+#pragma GCC unroll 8
+#endif
+    for (int axis = NORMKIT_MAX_RANK - 1; axis >= 0; axis--) {
+        const int exists = axis < rank && rank <= NORMKIT_MAX_RANK;
+        tensor.shape[axis] = exists ? shape[axis] : 0;
+        tensor.strides[axis] = !exists ? 0 : strides ? strides[axis] : (int64_t)packed;
+        packed *= exists ? (uint64_t)shape[axis] : 1;
     }
     return tensor;
 }
@@ -365,6 +373,14 @@ static inline normkit_backward_args normkit_make_backward_args(double eps) {
 }
 
 #undef NORMKIT_ZEROED
+
+// A C compiler would copy the functions' results once more, which takes as long as a short row.
+#ifndef __cplusplus
+#define normkit_make_forward_args(value)                                                           \
+    ((normkit_forward_args){.size = sizeof(normkit_forward_args), .eps = (value)})
+#define normkit_make_backward_args(value)                                                          \
+    ((normkit_backward_args){.size = sizeof(normkit_backward_args), .eps = (value)})
+#endif
 
 // ---- The norms ----
 

@@ -58,10 +58,8 @@ void normkit_apply(struct worker *w, struct range band, struct range positions,
 static int64_t normalize_tile(const struct worker *w, struct range lines, const struct tile *tile,
                               struct whole_rows job) {
     const struct geometry *g = w->g;
-    if (has(g, OP_MEAN) || has(g, OP_RSTD)) {
-        job.mean = field(w->statistics, MEAN);
-        job.rstd = field(w->statistics, EXACT_RSTD);
-    }
+    job.mean = field(w->statistics, MEAN);
+    job.rstd = field(w->statistics, EXACT_RSTD);
     lines.count = w->line_loops->normalize_rows(tile, &job);
     normkit_write_vector(w->loops, vector_of(g, w->at, OP_MEAN, 0), lines, NORMKIT_F64, job.mean);
     normkit_write_vector(w->loops, vector_of(g, w->at, OP_RSTD, 0), lines, NORMKIT_F64, job.rstd);

@@ -72,7 +72,7 @@ static NOINLINE bool run_batch(const struct geometry *g, const struct addresses 
                                    .centred = g->centred,
                                    .eps = g->eps,
                                    .mean = mean,
-                                   .rstd = has_statistics(g) ? rstd : NULL};
+                                   .rstd = rstd};
     if (loops[g->arithmetic].lines->normalize_rows(&tile, &job) == 0)
         return false;
     if (has_statistics(g))

@@ -111,7 +111,8 @@ void normkit_measure(struct worker *w, struct range band, int64_t part, const vo
                                     (char *)w->centres + again.first * real, again.count, values);
         if (moved.count == 0 || repeat == MOST_REPEATS)
             return;
-        if (w->order->copies == 1)
+        // For fewer lines, a tile that is a copy would have to be made again, and then once more.
+        if (w->order->copies == 1 && !w->staging.input.memory)
             again = (struct range){again.first + moved.first, moved.count};
         const struct range lines = {band.first + again.first * g->members,
                                     again.count * g->members};

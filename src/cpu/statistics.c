@@ -151,9 +151,10 @@ static void find_running_terms(const struct worker *w, struct range band, struct
     const struct geometry *g = w->g;
     const double instances = (double)g->lines / (double)g->parameters, mean_share = 1 / instances;
     const double share = variance_share((double)g->positions, instances, g->unbiased);
+    const double *mean = field(w->statistics, MEAN), *variance = field(w->statistics, VARIANCE);
     VECTORIZED_FOR (int64_t i = 0; i < band.count; i++) {
-        field(terms, 0)[i] = field(w->statistics, MEAN)[i] * mean_share;
-        field(terms, 1)[i] = field(w->statistics, VARIANCE)[i] * share;
+        field(terms, 0)[i] = mean[i] * mean_share;
+        field(terms, 1)[i] = variance[i] * share;
     }
     for (int64_t i = 0; f.extreme && i < band.count; i++)
         field(terms, 1)[i] = field(terms, 1)[i] / prescale_at(g, f, i) / prescale_at(g, f, i);
@@ -167,8 +168,8 @@ static void report(const struct worker *w, struct range band, struct factors f,
     double *mean = field(w->statistics, MEAN);
     if (writes(g, OP_MOMENTS))
         write_own_moments(w, band, f);
-    VECTORIZED_FOR (int64_t i = 0; i < statistics.count; i++)
-        mean[i] += field(w->statistics, MEAN_LOW)[i];
+    w->loops[NORMKIT_F32].lines->tally(w->statistics, MEAN, field(w->statistics, MEAN_LOW),
+                                       statistics.count, false);
     if (g->backward)
         return;
     normkit_write_vector(w->loops, vector_of(g, w->at, OP_MEAN, 0), statistics, NORMKIT_F64, mean);

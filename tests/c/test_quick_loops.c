@@ -94,8 +94,12 @@ static void check_whole_rows(struct rows *r) {
                               .weight = r->weight,
                               .bias = r->bias,
                               .formula = &formula};
-    const struct whole_rows job = {
-        .loops = &normkit_loops()[r->type], .batch = 2, .centred = r->centred};
+    double mean[ROWS_GIVEN], rstd[ROWS_GIVEN];
+    const struct whole_rows job = {.mean = mean,
+                                   .rstd = rstd,
+                                   .loops = &normkit_loops()[r->type],
+                                   .batch = 2,
+                                   .centred = r->centred};
     CHECK(normkit_loops()[arithmetic_for(r->type)].lines->normalize_rows(&tile, &job) ==
           ROWS_GIVEN);
     for (int row = 0; row < ROWS_GIVEN; row++)

@@ -34,27 +34,80 @@ static NOINLINE void transpose(reg regs[REG_LANES]) {
             }
 }
 
-// For a block whose adjacent elements run down its columns.
+// A square of a block whose adjacent elements run down its columns, or two squares, one above the
+// other.
+struct squares {
+    char *stored, *packed;
+    int64_t stride, pitch; // between the columns of the one, and the rows of the other
+    int rows, columns;
+    int lanes; // of each stored column that may be touched: its rows, or more that belong to later
+               // columns
+};
+
+// Moves the rows of one square, from `first` on, between the registers and the packed copy.
+INLINE void move_packed(bool widens, const struct squares *s, int first, reg regs[REG_LANES]) {
+    char *at = s->packed + first * s->pitch;
+    const int rows = (int)least(s->rows - first, REG_LANES);
+    if (s->columns < REG_LANES) {
+        ROLLED_FOR (int i = 0; i < rows; i++, at += s->pitch)
+            if (widens)
+                vec_store_first(REAL_TYPE, at, (vec){regs[i], regs[i]}, s->columns);
+            else
+                regs[i] = vec_load_first(REAL_TYPE, at, s->columns).lo;
+        return;
+    }
+    UNROLLED_FOR (int i = 0; i < REG_LANES; i++, at += s->pitch)
+        if (i < rows)
+            memcpy(widens ? at : (char *)&regs[i], widens ? (char *)&regs[i] : at, sizeof(reg));
+}
+
+INLINE void move_stored(bool widens, const struct squares *s, int lanes, reg upper[REG_LANES],
+                        reg lower[REG_LANES]) {
+    char *at = s->stored;
+    ROLLED_FOR (int i = 0; i < s->columns; i++, at += s->stride)
+        if (widens) {
+            const vec value = load(at, lanes);
+            upper[i] = value.lo;
+            lower[i] = value.hi;
+        } else {
+            vec_store(STORAGE, at, (vec){upper[i], lower[i]}, lanes);
+        }
+}
+
+INLINE void copy_squares(bool widens, const struct squares *s, reg regs[2][REG_LANES]) {
+    for (int half = 0; !widens && half * REG_LANES < s->rows; half++) {
+        move_packed(false, s, half * REG_LANES, regs[half]);
+        transpose(regs[half]);
+    }
+    if (s->lanes == VEC_LANES)
+        move_stored(widens, s, VEC_LANES, regs[0], regs[1]);
+    else
+        move_stored(widens, s, s->lanes & (VEC_LANES - 1), regs[0], regs[1]);
+    for (int half = 0; widens && half * REG_LANES < s->rows; half++) {
+        transpose(regs[half]);
+        move_packed(true, s, half * REG_LANES, regs[half]);
+    }
+}
+
+// Short columns that lie back to back still move as whole vectors, but for the last few. What one
+// writes too much, the next overwrites.
 INLINE void copy_transposed(bool widens, struct block block, char *packed, int64_t pitch) {
-    reg regs[REG_LANES] = {0};
+    const bool may_overrun = block.rows < VEC_LANES && block.column_stride == block.rows * ELEMENT;
+    reg regs[2][REG_LANES] = {0};
     for (int64_t column = 0; column < block.columns; column += REG_LANES)
-        for (int64_t row = 0; row < block.rows; row += REG_LANES) {
-            const int rows = (int)least(REG_LANES, block.rows - row);
-            const int columns = (int)least(REG_LANES, block.columns - column);
-            char *stored = block.data + row * ELEMENT + column * block.column_stride;
-            char *reals = packed + row * pitch + column * (int64_t)sizeof(real);
-            for (int i = 0; i < (widens ? columns : rows); i++)
-                regs[i] = widens
-                              ? vec_load_first(STORAGE, stored + i * block.column_stride, rows).lo
-                              : vec_load_first(REAL_TYPE, reals + i * pitch, columns).lo;
-            transpose(regs);
-            for (int i = 0; i < (widens ? rows : columns); i++) {
-                const vec value = {regs[i], regs[i]};
-                if (widens)
-                    vec_store_first(REAL_TYPE, reals + i * pitch, value, columns);
-                else
-                    vec_store_first(STORAGE, stored + i * block.column_stride, value, rows);
-            }
+        for (int64_t row = 0; row < block.rows; row += VEC_LANES) {
+            const int rows = (int)least(VEC_LANES, block.rows - row);
+            const bool overruns =
+                may_overrun && (block.columns - column - REG_LANES) * rows >= VEC_LANES;
+            const struct squares squares = {block.data + row * ELEMENT +
+                                                column * block.column_stride,
+                                            packed + row * pitch + column * (int64_t)sizeof(real),
+                                            block.column_stride,
+                                            pitch,
+                                            rows,
+                                            (int)least(REG_LANES, block.columns - column),
+                                            overruns ? VEC_LANES : rows};
+            copy_squares(widens, &squares, regs);
         }
 }
 

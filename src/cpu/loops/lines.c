@@ -103,13 +103,16 @@ static NOINLINE struct range recentre(struct records moments, void *centres, int
     int64_t moved = 0;
     FOR_EACH_LINE (i, count) {
         used[i] = centre[i];
-        centre[i] = (real)better_centre(moments_at(moments, i), values, per_value, SIMD_F64);
-        moved |= centre[i] != used[i];
+        moved |= is_off_centre(moments_at(moments, i), values, per_value);
     }
-    struct range range = {0, moved ? count : 0};
-    for (; moved && centre[range.first] == used[range.first]; range.count--)
+    if (!moved)
+        return (struct range){0, 0};
+    FOR_EACH_LINE (i, count)
+        centre[i] = (real)better_centre(moments_at(moments, i), values, per_value, SIMD_F64);
+    struct range range = {0, count};
+    for (; range.count > 0 && centre[range.first] == used[range.first]; range.count--)
         range.first++;
-    while (moved && centre[end_of(range) - 1] == used[end_of(range) - 1])
+    while (range.count > 0 && centre[end_of(range) - 1] == used[end_of(range) - 1])
         range.count--;
     return range;
 }

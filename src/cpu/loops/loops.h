@@ -219,7 +219,7 @@ struct whole_rows {
     const struct loops *loops;
     int64_t batch;
     bool centred;
-    double eps, *mean, *rstd; // forward writes the two, unless they are NULL
+    double eps, *mean, *rstd; // forward writes the two, for each row
     bool keeps_offset;        // for backward's set_slopes
 };
 

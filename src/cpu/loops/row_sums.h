@@ -93,9 +93,22 @@ INLINE void add_steps(struct sum_job job, bool is_short, struct row_sums *sums, 
 }
 
 // Leaves a register for each sum, whose lanes remain to be added.
-INLINE void sum_row(struct sum_job job, int64_t row, reg totals[SUM_FIELDS]) {
-    const int64_t columns = job.tile->columns, whole = columns & -SHORT_STEP;
-    const int64_t chained = columns < SHORTEST_LONG_ROW ? 0 : columns & -STEP;
+INLINE void fold_regs(struct row_sums *sums, reg totals[SUM_FIELDS]) {
+    FOR_EACH_SUM (sum) {
+        if (HALF == 4) {
+            sums->at[sum][0] = reg_add(sums->at[sum][0], sums->at[sum][HALF / 2]);
+            sums->at[sum][1] = reg_add(sums->at[sum][1], sums->at[sum][HALF - 1]);
+        }
+        totals[sum] = HALF > 1 ? reg_add(sums->at[sum][0], sums->at[sum][1]) : sums->at[sum][0];
+    }
+}
+
+// How many of a row's columns go in chains. The others are its end.
+INLINE int64_t chained_columns(int64_t columns) {
+    return columns < SHORTEST_LONG_ROW ? 0 : columns & -STEP;
+}
+
+INLINE void sum_chains(struct sum_job job, int64_t row, int64_t chained, reg totals[SUM_FIELDS]) {
     struct row_sums sums, chain;
     clear(&sums);
     ROLLED_FOR (int64_t column = 0; column < chained; column += CHAIN) {
@@ -103,16 +116,17 @@ INLINE void sum_row(struct sum_job job, int64_t row, reg totals[SUM_FIELDS]) {
         add_steps(job, false, &chain, row, column, least(column + CHAIN, chained));
         add_chain(&sums, &chain);
     }
+    fold_regs(&sums, totals);
+}
+
+INLINE void sum_end(struct sum_job job, int64_t row, int64_t chained, reg totals[SUM_FIELDS]) {
+    const int64_t columns = job.tile->columns, whole = columns & -SHORT_STEP;
+    struct row_sums sums;
+    clear(&sums);
     add_steps(job, true, &sums, row, chained, whole);
     if (whole < columns)
         add_step(job, true, &sums, row, whole, (int)columns & (SHORT_STEP - 1));
-    FOR_EACH_SUM (sum) {
-        if (HALF == 4) {
-            sums.at[sum][0] = reg_add(sums.at[sum][0], sums.at[sum][HALF / 2]);
-            sums.at[sum][1] = reg_add(sums.at[sum][1], sums.at[sum][HALF - 1]);
-        }
-        totals[sum] = HALF > 1 ? reg_add(sums.at[sum][0], sums.at[sum][1]) : sums.at[sum][0];
-    }
+    fold_regs(&sums, totals);
 }
 
 // Lane i of the result is the total of regs[i], for `count` <= `width` of them. Each round adds
@@ -155,22 +169,38 @@ static NOINLINE void carry_rows(const reg *regs, int count, int fields, struct r
         carry_lanes(regs, count, REG_LANES, fields, sums, first);
 }
 
+// The chains and the ends have separate loops, which keeps that over short rows tight.
+INLINE void sum_few_rows(struct sum_job job, int64_t row, int count,
+                         reg regs[SUM_FIELDS][REG_LANES]) {
+    const int fields = count_sums(job.form, job.terms);
+    const int64_t chained = chained_columns(job.tile->columns);
+    reg totals[SUM_FIELDS];
+    const int with_chains = chained > 0 ? count : 0,
+              with_end = chained == 0 || chained < job.tile->columns ? count : 0;
+    ROLLED_FOR (int i = 0; i < with_chains; i++) {
+        start_row(job, row + i);
+        sum_chains(job, row + i, chained, totals);
+        FOR_EACH_SUM (sum)
+            if (sum < fields)
+                regs[sum][i] = totals[sum];
+    }
+    ROLLED_FOR (int i = 0; i < with_end; i++) {
+        start_row(job, row + i);
+        sum_end(job, row + i, chained, totals);
+        FOR_EACH_SUM (sum)
+            if (sum < fields)
+                regs[sum][i] = UNLIKELY(chained) ? reg_add(regs[sum][i], totals[sum]) : totals[sum];
+    }
+}
+
 // Rows go a register's worth at a time and share the shuffles of their last additions, whose
 // latency would otherwise bound short rows.
 INLINE void sum_rows(struct sum_job job, struct records sums, bool first) {
-    const int fields = count_sums(job.form, job.terms);
     for (int64_t row = 0; row < job.tile->rows; row += REG_LANES) {
         const int count = (int)least(REG_LANES, job.tile->rows - row);
         reg regs[SUM_FIELDS][REG_LANES];
-        ROLLED_FOR (int i = 0; i < count; i++) {
-            reg totals[SUM_FIELDS];
-            start_row(job, row + i);
-            sum_row(job, row + i, totals);
-            FOR_EACH_SUM (sum)
-                if (sum < fields)
-                    regs[sum][i] = totals[sum];
-        }
-        carry_rows(regs[0], count, fields, records_from(sums, row), first);
+        sum_few_rows(job, row, count, regs);
+        carry_rows(regs[0], count, count_sums(job.form, job.terms), records_from(sums, row), first);
     }
 }
 

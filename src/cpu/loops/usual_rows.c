@@ -39,6 +39,8 @@ struct writing {
 };
 
 INLINE void start_row(struct sum_job job, int64_t row) {
+    if (!job.writing)
+        return;
     const struct tile *tile = &job.writing->tile;
     job.writing->row = (struct ready_row){address(tile->x, row, 0),
                                           tile->weight,
@@ -52,8 +54,14 @@ INLINE void start_row(struct sum_job job, int64_t row) {
 
 INLINE struct pair pair_at(struct sum_job job, int64_t row, int64_t column, int n) {
     const vec x = vec_held(load(address(job.tile->x, row, column), n));
-    if (job.writing)
-        write_ready(&job.writing->row, job.form, column, n);
+    if (!job.writing)
+        return (struct pair){x, x};
+    const struct ready_row *ready = &job.writing->row;
+    if (UNLIKELY(ready->streams)) // formulas.h tells why these are the ones to prefetch
+        prefetch(L2, address(job.tile->x, row, column), job.tile->x.ahead);
+    else
+        prefetch(L1, ready->y + column * ELEMENT, NEAR_AHEAD / 2);
+    write_ready(ready, job.form, column, n);
     return (struct pair){x, x};
 }
 
@@ -100,11 +108,13 @@ INLINE bool normalize_row_as(unsigned form, struct one_row *row) {
     struct tile tile;
     tile.columns = row->length;
     tile.x = (struct matrix){(char *)row->x, 0, 0};
-    reg sums[SUM_FIELDS];
-    sum_row((struct sum_job){&tile, form, POWERS, true, false, NULL}, 0, sums);
+    reg sums[SUM_FIELDS][REG_LANES];
+    sums[SQUARES][0] = sums[SUM][0] = reg_splat(0);
+    sum_few_rows((struct sum_job){&tile, form, POWERS, true, false, NULL}, 0, 1, sums);
 
     const double values = (double)row->length, per_value = 1 / values;
-    const struct moments m = {0, centred ? total_of(sums[SUM]) : 0, total_of(sums[SQUARES]), 0};
+    const struct moments m = {0, centred ? total_of(sums[SUM][0]) : 0, total_of(sums[SQUARES][0]),
+                              0};
     const struct spread s = find_spread(m, per_value, SIMD_F64);
     row->mean = s.mean + s.mean_low;
     row->rstd = find_rstd(s, values, row->eps, SIMD_F64);

@@ -8,8 +8,9 @@ INLINE void move_matrix(struct matrix *matrix, const struct matrix *from, int64_
 // A batch's sums with their low parts, and what forward makes of them.
 struct batch {
     _Alignas(CACHE_LINE) double sums[2 * SUM_FIELDS][LARGEST_BATCH];
-    double mean[LARGEST_BATCH], rstd[LARGEST_BATCH];
+    int64_t outcomes[LARGEST_BATCH];
     real factors[OFFSET + 1][LARGEST_BATCH];
+    double *mean, *rstd;
 };
 
 INLINE struct records sums_of(struct batch *batch) {
@@ -30,7 +31,8 @@ struct row_constants {
 // Does the work of settle and set_factors. Returns whether any row is off centre or out of range.
 INLINE int64_t settle_lines(struct batch *batch, struct range lines, struct row_constants c,
                             bool centred, bool about_zero) {
-    int64_t outcome = SETTLED;
+    double *means = batch->mean, *rstds = batch->rstd;
+    int64_t all = SETTLED;
     FOR_EACH_LINE (j, lines.count) {
         const int64_t i = lines.first + j;
         const struct records sums = sums_of(batch);
@@ -42,14 +44,17 @@ INLINE int64_t settle_lines(struct batch *batch, struct range lines, struct row_
         const struct normalizer n =
             make_normalizer(s.mean, s.mean_low, s.m2 * c.per_value, rstd, SIMD_F64);
         put_normalizer(factors_of(batch), i, n);
-        outcome |= centred && n.centre != 0 ? HAS_CENTRE : 0;
-        batch->mean[i] = s.mean + s.mean_low;
-        batch->rstd[i] = rstd;
-        outcome |= is_ordinary(s.mean + s.mean_low, rstd, SIMD_F64) ? 0 : OUT_OF_RANGE;
-        outcome |=
-            centred && about_zero && is_off_centre(m, c.values, c.per_value) ? OFF_CENTRE : 0;
+        means[i] = s.mean + s.mean_low;
+        rstds[i] = rstd;
+        int64_t outcome = is_ordinary(s.mean + s.mean_low, rstd, SIMD_F64) ? SETTLED : OUT_OF_RANGE;
+        if (centred && about_zero) {
+            outcome = n.centre != 0 ? outcome | HAS_CENTRE : outcome;
+            outcome = is_off_centre(m, c.values, c.per_value) ? OFF_CENTRE : outcome;
+            batch->outcomes[i] = outcome;
+        }
+        all |= outcome;
     }
-    return outcome;
+    return all;
 }
 
 // The compiler's loop takes whole registers of lines, and the rest one by one. Told of four at a
@@ -62,28 +67,45 @@ INLINE int64_t settle_batch(struct batch *batch, int64_t count, struct row_const
     return outcome | settle_lines(batch, (struct range){done, count - done}, c, centred, true);
 }
 
-// Sums off-centre rows again and settles them, or all rows if one seemed out of range.
-static NOINLINE int64_t settle_off_centre(const struct tile *tile, const struct whole_rows *job,
-                                          struct batch *batch, int64_t outcome) {
-    const struct row_constants c = {(double)tile->columns, 1 / (double)tile->columns, job->eps};
-    real centres[LARGEST_BATCH] = {0};
-    struct range lines = {0, tile->rows}, changed = {0, 0};
+// Sums some rows again, about better centres, and settles them.
+static int64_t settle_again(const struct tile *tile, const struct whole_rows *job,
+                            struct batch *batch, struct range all, struct row_constants c) {
+    real centres[LARGEST_BATCH];
+    memset(centres + all.first, 0, (size_t)all.count * sizeof(real));
+    struct range lines = all;
     struct tile again = *tile;
     for (int repeat = 0;; repeat++) {
         const struct range moved = recentre(records_from(sums_of(batch), lines.first),
                                             centres + lines.first, lines.count, c.values);
         if (moved.count == 0 || repeat == MOST_REPEATS)
-            break;
+            return settle_lines(batch, all, c, true, false);
         lines = (struct range){lines.first + moved.first, moved.count};
-        changed = repeat == 0 ? lines : changed;
         again.rows = lines.count;
         again.factors.data = (char *)(centres + lines.first);
         move_matrix(&again.x, &tile->x, lines.first);
         job->loops->measure(&again, DEVIATIONS, records_from(sums_of(batch), lines.first), true);
     }
-    return settle_lines(batch, outcome & OUT_OF_RANGE ? (struct range){0, tile->rows} : changed, c,
-                        true, false);
 }
+
+// Off-centre rows that lie close go together. Those between them come out the same.
+static NOINLINE int64_t settle_off_centre(const struct tile *tile, const struct whole_rows *job,
+                                          struct batch *batch, struct row_constants c) {
+    enum { WIDEST_GAP = 8 };
+    int64_t outcome = HAS_CENTRE;
+    for (int64_t first = 0; first < tile->rows; first++) {
+        if (batch->outcomes[first] != OFF_CENTRE)
+            continue;
+        int64_t last = first;
+        for (int64_t row = first + 1; row < least(last + WIDEST_GAP, tile->rows); row++)
+            last = batch->outcomes[row] == OFF_CENTRE ? row : last;
+        outcome |= settle_again(tile, job, batch, (struct range){first, last + 1 - first}, c);
+        first = last;
+    }
+    return outcome;
+}
+
+// Shorter rows gain nothing by being summed while others are written.
+enum { SHORTEST_OVERLAPPED = 64 };
 
 static int64_t normalize_rows(const struct tile *tile, const struct whole_rows *job) {
     const struct row_constants c = {(double)tile->columns, 1 / (double)tile->columns, job->eps};
@@ -93,21 +115,23 @@ static int64_t normalize_rows(const struct tile *tile, const struct whole_rows *
     // The loop that does two things at once streams only whole cache lines.
     const uintptr_t edges = (uintptr_t)tile->out.data | (uintptr_t)tile->out.stride |
                             (uintptr_t)(tile->columns % 32 * 2);
-    const bool may_overlap = job->loops->usual_rows->write_and_sum &&
-                             !(tile->formula->form & ROUNDS) &&
-                             (!tile->stream || edges % CACHE_LINE == 0);
+    const bool may_overlap =
+        tile->columns >= SHORTEST_OVERLAPPED && job->loops->usual_rows->write_and_sum &&
+        !(tile->formula->form & ROUNDS) && (!tile->stream || edges % CACHE_LINE == 0);
     bool is_summed = false;
     for (int64_t row = 0; row < tile->rows; row += own.rows) {
         const struct range lines = {0, least(job->batch, tile->rows - row)};
         own.rows = lines.count;
         move_matrix(&own.x, &tile->x, row);
         move_matrix(&own.out, &tile->out, row);
+        batch.mean = job->mean + row;
+        batch.rstd = job->rstd + row;
         if (!is_summed)
             job->loops->measure(&own, POWERS, sums_of(&batch), true);
         int64_t outcome = job->centred ? settle_batch(&batch, lines.count, c, true)
                                        : settle_batch(&batch, lines.count, c, false);
         if (outcome & OFF_CENTRE)
-            outcome = settle_off_centre(&own, job, &batch, outcome) | HAS_CENTRE;
+            outcome |= settle_off_centre(&own, job, &batch, c);
         if (outcome & OUT_OF_RANGE)
             return row;
         is_summed = may_overlap && outcome == SETTLED && row + 2 * own.rows <= tile->rows;
@@ -115,12 +139,6 @@ static int64_t normalize_rows(const struct tile *tile, const struct whole_rows *
             job->loops->usual_rows->write_and_sum(&own, sums_of(&batch));
         else
             job->loops->normalize(&own);
-        if (job->rstd) {
-            FOR_EACH_LINE (i, lines.count) {
-                job->mean[row + i] = batch.mean[i];
-                job->rstd[row + i] = batch.rstd[i];
-            }
-        }
     }
     return tile->rows;
 }
