@@ -9,6 +9,12 @@ target_link_libraries(normkit_bench PRIVATE normkit::static OpenMP::OpenMP_C)
 set_source_files_properties(stream_contestant.c PROPERTIES COMPILE_OPTIONS -march=native)
 set_source_files_properties(plain_contestant.c PROPERTIES COMPILE_OPTIONS "-Ofast;-march=native")
 
+add_library(normkit_cores MODULE cores_counter.c normkit_contestant.c)
+target_include_directories(normkit_cores PRIVATE ${PROJECT_SOURCE_DIR}/src)
+target_link_libraries(normkit_cores PRIVATE normkit::static OpenMP::OpenMP_C)
+target_link_options(normkit_cores PRIVATE LINKER:--wrap=normkit_loops)
+add_dependencies(normkit_bench normkit_cores)
+
 # BASELINE is the folder where `make bench` has unpacked and built another commit.
 if(BASELINE)
     add_library(normkit_baseline MODULE ${callers})

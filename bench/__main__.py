@@ -12,7 +12,7 @@ import torch
 import normkit.torch
 from normkit._bench import keep_freed_memory
 
-from . import accuracy, baseline, chart, contestants, fusions, kernels, native, small, timing
+from . import accuracy, baseline, chart, contestants, cores, fusions, kernels, native, small, timing
 from .workloads import DTYPES, FUSIONS, SUITES, SWEEPS, USUAL_DTYPES, cases
 
 
@@ -104,7 +104,7 @@ def parse_options() -> argparse.Namespace:
     parser.add_argument(
         "--quick", action="store_true", help="only against the baseline; adds the sweeps"
     )
-    parser.add_argument("--tables", nargs="+", choices=[*usual, *SWEEPS])
+    parser.add_argument("--tables", nargs="+", choices=[*usual, *SWEEPS, "cores"])
     parser.add_argument("--only", default="", metavar="REGEX", help="the cases to run")
     parser.add_argument("--dtypes", nargs="+", choices=DTYPES, default=USUAL_DTYPES)
     parser.add_argument("--more-peers", nargs="+", choices=("ONNX-RT", "compiled"), default=[])
@@ -149,6 +149,9 @@ def main() -> None:
             small.compare(library, old, options.only, options.rounds)
         elif table == "enable":
             compare_under_enable(options.only, options.rounds)
+        elif table == "cores":
+            workloads = [workload for suite in SUITES.values() for workload in suite]
+            cores.compare(options.library, cases(workloads, options.only, options.dtypes))
         elif table == "accuracy":
             accuracy.compare(library, peers)
         else:

@@ -21,6 +21,8 @@ struct workload {
     void *residual, *sum, *dsum, *dresidual, *scale, *shift, *dscale, *dshift;
 };
 
+normkit_status run_workload(const normkit_context *context, const struct workload *w);
+
 void plain_rms_norm(float *y, const float *x, const float *weight, int64_t rows, int64_t width,
                     float eps);
 void plain_layer_norm(float *y, const float *x, const float *weight, const float *bias,

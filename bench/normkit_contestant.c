@@ -91,11 +91,15 @@ static normkit_status backward(const normkit_context *context, const struct work
     return norms[w->norm](context, &args);
 }
 
+normkit_status run_workload(const normkit_context *context, const struct workload *w) {
+    return (w->backward ? backward : forward)(context, w);
+}
+
 // Returns the error's text, or NULL.
 EXPORT const char *bench_normkit(const struct workload *w, int64_t calls) {
     const normkit_context context = normkit_make_context(openmp_for, NULL, omp_get_max_threads());
     for (int64_t i = 0; i < calls; i++)
-        if ((w->backward ? backward : forward)(&context, w) != NORMKIT_OK)
+        if (run_workload(&context, w) != NORMKIT_OK)
             return normkit_last_error();
     return NULL;
 }
@@ -105,5 +109,5 @@ EXPORT const char *bench_normkit_cuda(const struct workload *w, void *stream, vo
                                       size_t *size) {
     normkit_context context = normkit_make_cuda_context(stream, workspace, *size);
     context.workspace_query = workspace ? NULL : size;
-    return (w->backward ? backward : forward)(&context, w) ? normkit_last_error() : NULL;
+    return run_workload(&context, w) ? normkit_last_error() : NULL;
 }

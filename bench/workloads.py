@@ -90,10 +90,17 @@ SUITES = {
 }
 ELEMENTS = 1 << 20
 WIDTHS = (1, 2, 4, 7, 8, 16, 24, 31, 33, 65, 129, 1024, 2049, 16384, 16385, 1 << 18, 1 << 20)
+#: Real models' widths that are no power of two, and then very long rows.
+MODEL_WIDTHS = (80, 576, 1152, 2304, 5120, 50_000, 1_000_000)
 CHANNELS = (1, 2, 3, 8, 17, 64, 100, 513, 2048)
 #: To find cliffs: each varies one extent. The last has usual shapes, and then ten times as much.
 SWEEPS = {
     "widths": [Workload("layer", (ELEMENTS // width, width)) for width in WIDTHS],
+    "model-widths": [
+        Workload(norm, (max(ELEMENTS // width, 4), width))
+        for norm in ("layer", "rms")
+        for width in MODEL_WIDTHS
+    ],
     "channel-counts": [
         Workload(norm, (max(ELEMENTS // (1024 * count), 2), count, 32, 32), channels_last)
         for norm, channels_last in (("batch", False), ("batch", True), ("instance", True))
@@ -133,6 +140,8 @@ FUSIONS = [
     Workload("group", (2, 320, 64, 64), channels_last=True, groups=32, fusion="silu"),
     Workload("layer", (8, 256, 1152), fusion="modulation"),  # DiT-XL
     Workload("layer", (1, 4096, 3072), fusion="modulation"),  # Flux
+    Workload("layer", (1024, 1, 768), fusion="modulation"),  # a scale for each token
+    Workload("layer", (16384, 1, 48), fusion="modulation"),
 ]
 
 

@@ -139,7 +139,8 @@ typedef enum normkit_backend {
 // On a CPU, scratch memory is at most 4 MiB a thread plus a quarter of x's size, and usually far
 // less: a forward LayerNorm of packed f32 rows takes under 128 KiB a thread. GroupNorm adds 320
 // bytes a thread for each channel of a group, and a modulated backward 16 for each element of
-// scale. Calls use up to 50 KiB of stack, and so fit a thread that has 64.
+// scale, unless its samples are tokens or other short runs of rows. Calls use up to 50 KiB of
+// stack, and so fit a thread that has 64.
 typedef struct normkit_context {
     size_t size;                       // sizeof(normkit_context)
     normkit_parallel_for parallel_for; // NULL: the calling thread does all the work

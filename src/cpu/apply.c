@@ -11,6 +11,8 @@ static void open_all(struct worker *w, struct area area, struct tile *tile) {
 
 static struct row_totals row_totals_at(const struct worker *w, const struct totals *totals,
                                        struct area area) {
+    if (w->order->short_sample)
+        return normkit_open_samples(w, area);
     const int64_t skipped = area.positions.first - totals->window.first;
     const int64_t bytes = skipped * dtype_size(w->g->arithmetic);
     return (struct row_totals){
@@ -27,6 +29,8 @@ static void differentiate(const struct worker *w, struct area area, const struct
     if (sums && w->order->walk == ROWS) {
         const struct row_totals own = row_totals_at(w, totals, area);
         loops->differentiate(tile, &own);
+        if (w->order->short_sample)
+            normkit_close_samples(w, area, totals);
         return;
     }
     if (sums) // first, since dx may replace dy
@@ -87,6 +91,8 @@ int64_t normkit_run_whole_rows(struct worker *w, struct range band, struct facto
             const struct row_totals own = row_totals_at(w, totals, area);
             tile.factors = factors_from(g, *factors, area.lines.first - band.first);
             done.lines.count = w->line_loops->differentiate_rows(&tile, &job, &own);
+            if (w->order->short_sample && done.lines.count > 0)
+                normkit_close_samples(w, done, totals);
         } else {
             done.lines.count = normalize_tile(w, area.lines, &tile, job);
         }

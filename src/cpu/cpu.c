@@ -14,8 +14,8 @@ static size_t scratch_bytes(const struct plan *plan) {
 static bool fits_stack(const struct plan *plan) {
     enum { STACK_SCRATCH = 20 << 10 };
     const struct schedule *s = &plan->schedule;
-    const bool is_shared =
-        s->workers > 1 && (s->grouping == BY_STEP || merges_totals(&plan->geometry, s));
+    const bool is_shared = s->workers > 1 && (s->grouping == BY_STEP ||
+                                              merges_totals(&plan->geometry, &plan->order, s));
     return scratch_bytes(plan) <= STACK_SCRATCH && !is_shared;
 }
 

@@ -21,7 +21,7 @@ static struct chunk chunk_at(const struct plan *plan, int64_t index) {
     if (s->chunks == 1)
         return (struct chunk){0, s->bands, 1, 0};
     if (plan->geometry.by_position) {
-        const int64_t samples = plan->geometry.samples;
+        const int64_t samples = plan->order.samples;
         const int64_t chunks = s->chunks / samples, bands = s->bands / samples;
         const int64_t skipped = index % chunks * s->chunk_bands;
         return (struct chunk){index / chunks * bands + skipped,
@@ -215,7 +215,7 @@ int normkit_list_passes(const struct plan *plan, struct pass passes[MOST_PASSES]
         if (applies(plan))
             passes[count++] = (struct pass){apply, s->chunks * s->windows, s->workers, true};
     }
-    if (merges_totals(g, s))
+    if (merges_totals(g, &plan->order, s))
         passes[count++] = (struct pass){merge, count_merges(plan),
                                         workers_to_merge(g->parameters * s->sets * TOTALS), false};
     for (int i = 0; i < count; i++)

@@ -30,6 +30,10 @@ enum {
     ROWS_PER_CHUNK = 32, // for whole rows, whose chunks are all that threads can share cheaply
     FEW_CHUNKS = 32,     // more get twice as many rows
 
+    // A short sample must fit one batch of whole rows, and one tile.
+    SHORT_SAMPLE_LINES = 32,
+    SHORT_SAMPLE_VALUES = 32768,
+
     COLUMN_BAND_BYTES = 128 << 10, // stays in L2 between the passes
     NARROWEST_COLUMN_BAND = 64,
 };
@@ -89,22 +93,30 @@ static void cut_column_parts(const struct geometry *g, struct order *o) {
     o->guess_positions = GUESS_ROWS / COLUMN_GUESSES * row;
 }
 
-static int64_t chunks_repaid(const struct geometry *g, int64_t most_useful) {
-    const int64_t repaid = least(most_useful, g->sample_lines * g->positions / CHUNK_ELEMENTS);
+static int64_t chunks_repaid(const struct geometry *g, const struct order *o, int64_t most_useful) {
+    const int64_t repaid = least(most_useful, o->sample_lines * g->positions / CHUNK_ELEMENTS);
     return power_of_two_below(clamp(repaid, 1, MOST_CHUNKS));
 }
 
 // Threads share very long rows by their windows too, and each chunk's totals are as long.
 static int64_t rows_in_chunk(const struct geometry *g, const struct order *o) {
-    const int64_t small = g->sample_lines / ROWS_PER_CHUNK;
+    const int64_t small = o->sample_lines / ROWS_PER_CHUNK;
     const int64_t wanted = g->positions > o->longest_sum ? FEW_CHUNKS : most(small / 2, FEW_CHUNKS);
-    const int64_t chunks = chunks_repaid(g, least(small, wanted));
+    const int64_t chunks = chunks_repaid(g, o, least(small, wanted));
     // A round number, so that bands of many sizes divide it.
-    const int64_t lines = divide_up(g->sample_lines, chunks);
-    return chunks == 1 ? lines : round_up(lines, power_of_two_below(lines / 8));
+    const int64_t grain = most(o->short_sample, 1),
+                  grains = divide_up(o->sample_lines / grain, chunks);
+    return grain *
+           (chunks == 1 ? grains : round_up(grains, power_of_two_below(most(grains / 8, 1))));
 }
 
 static void cut_samples(const struct geometry *g, struct order *o) {
+    const bool is_short = g->modulated && o->walk == ROWS && g->positions <= o->longest_sum &&
+                          g->sample_lines <= SHORT_SAMPLE_LINES &&
+                          g->sample_lines * g->positions <= SHORT_SAMPLE_VALUES;
+    o->short_sample = is_short ? g->sample_lines : 0;
+    o->samples = is_short ? 1 : g->samples;
+    o->sample_lines = is_short ? g->lines : g->sample_lines;
     // Rows by position always add to totals, wanted or not: that is cheaper than a second loop.
     o->sums_totals = (writes_totals(g) && !has_batch_totals(g)) ||
                      (g->backward && g->by_position && o->walk == ROWS);
@@ -115,7 +127,7 @@ static void cut_samples(const struct geometry *g, struct order *o) {
     if (!g->by_position) {
         const int64_t samples = g->lines / g->line_run;
         o->chunk_size =
-            divide_up(samples, chunks_repaid(g, samples * g->positions / VALUES_PER_TOTAL));
+            divide_up(samples, chunks_repaid(g, o, samples * g->positions / VALUES_PER_TOTAL));
     } else if (o->walk == ROWS) {
         o->chunk_size = rows_in_chunk(g, o);
     } else {
@@ -125,7 +137,7 @@ static void cut_samples(const struct geometry *g, struct order *o) {
         o->band_lines = least(round_up(divide_up(g->line_run, bands), WIDEST_VECTOR), g->line_run);
         o->chunk_size =
             divide_up(g->sample_lines / g->line_run * divide_up(g->line_run, o->band_lines),
-                      chunks_repaid(g, g->sample_lines / VALUES_PER_TOTAL));
+                      chunks_repaid(g, o, g->sample_lines / VALUES_PER_TOTAL));
     }
 }
 

@@ -22,6 +22,11 @@ struct order {
     // A part's first centre is the mean of a few windows of positions, or without them 0.
     int64_t guesses, guess_positions;
 
+    // A modulated sample has chunks of its own, unless it is short, as a token is. Then several
+    // share a tile, and all count as one sample here.
+    int64_t samples, sample_lines;
+    int64_t short_sample; // its lines, or 0
+
     // Totals are summed over each chunk of samples or lines, and the chunks are merged in order.
     bool sums_totals;
     int64_t chunk_size; // by line in samples, by position in lines; in a column walk, in bands

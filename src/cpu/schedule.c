@@ -13,6 +13,8 @@ static bool fits_walk(const struct geometry *g, const struct order *o, enum oper
     const int64_t size = dtype_size(layout->type);
     if (layout->inner_rank > 1 && position.extent % g->position_run != 0)
         return false;
+    if (o->short_sample && line.extent % o->short_sample != 0)
+        return false;
     if (o->walk == COLUMNS && o->pixels == 1)
         return line.stride == size && line.extent % g->line_run == 0 &&
                (o->copies == 1 || position.stride == g->line_run * size);
@@ -88,7 +90,7 @@ static int64_t lines_in_row_band(const struct geometry *g, const struct order *o
     const int64_t bytes = row_bytes(g, o, s), band = TUNED(row_band_bytes),
                   tile = TUNED(tile_bytes);
     if (s->grouping == WHOLE_ROWS)
-        return (copies_tiles(g, s) ? TUNED(stage_bytes) : band) / bytes;
+        return (copies_tiles(g, s) || o->short_sample ? TUNED(stage_bytes) : band) / bytes;
     if (transposed)
         return most(tile / bytes, least(TUNED(transposed_lines), band / bytes));
     return least(tile / bytes,
@@ -113,7 +115,9 @@ static void cut_rows(const struct geometry *g, const struct order *o, bool trans
         lines = least(lines, g->lines / (TUNED(chunks_per_worker) * s->workers));
     lines = most(lines, g->backward && g->by_position ? 2 : 1);
     const bool in_chunks = g->by_position && o->sums_totals && o->chunk_size < s->run_lines;
-    lines = in_chunks ? divisor_within(o->chunk_size, lines) : power_of_two_below(lines);
+    const int64_t grain = most(o->short_sample, 1), grains = most(lines / grain, 1);
+    lines = grain * (in_chunks ? divisor_within(o->chunk_size / grain, grains)
+                               : power_of_two_below(grains));
     if (shares_by_samples(g, o, s))
         lines = g->lines;
     s->tile_lines = least(lines, s->run_lines);
@@ -167,7 +171,7 @@ static void count_chunks(const struct geometry *g, const struct order *o, struct
     const bool counts_lines = g->by_position && o->walk == ROWS && o->sums_totals;
     s->chunk_bands = counts_lines ? divide_up(o->chunk_size, s->band_lines) : o->chunk_size;
     if (g->by_position) {
-        s->chunks = s->sets = g->samples * divide_up(s->bands / g->samples, s->chunk_bands);
+        s->chunks = s->sets = o->samples * divide_up(s->bands / o->samples, s->chunk_bands);
     } else {
         s->sets = divide_up(runs, s->chunk_bands);
         s->chunks = s->sets * s->bands_per_run;
@@ -266,6 +270,8 @@ static void choose_loops(const struct geometry *g, const struct order *o, struct
     const int64_t bytes = row_bytes(g, o, s);
     const int64_t batch = g->backward ? TUNED(backward_batch_bytes) : TUNED(forward_batch_bytes);
     s->batch_rows = power_of_two_below(clamp(batch / bytes, g->backward ? 2 : 1, LARGEST_BATCH));
+    if (o->short_sample)
+        s->batch_rows = most(s->batch_rows / o->short_sample, 1) * o->short_sample;
     s->output_ahead = divide_up(TUNED(output_ahead), bytes);
     if (o->walk == COLUMNS) // the hardware does not foresee a walk down strips
         s->input_ahead = most(4, 2 * s->output_ahead);
@@ -275,11 +281,12 @@ static void choose_loops(const struct geometry *g, const struct order *o, struct
         s->input_ahead = s->streamed ? s->band_lines : 0;
 }
 
-static void choose_conversions(const struct geometry *g, struct schedule *s) {
+static void choose_conversions(const struct geometry *g, const struct order *o,
+                               struct schedule *s) {
     s->converted = s->parameter_window = 0;
     if (!g->by_position)
         return;
-    const bool reads_bias = g->backward ? from_output(g) : !is_plain(g);
+    const bool reads_bias = g->backward ? from_output(g) || o->short_sample : !is_plain(g);
     FOR_EACH_OPERAND (parameter, BIT(OP_WEIGHT) | (reads_bias ? BIT(OP_BIAS) : 0))
         if (!has(g, parameter) || !is_dense(g, parameter, g->arithmetic) || g->modulated ||
             g->zero_centred || from_output(g))
@@ -294,7 +301,7 @@ void normkit_find_schedule(const struct geometry *g, const struct order *o, int6
     s->grouping = BY_BAND;
     s->workers =
         threads == 1 ? 1 : clamp(g->lines * g->positions / TUNED(worker_elements), 1, threads);
-    s->run_lines = g->by_position && o->walk == ROWS ? g->sample_lines : g->line_run;
+    s->run_lines = g->by_position && o->walk == ROWS ? o->sample_lines : g->line_run;
     const bool transposed = choose_staging(g, o, s);
     if (o->walk == ROWS)
         cut_rows(g, o, transposed, s);
@@ -303,5 +310,5 @@ void normkit_find_schedule(const struct geometry *g, const struct order *o, int6
     count_chunks(g, o, s);
     share_work(g, o, s);
     choose_loops(g, o, s);
-    choose_conversions(g, s);
+    choose_conversions(g, o, s);
 }

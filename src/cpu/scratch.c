@@ -37,7 +37,7 @@ INLINE void place_shared(const struct plan *plan, struct arena *arena, struct sh
     shared->progress =
         take_if(s->workers > 1, arena, s->workers * (int64_t)sizeof(struct progress));
     shared->set_totals =
-        take_if(merges_totals(g, s), arena, totals * dtype_size(set_totals_type(g)));
+        take_if(merges_totals(g, &plan->order, s), arena, totals * dtype_size(set_totals_type(g)));
     shared->moments_or_projections = (struct part_sums){
         take_if(by_step, arena, sums * (int64_t)sizeof(double)), g->lines, fields};
     shared->factors = take_factors(g, arena, FACTORS, by_step ? g->lines : 0);
@@ -49,8 +49,9 @@ INLINE void place_stage(bool needed, struct arena *arena, int64_t bytes, struct 
     stage->held.lines = (struct range){0, 0};
 }
 
-INLINE void place_staging(const struct geometry *g, const struct schedule *s, struct arena *arena,
-                          struct staging *staging) {
+INLINE void place_staging(const struct plan *plan, struct arena *arena, struct staging *staging) {
+    const struct geometry *g = &plan->geometry;
+    const struct schedule *s = &plan->schedule;
     const int64_t tile = s->tile_lines * s->tile_positions * dtype_size(s->tile_type);
     const bool adds = has(g, OP_RESIDUAL);
     place_stage(adds || s->staged & BIT(g->input), arena, tile, &staging->input);
@@ -62,9 +63,18 @@ INLINE void place_staging(const struct geometry *g, const struct schedule *s, st
     const int64_t window = s->parameter_window * dtype_size(g->arithmetic);
     staging->weight = take_if(s->converted & BIT(OP_WEIGHT), arena, window);
     staging->bias = take_if(s->converted & BIT(OP_BIAS), arena, window);
-    staging->modulation = take_if(g->modulated, arena, window);
     staging->window = (struct range){0, 0};
-    staging->sample = 0;
+    if (!g->modulated)
+        return;
+    const int64_t lines = plan->order.short_sample;
+    const int64_t table =
+        (lines ? s->tile_lines / lines : 1) * s->tile_positions * dtype_size(g->arithmetic);
+    staging->modulated = (struct area){{0, 0}, {0, 0}};
+    staging->scales = take(arena, table);
+    for (int i = 0; i < TOTALS; i++) {
+        staging->own_parameters[i] = take(arena, table);
+        staging->own_totals[i] = take_if(lines && g->backward, arena, table);
+    }
 }
 
 INLINE void place_totals(const struct plan *plan, struct arena *arena, struct totals *totals) {
@@ -72,7 +82,7 @@ INLINE void place_totals(const struct plan *plan, struct arena *arena, struct to
     const struct order *o = &plan->order;
     const int64_t window = o->sums_totals ? plan->schedule.totals_window : 0;
     totals->sums = take_sums(g, arena, totals_of(g), keeps_totals_pending(g, o) ? 0 : window);
-    if (!o->sums_totals || !g->by_position || o->walk != ROWS)
+    if (!o->sums_totals || !g->by_position || o->walk != ROWS || o->short_sample)
         return;
     const int64_t bytes = pitch_for(window) * dtype_size(g->arithmetic);
     char *pending = take(arena, totals_of(g) * bytes);
@@ -95,7 +105,7 @@ INLINE void place_worker(const struct plan *plan, struct arena *arena, struct wo
     w->entry_factors = take_factors(g, arena, entries > lines ? FACTORS : PRESCALE + 1, entries);
     w->group_factors = take_factors(g, arena, FACTORS, g->members > 1 ? statistics : 0);
     w->centres = take(arena, statistics * dtype_size(g->arithmetic));
-    place_staging(g, &plan->schedule, arena, &w->staging);
+    place_staging(plan, arena, &w->staging);
     results->factors = take_factors(g, arena, FACTORS, lines);
     results->terms = take_records(arena, TOTALS, 0, g->by_position ? 0 : lines);
     place_totals(plan, arena, &results->totals);

@@ -17,8 +17,8 @@ static void fill(const struct worker *w, void *array, int64_t count, double valu
 // ---- Finding them, in the worker's `statistics` ----
 
 static void measure(struct worker *w, struct range band, const void *prescales,
-                    struct part_sums stored) {
-    w->line_loops->settle(w->statistics, normkit_measure_band(w, band, prescales, stored),
+                    struct part_sums stored, struct records statistics) {
+    w->line_loops->settle(statistics, normkit_measure_band(w, band, prescales, stored),
                           statistics_of(w->g, band).count, values_per_statistic(w->g), w->g->eps,
                           prescales);
 }
@@ -67,6 +67,20 @@ void normkit_allow_extremes(const struct worker *w, struct factors *factors, int
     factors->extreme = true;
 }
 
+// Only from the first statistic with a prescale to the last, where the walk can leave lines out.
+static void measure_prescaled(struct worker *w, struct range band, const char *prescales) {
+    const struct geometry *g = w->g;
+    struct range some = {0, statistics_of(g, band).count};
+    for (; w->order->copies == 1 && some.count > 1 && get_real(g, prescales, some.first) == 1;
+         some.count--)
+        some.first++;
+    while (w->order->copies == 1 && some.count > 1 && get_real(g, prescales, end_of(some) - 1) == 1)
+        some.count--;
+    measure(w, (struct range){band.first + some.first * g->members, some.count * g->members},
+            prescales + some.first * dtype_size(g->arithmetic), (struct part_sums){0},
+            records_from(w->statistics, some.first));
+}
+
 // Leaves the statistics as those of x * prescale.
 static void choose_prescales(struct worker *w, struct range band, bool measured, void *prescales) {
     const struct geometry *g = w->g;
@@ -84,7 +98,7 @@ static void choose_prescales(struct worker *w, struct range band, bool measured,
     }
     if (!measured)
         return;
-    measure(w, band, prescales, (struct part_sums){0});
+    measure_prescaled(w, band, prescales);
     for (int64_t i = 0; i < count; i++) {
         // A constant line needs no prescale, and its eps must not underflow. Nor does one help a
         // NaN.
@@ -217,7 +231,7 @@ void normkit_settle_statistics(struct worker *w, struct range band, struct part_
     const bool measured = g->source == MEASURED;
     struct factors of_groups = w->group_factors, *own = g->members > 1 ? &of_groups : factors;
     if (measured)
-        measure(w, band, NULL, stored);
+        measure(w, band, NULL, stored, w->statistics);
     else
         load(w, band);
     make_factors(w, band, measured, own);

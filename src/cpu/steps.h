@@ -96,17 +96,30 @@ void normkit_apply(struct worker *w, struct range band, struct range positions,
 int64_t normkit_run_whole_rows(struct worker *w, struct range band, struct factors *factors,
                                const struct totals *totals);
 
+// ---- parameters.c ----
+
+// Short samples sum their own totals, tile by tile. The first of these gives the loop zeros for
+// that. The second writes their dscale and dshift, and adds to the chunk's totals.
+struct row_totals normkit_open_samples(const struct worker *w, struct area area);
+void normkit_close_samples(const struct worker *w, struct area area, const struct totals *totals);
+
 // ---- totals.c ----
 
 // Whether a chunk of rows is so short that its totals need never be carried.
 static inline bool keeps_totals_pending(const struct geometry *g, const struct order *order) {
     return g->by_position && order->walk == ROWS && order->chunk_size <= LINES_PER_CARRY &&
-           !g->accumulates;
+           !g->accumulates && !order->short_sample;
+}
+
+// Whether dscale and dshift are made in the merge, from each sample's own sets.
+static inline bool merges_samples(const struct geometry *g, const struct order *order) {
+    return g->modulated && !order->short_sample;
 }
 
 // Each set of chunks leaves its totals here, as [set][total][parameter], if they are to be merged.
-static inline bool merges_totals(const struct geometry *g, const struct schedule *s) {
-    return writes_totals(g) && !has_batch_totals(g) && (s->sets > 1 || g->modulated);
+static inline bool merges_totals(const struct geometry *g, const struct order *order,
+                                 const struct schedule *s) {
+    return writes_totals(g) && !has_batch_totals(g) && (s->sets > 1 || merges_samples(g, order));
 }
 // Those of a channel are few, and may need the range of a double.
 static inline normkit_dtype set_totals_type(const struct geometry *g) {
@@ -118,6 +131,9 @@ static inline int totals_of(const struct geometry *g) {
 
 void normkit_finish_chunk(const struct worker *w, const struct totals *totals, int64_t set,
                           void *set_totals);
+// Adds to a sample's dscale or dshift, from an array of the arithmetic type.
+void normkit_accumulate(const struct worker *w, struct vector result, struct range range,
+                        const char *values);
 enum { WIDEST_MERGE = 256 };
 void normkit_merge(const struct worker *w, struct range parameters, const void *set_totals);
 

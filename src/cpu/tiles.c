@@ -73,11 +73,8 @@ static struct matrix in_stage(const struct worker *w, char *memory, struct area 
     return (struct matrix){memory, count_columns(w, area) * dtype_size(w->schedule->tile_type), 0};
 }
 
-enum direction { TO_STAGE, FROM_STAGE };
-
-// `rows` and `columns` index the operand's axes `down` and `across`.
-static void copy_blocks(const struct worker *w, enum operand operand, enum direction direction,
-                        bool lines_down, struct area area, char *copy, int64_t pitch) {
+void normkit_copy(const struct worker *w, enum operand operand, enum direction direction,
+                  bool lines_down, struct area area, char *copy, int64_t pitch) {
     const struct layout *layout = &w->g->layouts[operand];
     const struct axes down = lines_down ? outer_axes(layout) : inner_axes(layout);
     const struct axes across = lines_down ? inner_axes(layout) : outer_axes(layout);
@@ -106,25 +103,18 @@ static void copy_tile(const struct worker *w, enum operand operand, enum directi
                       struct area area, struct matrix copy) {
     const int64_t pixels = w->order->pixels;
     if (pixels == 1)
-        copy_blocks(w, operand, direction, w->order->walk == ROWS, area, copy.data,
-                    copy.stride / row_positions(w, area));
+        normkit_copy(w, operand, direction, w->order->walk == ROWS, area, copy.data,
+                     copy.stride / row_positions(w, area));
     for (int64_t row = 0; pixels > 1 && row < count_rows(w, area); row++)
-        copy_blocks(w, operand, direction, true,
-                    (struct area){area.lines, {area.positions.first + row * pixels, pixels}},
-                    copy.data + row * copy.stride, pixels * dtype_size(w->g->arithmetic));
-}
-
-static bool holds(const struct stage *stage, struct area area) {
-    return stage->held.lines.first == area.lines.first &&
-           stage->held.lines.count == area.lines.count &&
-           stage->held.positions.first == area.positions.first &&
-           stage->held.positions.count == area.positions.count;
+        normkit_copy(w, operand, direction, true,
+                     (struct area){area.lines, {area.positions.first + row * pixels, pixels}},
+                     copy.data + row * copy.stride, pixels * dtype_size(w->g->arithmetic));
 }
 
 static NOINLINE struct matrix read_staged(const struct worker *w, enum operand operand,
                                           struct area area, struct stage *stage) {
     const struct matrix copy = in_stage(w, stage->memory, area);
-    if (!holds(stage, area))
+    if (!is_same_area(stage->held, area))
         copy_tile(w, operand, TO_STAGE, area, copy);
     stage->held = area;
     return copy;
@@ -186,7 +176,7 @@ struct matrix normkit_add_residual(struct worker *w, struct area area) {
 // After a residual it is the sum, and from the output it is the normalized value.
 static NOINLINE void open_fused_input(struct worker *w, struct area area, struct tile *tile) {
     struct stage *stage = &w->staging.input;
-    if (holds(stage, area)) {
+    if (is_same_area(stage->held, area)) {
         tile->x = in_stage(w, stage->memory, area);
     } else if (from_output(w->g)) {
         tile->x = read_staged(w, OP_Y, area, stage);
@@ -203,6 +193,7 @@ void normkit_open_tile(struct worker *w, struct area area, struct tile *tile) {
     tile->rows = count_rows(w, area);
     tile->columns = count_columns(w, area);
     tile->formula = &w->schedule->formula;
+    tile->sample_rows = 0;
     if (from_output(w->g) || has(w->g, OP_RESIDUAL))
         open_fused_input(w, area, tile);
     else
@@ -235,64 +226,6 @@ void normkit_close_output(const struct worker *w, struct area area, const struct
     const operand_set outputs = w->g->written & (BIT(OP_Y) | BIT(OP_DX) | BIT(OP_DRESIDUAL));
     FOR_EACH_OPERAND (operand, outputs & ~(BIT(s->output) & ~s->staged))
         copy_tile(w, operand, FROM_STAGE, area, tile->out);
-}
-
-// ---- Parameters by position ----
-
-static const void *read_window(const struct worker *w, enum operand operand, int64_t sample,
-                               double if_absent, void *to) {
-    normkit_read_vector(w->loops, vector_of(w->g, w->at, operand, sample), w->staging.window,
-                        if_absent, w->g->arithmetic, to);
-    return to;
-}
-
-// A zero-centred weight and a sample's scale and shift go into the copies, and so cost the loops
-// nothing.
-static NOINLINE void convert_parameters(struct worker *w, struct range positions, int64_t sample) {
-    const struct geometry *g = w->g;
-    struct staging *staging = &w->staging;
-    const int64_t count = w->schedule->parameter_window;
-    const bool has_bias = w->schedule->converted & BIT(OP_BIAS);
-    staging->window = (struct range){least(positions.first, g->positions - count), count};
-    staging->sample = sample;
-    if (w->schedule->converted & BIT(OP_WEIGHT))
-        read_window(w, OP_WEIGHT, 0, 1, staging->weight);
-    if (has_bias) // adding -0 changes nothing, not even the sign of a zero
-        read_window(w, OP_BIAS, 0, -0.0, staging->bias);
-    const void *scale =
-        has(g, OP_SCALE) ? read_window(w, OP_SCALE, sample, 0, staging->modulation) : NULL;
-    if (scale || g->zero_centred)
-        w->line_loops->modulate(staging->weight, scale, NULL, g->zero_centred, count);
-    if (scale && has_bias)
-        w->line_loops->modulate(staging->bias, scale, NULL, false, count);
-    if (has(g, OP_SHIFT) && has_bias)
-        w->line_loops->modulate(staging->bias, NULL,
-                                read_window(w, OP_SHIFT, sample, 0, staging->modulation), false,
-                                count);
-}
-
-static const char *parameter_at(const struct worker *w, enum operand operand, const char *copy,
-                                int64_t position) {
-    const int64_t size = dtype_size(w->g->arithmetic);
-    if (w->schedule->converted & BIT(operand))
-        return copy + (position - w->staging.window.first) * size;
-    return has(w->g, operand) && is_dense(w->g, operand, w->g->arithmetic)
-               ? w->at->of[operand] + position * size
-               : NULL;
-}
-
-void normkit_open_parameters(struct worker *w, struct area area, struct tile *tile) {
-    const struct geometry *g = w->g;
-    const struct staging *staging = &w->staging;
-    if (!g->by_position)
-        return;
-    const int64_t sample = g->modulated ? area.lines.first / g->sample_lines : 0;
-    if (w->schedule->converted &&
-        (area.positions.first < staging->window.first ||
-         end_of(area.positions) > end_of(staging->window) || sample != staging->sample))
-        convert_parameters(w, area.positions, sample);
-    tile->weight = parameter_at(w, OP_WEIGHT, staging->weight, area.positions.first);
-    tile->bias = parameter_at(w, OP_BIAS, staging->bias, area.positions.first);
 }
 
 // ---- Factors ----

@@ -12,6 +12,11 @@ struct area {
     struct range lines, positions;
 };
 
+static inline bool is_same_area(struct area a, struct area b) {
+    return a.lines.first == b.lines.first && a.lines.count == b.lines.count &&
+           a.positions.first == b.positions.first && a.positions.count == b.positions.count;
+}
+
 // Memory for one operand's copy, and which tile it holds. A second pass over a band that is one
 // tile need not copy it again.
 struct stage {
@@ -23,9 +28,12 @@ struct staging {
     struct stage input, other, addend, output; // `other` is dy or the residual
     char *x_to_add;                            // for an x that is staged and then added to
 
-    struct range window; // of the parameters by position that are converted
-    int64_t sample;      // whose scale and shift they have
-    char *weight, *bias, *modulation;
+    // Converted parameters by position, for a window of them.
+    struct range window;
+    char *weight, *bias;
+    // Tables with a row for each of a tile's samples. Its `lines` count those.
+    struct area modulated;
+    char *scales, *own_parameters[TOTALS], *own_totals[TOTALS];
 };
 
 // Moves `tile` to the next area of `whole`, or to the first if it has no lines yet.
@@ -41,6 +49,12 @@ void normkit_open_parameters(struct worker *w, struct area area, struct tile *ti
 void normkit_open_output(struct worker *w, struct area area, struct tile *tile);
 // Copies a staged output to its place.
 void normkit_close_output(const struct worker *w, struct area area, const struct tile *tile);
+
+// Copies an operand's part, to or from rows of the arithmetic type. Unless `lines_down`, the
+// positions are the rows.
+enum direction { TO_STAGE, FROM_STAGE };
+void normkit_copy(const struct worker *w, enum operand operand, enum direction direction,
+                  bool lines_down, struct area area, char *copy, int64_t pitch);
 
 // Adds x and the residual, and writes the sum if the call has one.
 struct matrix normkit_add_residual(struct worker *w, struct area area);

@@ -51,6 +51,17 @@ static void update(struct operands call, struct vector result, struct range rang
     }
 }
 
+void normkit_accumulate(const struct worker *w, struct vector result, struct range range,
+                        const char *values) {
+    double sums[WIDEST_MERGE];
+    for (int64_t done = 0; done < range.count; done += WIDEST_MERGE) {
+        const struct range piece = {range.first + done, least(WIDEST_MERGE, range.count - done)};
+        for (int64_t i = 0; i < piece.count; i++)
+            sums[i] = get_real(w->g, values, done + i);
+        update((struct operands){w->g, w->at, w->loops}, result, piece, sums);
+    }
+}
+
 static char *set_total_at(const struct geometry *g, const void *set_totals, int64_t set, int total,
                           int64_t parameter) {
     const int64_t index = (set * totals_of(g) + total) * g->parameters + parameter;
@@ -128,7 +139,7 @@ static void merge_samples(const struct worker *w, struct range range, const void
         read_parameter(call, OP_SCALE, sample, range, scale);
         for (int total = 0; total < TOTALS; total++) {
             for (int64_t i = 0; i < range.count; i++)
-                terms[i] = (1 + scale[i]) * field(own, total)[i];
+                terms[i] = modulated_term(field(own, total)[i], scale[i]);
             w->line_loops->tally(sums, total, terms, range.count, sample == 0);
         }
         for (int64_t i = 0; i < range.count; i++)
@@ -142,12 +153,13 @@ void normkit_merge(const struct worker *w, struct range parameters, const void *
     const struct operands call = {w->g, w->at, w->loops};
     double memory[2 * TOTALS][WIDEST_MERGE]; // a pair of totals, and their low parts
     const struct records sums = {memory[TOTALS], WIDEST_MERGE};
-    for (int64_t done = 0; w->g->modulated && done < parameters.count; done += WIDEST_MODULATED) {
+    for (int64_t done = 0; merges_samples(w->g, w->order) && done < parameters.count;
+         done += WIDEST_MODULATED) {
         const struct range some = {parameters.first + done,
                                    least(WIDEST_MODULATED, parameters.count - done)};
         merge_samples(w, some, set_totals, records_from(sums, done));
     }
-    if (!w->g->modulated)
+    if (!merges_samples(w->g, w->order))
         add_sets(w, parameters, set_totals, (struct range){0, w->schedule->sets}, sums);
     for (int total = 0; total < totals_of(w->g); total++)
         update(call, total_vector(call, total), parameters, field(sums, total));

@@ -20,8 +20,10 @@ EVERYWHERE double variance_share(double count, double instances, bool unbiased) 
     return count / ((divisor > 1 ? divisor : 1) * instances);
 }
 
-// A modulated sample's own sums of dy * normal and of dy give all four gradients. Times 1 + scale,
-// they are its terms of dweight and dbias. The second is dshift, and this is dscale.
+// A modulated sample's own sums of dy * normal and of dy give all four gradients: its terms of
+// dweight and dbias, and dscale. The second sum is dshift.
+EVERYWHERE double modulated_term(double sum, double scale) { return (1 + scale) * sum; }
+
 EVERYWHERE double modulated_dscale(double product, double dy, double weight, double bias) {
     return weight * product + bias * dy;
 }

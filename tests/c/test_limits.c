@@ -147,6 +147,17 @@ TEST(scratch_memory_grows_no_faster_than_the_data) {
             }
 }
 
+TEST(a_scale_for_each_token_needs_no_more_scratch_for_more_tokens) {
+    struct problem p = {LAYER, SHAPE(1 << 13, 1, 768), .axes = NORMKIT_AXIS(2), .type = NORMKIT_F32,
+                        .fusions = SCALE};
+    for (int is_backward = 0; is_backward < 2; is_backward++) {
+        struct problem more = p;
+        more.shape[0] *= 64;
+        CHECK(scratch_for(more, x_of(&more, 2, 1), is_backward, 4) ==
+              scratch_for(p, x_of(&p, 2, 1), is_backward, 4));
+    }
+}
+
 static int64_t workers_of_64(normkit_norm norm, int64_t groups, normkit_tensor x,
                              bool is_backward) {
     const normkit_forward_args forward = {.size = sizeof forward,

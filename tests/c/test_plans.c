@@ -47,6 +47,8 @@ static const struct {
     {"strided", {LAYER, SHAPE(512, 768), .layout = STEPPED}, FORWARD, "rows, staged, whole rows"},
     {"mixed types", {LAYER, SHAPE(512, 768), .out_type = NORMKIT_BF16}, FORWARD,
      "rows, staged, whole rows"},
+    {"a scale for each token", {LAYER, SHAPE(512, 768), .fusions = SCALE}, FORWARD,
+     "rows, short samples, whole rows"},
     {"larger than the cache", {LAYER, SHAPE(8192, 4096)}, FORWARD, "rows, streamed, whole rows"},
     // clang-format on
 };
@@ -68,7 +70,9 @@ static struct plan_facts facts_of(struct problem p, enum direction direction) {
                                           .x = view_of(&p, p.type),
                                           .y = view_of(&p, p.out_type),
                                           .weight = vector,
-                                          .bias = p.norm == RMS ? absent : vector};
+                                          .bias = p.norm == RMS ? absent : vector,
+                                          .scale =
+                                              p.fusions & SCALE ? view_of(&p, p.type) : absent};
     const normkit_backward_args backward = {.size = sizeof backward,
                                             .axes = p.axes,
                                             .groups = p.groups,

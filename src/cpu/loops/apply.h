@@ -79,10 +79,9 @@ INLINE void apply_rows(struct apply_job job, enum height height, struct range ro
 
 // The specialized loops take bf16 in pairs, where the instruction set prefers that. Those for rows
 // of features do not: a few rows would not repay pairing the parameters.
-enum { PAIRS = STORAGE == NORMKIT_BF16 && BF16_PAIRS != NORMKIT_BF16 };
-
 INLINE normkit_dtype type_for(unsigned form) {
-    return PAIRS && (form & BY_COLUMNS || !(form & BY_POSITION)) ? BF16_PAIRS : STORAGE;
+    const normkit_dtype type = STORAGE;
+    return type == NORMKIT_BF16 && (form & BY_COLUMNS || !(form & BY_POSITION)) ? BF16_PAIRS : type;
 }
 
 // It works on copies, so that the compiler need not fear the stores.
@@ -187,7 +186,7 @@ INLINE void apply_piece(const struct tile *tile, const struct piece *piece) {
     static piece_loop *const loops[EXTREME] = {SPECIALIZED(ENTRY)[EXTREME - 1] = NULL};
     const bool is_rare = BACKWARD && tile->addend.data && !(tile->formula->form & BY_POSITION);
     piece_loop *loop = tile->factors.extreme || is_rare ? NULL : loops[tile->formula->form];
-    if (PAIRS && loop && tile->formula->form & BY_COLUMNS)
+    if (type_for(BY_COLUMNS) != STORAGE && loop && tile->formula->form & BY_COLUMNS)
         apply_in_pairs(loop, tile, piece);
     else
         (loop ? loop : apply_any)(tile, piece);
@@ -213,11 +212,32 @@ static NOINLINE void stream_rows(const struct tile *tile, const struct piece *al
     }
 }
 
+INLINE void apply_all(const struct tile *tile, const struct piece *all) {
+    if (tile->stream)
+        stream_rows(tile, all);
+    else
+        apply_piece(tile, all);
+}
+
+static NOINLINE void apply_by_sample(struct tile tile, struct piece piece) {
+    const int64_t end = end_of(piece.rows);
+    for (piece.rows.count = tile.sample_rows;; piece.rows.first += tile.sample_rows) {
+        apply_all(&tile, &piece);
+        if (end_of(piece.rows) == end)
+            return;
+        tile.weight += tile.sample_stride;
+        if (!BACKWARD)
+            tile.bias += tile.sample_stride;
+        for (int i = 0; BACKWARD && i < TOTALS; i++)
+            piece.pending[i] = (char *)piece.pending[i] + tile.sample_stride;
+    }
+}
+
 INLINE void apply(const struct tile *tile, struct range rows, void *const pending[TOTALS]) {
     const struct piece all = {
         rows, false, {pending ? pending[0] : NULL, pending ? pending[1] : NULL}};
-    if (tile->stream)
-        stream_rows(tile, &all);
+    if (UNLIKELY(tile->sample_rows))
+        apply_by_sample(*tile, all);
     else
-        apply_piece(tile, &all);
+        apply_all(tile, &all);
 }

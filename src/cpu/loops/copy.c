@@ -24,7 +24,13 @@ INLINE void copy_rows(bool widens, struct block block, char *packed, int64_t pit
     }
 }
 
-static NOINLINE void transpose(reg regs[REG_LANES]) {
+// ---- Transposed ----
+
+// A square of reals, with a register for each row.
+static NOINLINE void transpose(const char *from, int64_t from_stride, char *to, int64_t to_stride) {
+    reg regs[REG_LANES];
+    UNROLLED_FOR (int i = 0; i < REG_LANES; i++)
+        memcpy(&regs[i], from + i * from_stride, sizeof(reg));
     UNROLLED_FOR (int half = REG_LANES / 2; half > 0; half /= 2)
         UNROLLED_FOR (int i = 0; i < REG_LANES; i++)
             if (!(i & half)) {
@@ -32,82 +38,89 @@ static NOINLINE void transpose(reg regs[REG_LANES]) {
                 regs[i] = reg_blend(regs[i], crossed, half);
                 regs[i + half] = reg_blend(crossed, regs[i + half], half);
             }
+    UNROLLED_FOR (int i = 0; i < REG_LANES; i++)
+        memcpy(to + i * to_stride, &regs[i], sizeof(reg));
 }
 
-// A square of a block whose adjacent elements run down its columns, or two squares, one above the
-// other.
+// Up to two squares, one above the other, of a block whose adjacent elements run down its columns.
 struct squares {
     char *stored, *packed;
     int64_t stride, pitch; // between the columns of the one, and the rows of the other
     int rows, columns;
-    int lanes; // of each stored column that may be touched: its rows, or more that belong to later
-               // columns
+    bool overruns; // a stored column may be read and written as a whole vector
 };
 
-// Moves the rows of one square, from `first` on, between the registers and the packed copy.
-INLINE void move_packed(bool widens, const struct squares *s, int first, reg regs[REG_LANES]) {
-    char *at = s->packed + first * s->pitch;
+// The side that is not a whole square of reals goes by way of these.
+struct room {
+    vec columns[REG_LANES];
+    reg rows[REG_LANES];
+};
+
+INLINE void move_columns(bool widens, const struct squares *s, struct room *room) {
+    const int lanes = s->overruns ? VEC_LANES : s->rows;
+    ROLLED_FOR (int i = 0; i < s->columns; i++)
+        if (widens)
+            room->columns[i] = load(s->stored + i * s->stride, lanes);
+        else
+            vec_store(STORAGE, s->stored + i * s->stride, room->columns[i], lanes);
+}
+
+INLINE void move_rows(bool widens, const struct squares *s, int first, struct room *room) {
     const int rows = (int)least(s->rows - first, REG_LANES);
-    if (s->columns < REG_LANES) {
-        ROLLED_FOR (int i = 0; i < rows; i++, at += s->pitch)
-            if (widens)
-                vec_store_first(REAL_TYPE, at, (vec){regs[i], regs[i]}, s->columns);
-            else
-                regs[i] = vec_load_first(REAL_TYPE, at, s->columns).lo;
-        return;
+    ROLLED_FOR (int i = 0; i < rows; i++) {
+        char *packed = s->packed + (first + i) * s->pitch, *own = (char *)&room->rows[i];
+        if (s->columns == REG_LANES)
+            memcpy(widens ? packed : own, widens ? own : packed, sizeof(reg));
+        else if (widens)
+            vec_store_first(REAL_TYPE, packed, (vec){room->rows[i], room->rows[i]}, s->columns);
+        else
+            room->rows[i] = vec_load_first(REAL_TYPE, packed, s->columns).lo;
     }
-    UNROLLED_FOR (int i = 0; i < REG_LANES; i++, at += s->pitch)
-        if (i < rows)
-            memcpy(widens ? at : (char *)&regs[i], widens ? (char *)&regs[i] : at, sizeof(reg));
 }
 
-INLINE void move_stored(bool widens, const struct squares *s, int lanes, reg upper[REG_LANES],
-                        reg lower[REG_LANES]) {
-    char *at = s->stored;
-    ROLLED_FOR (int i = 0; i < s->columns; i++, at += s->stride)
-        if (widens) {
-            const vec value = load(at, lanes);
-            upper[i] = value.lo;
-            lower[i] = value.hi;
-        } else {
-            vec_store(STORAGE, at, (vec){upper[i], lower[i]}, lanes);
-        }
-}
-
-INLINE void copy_squares(bool widens, const struct squares *s, reg regs[2][REG_LANES]) {
-    for (int half = 0; !widens && half * REG_LANES < s->rows; half++) {
-        move_packed(false, s, half * REG_LANES, regs[half]);
-        transpose(regs[half]);
+// The lower square goes first, so that what it writes too much is overwritten.
+INLINE void copy_squares(bool widens, const struct squares *s, struct room *room) {
+    const bool whole_columns =
+        !IS_NARROW && s->columns == REG_LANES && (s->overruns || s->rows == VEC_LANES);
+    const int64_t stride = whole_columns ? s->stride : (int64_t)sizeof(vec);
+    if (widens && !whole_columns)
+        move_columns(true, s, room);
+    for (int first = s->rows > REG_LANES ? REG_LANES : 0; first >= 0; first -= REG_LANES) {
+        const bool whole_rows = s->columns == REG_LANES && s->rows - first >= REG_LANES;
+        char *columns =
+            (whole_columns ? s->stored : (char *)room->columns) + first * (int)sizeof(real);
+        char *rows = whole_rows ? s->packed + first * s->pitch : (char *)room->rows;
+        const int64_t pitch = whole_rows ? s->pitch : (int64_t)sizeof(reg);
+        if (widens)
+            transpose(columns, stride, rows, pitch);
+        if (!whole_rows)
+            move_rows(widens, s, first, room);
+        if (!widens)
+            transpose(rows, pitch, columns, stride);
     }
-    if (s->lanes == VEC_LANES)
-        move_stored(widens, s, VEC_LANES, regs[0], regs[1]);
-    else
-        move_stored(widens, s, s->lanes & (VEC_LANES - 1), regs[0], regs[1]);
-    for (int half = 0; widens && half * REG_LANES < s->rows; half++) {
-        transpose(regs[half]);
-        move_packed(true, s, half * REG_LANES, regs[half]);
-    }
+    if (!widens && !whole_columns)
+        move_columns(false, s, room);
 }
 
 // Short columns that lie back to back still move as whole vectors, but for the last few. What one
 // writes too much, the next overwrites.
 INLINE void copy_transposed(bool widens, struct block block, char *packed, int64_t pitch) {
     const bool may_overrun = block.rows < VEC_LANES && block.column_stride == block.rows * ELEMENT;
-    reg regs[2][REG_LANES] = {0};
+    struct room room;
+    memset(&room, 0, sizeof room);
     for (int64_t column = 0; column < block.columns; column += REG_LANES)
         for (int64_t row = 0; row < block.rows; row += VEC_LANES) {
             const int rows = (int)least(VEC_LANES, block.rows - row);
-            const bool overruns =
-                may_overrun && (block.columns - column - REG_LANES) * rows >= VEC_LANES;
-            const struct squares squares = {block.data + row * ELEMENT +
-                                                column * block.column_stride,
-                                            packed + row * pitch + column * (int64_t)sizeof(real),
-                                            block.column_stride,
-                                            pitch,
-                                            rows,
-                                            (int)least(REG_LANES, block.columns - column),
-                                            overruns ? VEC_LANES : rows};
-            copy_squares(widens, &squares, regs);
+            char *reals = packed + row * pitch + column * (int64_t)sizeof(real);
+            const struct squares squares = {
+                block.data + row * ELEMENT + column * block.column_stride,
+                reals,
+                block.column_stride,
+                pitch,
+                rows,
+                (int)least(REG_LANES, block.columns - column),
+                may_overrun && (block.columns - column - REG_LANES) * rows >= VEC_LANES};
+            copy_squares(widens, &squares, &room);
         }
 }
 

@@ -16,25 +16,48 @@ static void recover(const struct tile *tile, int64_t positions) {
             FOR_EACH_LINE (i, columns)
                 x[i] = recover_normal(x[i], weight[row], bias[row], largest);
         } else {
+            const int64_t own = sample_offset(tile, row) / (int64_t)sizeof(real);
             FOR_EACH_LINE (i, columns)
-                x[i] = recover_normal(x[i], weight[i], bias[i], largest);
+                x[i] = recover_normal(x[i], weight[own + i], bias[own + i], largest);
         }
     }
 }
 
-static void modulate(void *values, const void *scales, const void *shifts, bool from_one,
-                     int64_t count) {
-    real *value = values;
-    const real *scale = scales, *shift = shifts;
-    if (from_one)
+static void add_one(void *values, int64_t count) {
+    FOR_EACH_LINE (i, count)
+        ((real *)values)[i] += 1;
+}
+
+static void modulate(const struct modulation *job, bool shifts) {
+    const int64_t count = job->count;
+    const real *weight = job->weight, *bias = job->bias;
+    for (int64_t at = 0; at < job->samples * count; at += count) {
+        const real *scale = (const real *)job->scales + at;
+        real *own_weight = (real *)job->tables[0] + at, *own_bias = (real *)job->tables[1] + at;
         FOR_EACH_LINE (i, count)
-            value[i] += 1;
-    if (scale)
-        FOR_EACH_LINE (i, count)
-            value[i] = SCALAR(fma)(value[i], scale[i], value[i]);
-    if (shift)
-        FOR_EACH_LINE (i, count)
-            value[i] += shift[i];
+            own_weight[i] = SCALAR(fma)(weight[i], scale[i], weight[i]);
+        if (bias && shifts) {
+            FOR_EACH_LINE (i, count)
+                own_bias[i] += SCALAR(fma)(bias[i], scale[i], bias[i]);
+        } else if (bias) {
+            FOR_EACH_LINE (i, count)
+                own_bias[i] = SCALAR(fma)(bias[i], scale[i], bias[i]);
+        }
+    }
+}
+
+static void demodulate(const struct modulation *job, struct records sums) {
+    const int64_t count = job->count;
+    const real *weight = job->weight, *bias = job->bias;
+    for (int64_t at = 0; at < job->samples * count; at += count) {
+        const real *scale = (const real *)job->scales + at, *dy = (real *)job->tables[1] + at;
+        real *product = (real *)job->tables[0] + at;
+        FOR_EACH_LINE (i, count) {
+            add_to(sums, 0, i, modulated_term(product[i], scale[i]));
+            add_to(sums, 1, i, modulated_term(dy[i], scale[i]));
+            product[i] = (real)modulated_dscale(product[i], dy[i], weight[i], bias[i]);
+        }
+    }
 }
 
 // ---- Copies ----
@@ -51,7 +74,7 @@ INLINE void copy_row(bool widens, normkit_dtype type, char *stored, int64_t stri
 }
 
 // Statistics pass between doubles and narrower types in most calls, and an absent vector is a
-// repeated number. So those have loops with a constant stride.
+// repeated number. So those have loops with a constant stride, as have reversed and stepped input.
 INLINE void copy_typed(bool widens, normkit_dtype type, struct block b, char *packed,
                        int64_t pitch) {
     for (int64_t row = 0; row < b.rows; row++, b.data += b.row_stride, packed += pitch)
@@ -59,6 +82,10 @@ INLINE void copy_typed(bool widens, normkit_dtype type, struct block b, char *pa
             copy_row(widens, type, b.data, dtype_size(type), packed, b.columns);
         else if (type == REAL_TYPE && b.column_stride == 0 && widens)
             copy_row(true, type, b.data, 0, packed, b.columns);
+        else if (type == REAL_TYPE && b.column_stride == -dtype_size(type) && widens)
+            copy_row(true, type, b.data, -dtype_size(type), packed, b.columns);
+        else if (type == REAL_TYPE && b.column_stride == 2 * dtype_size(type) && widens)
+            copy_row(true, type, b.data, 2 * dtype_size(type), packed, b.columns);
         else
             copy_row(widens, type, b.data, b.column_stride, packed, b.columns);
 }

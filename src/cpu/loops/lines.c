@@ -260,7 +260,9 @@ const struct line_loops LOOPS_NAME(lines, VARIANT) = {
     .normalize_rows = normalize_rows,
     .differentiate_rows = differentiate_rows,
     .recover = recover,
+    .add_one = add_one,
     .modulate = modulate,
+    .demodulate = demodulate,
     .widen = widen,
     .narrow = narrow,
 };

@@ -102,9 +102,16 @@ struct tile {
     struct matrix x, dy, addend, out; // addend.data may be NULL
     struct factors factors;           // from the first line on
     const char *weight, *bias;        // by position, from the first position on
+    // If not 0, the tile has several samples of so many rows. Their parameters, and their pending
+    // totals, then lie `sample_stride` bytes apart.
+    int64_t sample_rows, sample_stride;
     const struct formula *formula;
     bool stream; // write `out` past the cache
 };
+
+static inline int64_t sample_offset(const struct tile *tile, int64_t row) {
+    return tile->sample_rows ? row / tile->sample_rows * tile->sample_stride : 0;
+}
 
 enum {
     WIDEST_SUM = 512,    // the most columns that may be summed down
@@ -213,6 +220,14 @@ struct weighing {
     bool adds_offset; // the statistics are not x's own, so their offset is right as it is
 };
 
+// A row of `count` numbers for each of some samples, in each of the tables.
+struct modulation {
+    int64_t samples, count;
+    const void *weight, *bias; // one row for all
+    const void *scales;
+    void *tables[TOTALS];
+};
+
 // All steps for a tile of whole rows, a batch at a time while it is in L1.
 enum { LARGEST_BATCH = 64 };
 struct whole_rows {
@@ -263,9 +278,13 @@ struct line_loops {
 
     // Turns a tile's x, which is a copy of y in the arithmetic type, into the normalized values.
     void (*recover)(const struct tile *, int64_t positions);
-    // values = (values + from_one) * (1 + scales) + shifts. The last two are optional.
-    void (*modulate)(void *values, const void *scales, const void *shifts, bool from_one,
-                     int64_t count);
+    void (*add_one)(void *values, int64_t count);
+    // Writes each sample's own weight and, unless `bias` is NULL, its bias. The second table holds
+    // the shifts before that, if there are any.
+    void (*modulate)(const struct modulation *, bool shifts);
+    // Turns each sample's own totals into its dscale and dshift, and adds its terms of dweight and
+    // dbias to `sums`.
+    void (*demodulate)(const struct modulation *, struct records sums);
     // For any block, element by element.
     copy_loop *widen, *narrow;
 };

@@ -108,7 +108,17 @@ INLINE int64_t chained_columns(int64_t columns) {
     return columns < SHORTEST_LONG_ROW ? 0 : columns & -STEP;
 }
 
-INLINE void sum_chains(struct sum_job job, int64_t row, int64_t chained, reg totals[SUM_FIELDS]) {
+// The lanes of a row's sums, between its chains and its end.
+struct half_sums {
+    reg at[SUM_FIELDS][HALF];
+};
+
+#define FOR_EACH_HALF_REG(job, sum, i)                                                             \
+    FOR_EACH_SUM (sum)                                                                             \
+        UNROLLED_FOR (int i = 0; i < HALF; i++)                                                    \
+            if (sum < count_sums((job).form, (job).terms))
+
+INLINE void sum_chains(struct sum_job job, int64_t row, int64_t chained, struct half_sums *result) {
     struct row_sums sums, chain;
     clear(&sums);
     ROLLED_FOR (int64_t column = 0; column < chained; column += CHAIN) {
@@ -116,13 +126,19 @@ INLINE void sum_chains(struct sum_job job, int64_t row, int64_t chained, reg tot
         add_steps(job, false, &chain, row, column, least(column + CHAIN, chained));
         add_chain(&sums, &chain);
     }
-    fold_regs(&sums, totals);
+    FOR_EACH_HALF_REG (job, sum, i)
+        result->at[sum][i] = sums.at[sum][i];
 }
 
-INLINE void sum_end(struct sum_job job, int64_t row, int64_t chained, reg totals[SUM_FIELDS]) {
+INLINE void sum_end(struct sum_job job, int64_t row, int64_t chained,
+                    const struct half_sums *chains, reg totals[SUM_FIELDS]) {
     const int64_t columns = job.tile->columns, whole = columns & -SHORT_STEP;
     struct row_sums sums;
     clear(&sums);
+    if (chained > 0) {
+        FOR_EACH_HALF_REG (job, sum, i)
+            sums.at[sum][i] = chains->at[sum][i];
+    }
     add_steps(job, true, &sums, row, chained, whole);
     if (whole < columns)
         add_step(job, true, &sums, row, whole, (int)columns & (SHORT_STEP - 1));
@@ -172,24 +188,20 @@ static NOINLINE void carry_rows(const reg *regs, int count, int fields, struct r
 // The chains and the ends have separate loops, which keeps that over short rows tight.
 INLINE void sum_few_rows(struct sum_job job, int64_t row, int count,
                          reg regs[SUM_FIELDS][REG_LANES]) {
-    const int fields = count_sums(job.form, job.terms);
     const int64_t chained = chained_columns(job.tile->columns);
-    reg totals[SUM_FIELDS];
-    const int with_chains = chained > 0 ? count : 0,
-              with_end = chained == 0 || chained < job.tile->columns ? count : 0;
+    const int with_chains = chained > 0 ? count : 0;
+    struct half_sums chains[REG_LANES];
     ROLLED_FOR (int i = 0; i < with_chains; i++) {
         start_row(job, row + i);
-        sum_chains(job, row + i, chained, totals);
-        FOR_EACH_SUM (sum)
-            if (sum < fields)
-                regs[sum][i] = totals[sum];
+        sum_chains(job, row + i, chained, &chains[i]);
     }
-    ROLLED_FOR (int i = 0; i < with_end; i++) {
+    ROLLED_FOR (int i = 0; i < count; i++) {
+        reg totals[SUM_FIELDS];
         start_row(job, row + i);
-        sum_end(job, row + i, chained, totals);
+        sum_end(job, row + i, chained, &chains[i], totals);
         FOR_EACH_SUM (sum)
-            if (sum < fields)
-                regs[sum][i] = UNLIKELY(chained) ? reg_add(regs[sum][i], totals[sum]) : totals[sum];
+            if (sum < count_sums(job.form, job.terms))
+                regs[sum][i] = totals[sum];
     }
 }
 

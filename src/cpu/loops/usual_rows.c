@@ -9,9 +9,9 @@
 
 // A row whose factors are known.
 struct ready_row {
+    vec gain, offset;
     const char *x, *weight, *bias;
     char *y;
-    vec gain, offset;
     normkit_dtype parameter_type;
     bool streams;
 };
@@ -34,22 +34,22 @@ INLINE void write_ready(const struct ready_row *row, unsigned form, int64_t colu
 
 // With the sums of each row, the loop writes the same row of this tile.
 struct writing {
-    struct tile tile;
     struct ready_row row;
+    struct tile tile;
 };
 
 INLINE void start_row(struct sum_job job, int64_t row) {
     if (!job.writing)
         return;
     const struct tile *tile = &job.writing->tile;
-    job.writing->row = (struct ready_row){address(tile->x, row, 0),
-                                          tile->weight,
-                                          tile->bias,
-                                          address(tile->out, row, 0),
-                                          fetch(tile, 0, GAIN, row, 0, VEC_LANES),
-                                          fetch(tile, 0, OFFSET, row, 0, VEC_LANES),
-                                          REAL_TYPE,
-                                          tile->stream};
+    job.writing->row = (struct ready_row){.gain = fetch(tile, 0, GAIN, row, 0, VEC_LANES),
+                                          .offset = fetch(tile, 0, OFFSET, row, 0, VEC_LANES),
+                                          .x = address(tile->x, row, 0),
+                                          .weight = tile->weight,
+                                          .bias = tile->bias,
+                                          .y = address(tile->out, row, 0),
+                                          .parameter_type = REAL_TYPE,
+                                          .streams = tile->stream};
 }
 
 INLINE struct pair pair_at(struct sum_job job, int64_t row, int64_t column, int n) {
@@ -93,9 +93,14 @@ INLINE double total_of(reg lanes) {
 
 // `type` is the parameters'.
 INLINE void write_row(struct one_row row, unsigned form, normkit_dtype type, struct normalizer n) {
-    const struct ready_row ready = {
-        row.x, row.weight, row.bias, row.y, vec_splat((real)n.gain), vec_splat((real)n.offset),
-        type,  false};
+    const struct ready_row ready = {vec_splat((real)n.gain),
+                                    vec_splat((real)n.offset),
+                                    row.x,
+                                    row.weight,
+                                    row.bias,
+                                    row.y,
+                                    type,
+                                    false};
     int64_t at = 0;
     ROLLED_FOR (; at + VEC_LANES <= row.length; at += VEC_LANES)
         write_ready(&ready, form, at, VEC_LANES);
@@ -109,7 +114,6 @@ INLINE bool normalize_row_as(unsigned form, struct one_row *row) {
     tile.columns = row->length;
     tile.x = (struct matrix){(char *)row->x, 0, 0};
     reg sums[SUM_FIELDS][REG_LANES];
-    sums[SQUARES][0] = sums[SUM][0] = reg_splat(0);
     sum_few_rows((struct sum_job){&tile, form, POWERS, true, false, NULL}, 0, 1, sums);
 
     const double values = (double)row->length, per_value = 1 / values;

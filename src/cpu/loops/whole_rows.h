@@ -115,15 +115,20 @@ static int64_t normalize_rows(const struct tile *tile, const struct whole_rows *
     // The loop that does two things at once streams only whole cache lines.
     const uintptr_t edges = (uintptr_t)tile->out.data | (uintptr_t)tile->out.stride |
                             (uintptr_t)(tile->columns % 32 * 2);
-    const bool may_overlap =
-        tile->columns >= SHORTEST_OVERLAPPED && job->loops->usual_rows->write_and_sum &&
-        !(tile->formula->form & ROUNDS) && (!tile->stream || edges % CACHE_LINE == 0);
+    const bool may_overlap = tile->columns >= SHORTEST_OVERLAPPED && !tile->sample_rows &&
+                             job->loops->usual_rows->write_and_sum &&
+                             !(tile->formula->form & ROUNDS) &&
+                             (!tile->stream || edges % CACHE_LINE == 0);
     bool is_summed = false;
     for (int64_t row = 0; row < tile->rows; row += own.rows) {
         const struct range lines = {0, least(job->batch, tile->rows - row)};
         own.rows = lines.count;
         move_matrix(&own.x, &tile->x, row);
         move_matrix(&own.out, &tile->out, row);
+        if (UNLIKELY(tile->sample_rows)) {
+            own.weight = tile->weight + sample_offset(tile, row);
+            own.bias = tile->bias + sample_offset(tile, row);
+        }
         batch.mean = job->mean + row;
         batch.rstd = job->rstd + row;
         if (!is_summed)
@@ -158,6 +163,11 @@ static int64_t differentiate_rows(const struct tile *tile, const struct whole_ro
         move_matrix(&own.out, &tile->out, row);
         if (tile->addend.data)
             move_matrix(&own.addend, &tile->addend, row);
+        if (UNLIKELY(tile->sample_rows)) {
+            own.weight = tile->weight + sample_offset(tile, row);
+            for (int i = 0; i < TOTALS; i++)
+                own_totals.pending[i] = (char *)totals->pending[i] + sample_offset(tile, row);
+        }
         own_totals.lines_before = totals->lines_before + row;
         job->loops->project(&own, PROJECTIONS, sums_of(&batch), true);
         if (!set_slopes(own.factors, sums_of(&batch), own.rows, per_value, job->centred,
