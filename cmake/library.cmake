@@ -26,8 +26,8 @@ endfunction()
 # Only these objects get an instruction set's flags, so one binary runs on any CPU of its family.
 # src/cpu/dispatch.c lists the same variants.
 macro(normkit_add_loops isa header types)
-    # Left to reorder a loop's expressions, gcc runs out of registers.
-    set(flags ${ARGN} $<$<C_COMPILER_ID:GNU>:-fno-tree-ter>)
+    # Left to reorder a loop's expressions, gcc runs out of registers. It need align only loops.
+    set(flags ${ARGN} $<$<C_COMPILER_ID:GNU>:-fno-tree-ter -fno-align-jumps>)
     normkit_precompile_intrinsics(${isa} ${flags})
     foreach(type ${types})
         string(TOUPPER ${type} storage)
@@ -56,7 +56,8 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64|amd64")
 elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
     normkit_add_loops(neon neon.h "f64;f32;f16;bf16")
 endif()
-normkit_add_loops(portable portable.h "f64;f32;f16;bf16")
+# These spend their time in calls of fma, so they may as well be small.
+normkit_add_loops(portable portable.h "f64;f32;f16;bf16" $<$<NOT:$<CONFIG:Debug>>:-Os>)
 
 file(GLOB core CONFIGURE_DEPENDS src/*.c src/platform/*.c src/call/*.c src/cpu/*.c)
 normkit_add_objects(normkit_core ${core})

@@ -181,7 +181,7 @@ INLINE void select_columns(struct tile *tile, struct piece *piece, struct range 
 
 #include "pairs.h"
 
-INLINE void apply_piece(const struct tile *tile, const struct piece *piece) {
+static void apply_piece(const struct tile *tile, const struct piece *piece) {
 #define ENTRY(name, form) [form] = apply_##name,
     static piece_loop *const loops[EXTREME] = {SPECIALIZED(ENTRY)[EXTREME - 1] = NULL};
     const bool is_rare = BACKWARD && tile->addend.data && !(tile->formula->form & BY_POSITION);
@@ -233,7 +233,7 @@ static NOINLINE void apply_by_sample(struct tile tile, struct piece piece) {
     }
 }
 
-INLINE void apply(const struct tile *tile, struct range rows, void *const pending[TOTALS]) {
+static void apply(const struct tile *tile, struct range rows, void *const pending[TOTALS]) {
     const struct piece all = {
         rows, false, {pending ? pending[0] : NULL, pending ? pending[1] : NULL}};
     if (UNLIKELY(tile->sample_rows))

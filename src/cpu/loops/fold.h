@@ -15,10 +15,20 @@ INLINE int is_safe(real product, real factor) {
            ((size >= (real)(SIMD_F64 ? DBL_MIN : FLT_MIN)) | (factor == 0));
 }
 
+// Sets a factor if the line folds. It works on the bits, because gcc would make a choice between
+// two reals into a masked store, which is many times slower on AMD.
+INLINE void set_if(bool folds, struct factors f, enum factor which, int64_t i, real value) {
+    real_bits before, after;
+    memcpy(&before, reals(f, which) + i, sizeof before);
+    memcpy(&after, &value, sizeof after);
+    after = before ^ ((before ^ after) & -(real_bits)folds);
+    memcpy(reals(f, which) + i, &after, sizeof after);
+}
+
 INLINE void finish_folding(struct factors f, int64_t i, bool folds, real weight) {
-    reals(f, WEIGHT)[i] = folds ? weight : reals(f, WEIGHT)[i];
-    reals(f, GAIN)[i] = folds ? 1 : reals(f, GAIN)[i];
-    reals(f, OFFSET)[i] = folds ? -(real)0 : reals(f, OFFSET)[i];
+    set_if(folds, f, WEIGHT, i, weight);
+    set_if(folds, f, GAIN, i, 1);
+    set_if(folds, f, OFFSET, i, -(real)0);
 }
 
 // A line whose gain is NaN has NaN for its results either way, and need not slow its neighbours.
@@ -29,7 +39,7 @@ static bool fold_forward(struct factors f, int64_t count) {
         const real new_weight = SCALAR(fma)(weight, gain, weight * reals(f, GAIN_LOW)[i]);
         const real new_bias = SCALAR(fma)(reals(f, OFFSET)[i], weight, bias);
         const bool folds = (is_safe(new_weight, weight) & is_safe(new_bias, 0)) | (gain != gain);
-        reals(f, BIAS)[i] = folds ? new_bias : bias;
+        set_if(folds, f, BIAS, i, new_bias);
         finish_folding(f, i, folds, new_weight);
         unfolded |= !folds;
     }
@@ -50,9 +60,9 @@ INLINE bool fold_backward(struct factors f, int64_t count, bool extreme) {
                      is_safe(new_slope, slope) & is_safe(new_level, 0);
         folds &= !extreme || reals(f, BOOST)[i] == 1;
         folds |= gain != gain;
-        reals(f, SLOPE)[i] = folds ? new_slope : slope;
-        reals(f, LEVEL)[i] = folds ? new_level : level;
-        reals(f, RSTD)[i] = folds ? 1 : rstd;
+        set_if(folds, f, SLOPE, i, new_slope);
+        set_if(folds, f, LEVEL, i, new_level);
+        set_if(folds, f, RSTD, i, 1);
         finish_folding(f, i, folds, new_weight);
         unfolded |= !folds;
     }

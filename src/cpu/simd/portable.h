@@ -8,11 +8,7 @@
 
 #define VECTOR_OF(type) type __attribute__((vector_size(REG_LANES * sizeof(type))))
 typedef VECTOR_OF(real) reg;
-#if SIMD_F64
-typedef VECTOR_OF(uint64_t) reg_bits;
-#else
-typedef VECTOR_OF(uint32_t) reg_bits;
-#endif
+typedef VECTOR_OF(real_bits) reg_bits;
 
 typedef struct {
     reg lo, hi;

@@ -31,10 +31,12 @@
 
 #if SIMD_F64
 typedef double real;
+typedef uint64_t real_bits;
 #define SCALAR(function) function
 #define REAL_TYPE NORMKIT_F64
 #else
 typedef float real;
+typedef uint32_t real_bits;
 #define SCALAR(function) function##f
 #define REAL_TYPE NORMKIT_F32
 #endif
