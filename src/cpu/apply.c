@@ -62,6 +62,7 @@ void normkit_apply(struct worker *w, struct range band, struct range positions,
 static int64_t normalize_tile(const struct worker *w, struct range lines, const struct tile *tile,
                               struct whole_rows job) {
     const struct geometry *g = w->g;
+    job.room = w->staging.paired;
     job.mean = field(w->statistics, MEAN);
     job.rstd = field(w->statistics, EXACT_RSTD);
     lines.count = w->line_loops->normalize_rows(tile, &job);

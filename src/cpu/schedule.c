@@ -202,7 +202,7 @@ static bool prefers_steps(const struct geometry *g, const struct order *o,
     if (kept > workers * TUNED(row_band_bytes) + g->lines * g->positions / 16)
         return false;
     if (o->walk == COLUMNS)
-        return o->parts > 1 || (!g->by_position && s->bands_per_run > 1 && g->positions >= workers);
+        return o->parts > 1;
     if (o->parts > 1)
         return s->chunks % workers != 0 || shares_by_samples(g, o, s);
     return g->by_position && o->sums_totals && 2 * s->chunks <= workers &&

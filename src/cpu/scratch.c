@@ -64,6 +64,10 @@ INLINE void place_staging(const struct plan *plan, struct arena *arena, struct s
     staging->weight = take_if(s->converted & BIT(OP_WEIGHT), arena, window);
     staging->bias = take_if(s->converted & BIT(OP_BIAS), arena, window);
     staging->window = (struct range){0, 0};
+    const bool pairs = s->grouping == WHOLE_ROWS && !g->backward && s->tile_type == NORMKIT_BF16 &&
+                       g->lines >= 2 * s->batch_rows;
+    staging->paired =
+        take_if(pairs, arena, 2 * round_up(g->positions, WIDEST_VECTOR) * (int64_t)sizeof(float));
     if (!g->modulated)
         return;
     const int64_t lines = plan->order.short_sample;

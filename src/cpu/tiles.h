@@ -31,6 +31,7 @@ struct staging {
     // Converted parameters by position, for a window of them.
     struct range window;
     char *weight, *bias;
+    char *paired; // room for the loops' own copies of those
     // Tables with a row for each of a tile's samples. Its `lines` count those.
     struct area modulated;
     char *scales, *own_parameters[TOTALS], *own_totals[TOTALS];

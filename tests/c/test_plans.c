@@ -39,7 +39,7 @@ static const struct {
     {"few channels", {BATCH, SHAPE(8, 3, 224, 224), .layout = CHANNELS_LAST}, FORWARD,
      "columns, copies, by step"},
     {"few channels", {BATCH, SHAPE(256, 3, 32, 32)}, FORWARD, "rows, by step"},
-    {"small planes", {BATCH, SHAPE(64, 512, 2, 2)}, FORWARD, "columns, small planes, by step"},
+    {"small planes", {BATCH, SHAPE(64, 512, 2, 2)}, FORWARD, "columns, small planes, by band"},
     {"small groups", {GROUP, SHAPE(8, 512, 7, 7), .groups = 32}, FORWARD,
      "rows, joined members, by band"},
     {"rows of a wider matrix", {LAYER, SHAPE(512, 768), .layout = PADDED}, FORWARD,

@@ -95,7 +95,9 @@ static void check_whole_rows(struct rows *r) {
                               .bias = r->bias,
                               .formula = &formula};
     double mean[ROWS_GIVEN], rstd[ROWS_GIVEN];
-    const struct whole_rows job = {.mean = mean,
+    float room[2 * ROOM];
+    const struct whole_rows job = {.room = room,
+                                   .mean = mean,
                                    .rstd = rstd,
                                    .loops = &normkit_loops()[r->type],
                                    .batch = 2,

@@ -77,11 +77,11 @@ INLINE void apply_rows(struct apply_job job, enum height height, struct range ro
     }
 }
 
-// The specialized loops take bf16 in pairs, where the instruction set prefers that. Those for rows
-// of features do not: a few rows would not repay pairing the parameters.
+// Rows of features take no pairs here: a few of them would not repay pairing the parameters.
 INLINE normkit_dtype type_for(unsigned form) {
-    const normkit_dtype type = STORAGE;
-    return type == NORMKIT_BF16 && (form & BY_COLUMNS || !(form & BY_POSITION)) ? BF16_PAIRS : type;
+    if (form & BY_COLUMNS || !(form & BY_POSITION))
+        return quickest_type();
+    return STORAGE;
 }
 
 // It works on copies, so that the compiler need not fear the stores.
@@ -186,7 +186,7 @@ static void apply_piece(const struct tile *tile, const struct piece *piece) {
     static piece_loop *const loops[EXTREME] = {SPECIALIZED(ENTRY)[EXTREME - 1] = NULL};
     const bool is_rare = BACKWARD && tile->addend.data && !(tile->formula->form & BY_POSITION);
     piece_loop *loop = tile->factors.extreme || is_rare ? NULL : loops[tile->formula->form];
-    if (type_for(BY_COLUMNS) != STORAGE && loop && tile->formula->form & BY_COLUMNS)
+    if (quickest_type() != STORAGE && loop && tile->formula->form & BY_COLUMNS)
         apply_in_pairs(loop, tile, piece);
     else
         (loop ? loop : apply_any)(tile, piece);

@@ -148,7 +148,8 @@ INLINE void add_vector(normkit_dtype type, const struct addition *job, int64_t r
     const char *x = address(job->x, row, column);
     const char *residual = job->residual.data + row * job->residual.stride + offset;
     char *out = job->sum.data + row * job->sum.stride + offset;
-    vec sum = vec_add(load(x, n), vec_load(type, residual, n));
+    vec sum =
+        vec_add(vec_load(type == REAL_TYPE ? STORAGE : type, x, n), vec_load(type, residual, n));
     if (type == REAL_TYPE && UNLIKELY(job->round_to))
         sum = round_lanes(job->round_to, sum);
     vec_store(type, out, sum, n);
@@ -179,7 +180,7 @@ static void add(const struct addition *job) {
     if (IS_NARROW && job->wide) // NOLINT(bugprone-branch-clone): the types differ if so
         add_rows(REAL_TYPE, *job);
     else
-        add_rows(STORAGE, *job);
+        add_rows(quickest_type(), *job);
 }
 
 static void fence(void) { simd_fence(); }

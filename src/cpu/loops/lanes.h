@@ -33,6 +33,23 @@ INLINE vec splat_real(const void *array, int64_t index) {
     return vec_splat(element_load(REAL_TYPE, (const char *)array + index * (int64_t)sizeof(real)));
 }
 
+// STORAGE, or its pairs. A loop that takes pairs needs each column's numbers in the same order.
+INLINE normkit_dtype quickest_type(void) {
+    const normkit_dtype type = STORAGE;
+    return type == NORMKIT_BF16 ? BF16_PAIRS : type;
+}
+
+// Fills whole vectors.
+INLINE const char *copy_to_pairs(real *to, const void *from, int64_t count) {
+    int64_t at = 0;
+    for (; at + VEC_LANES <= count; at += VEC_LANES)
+        vec_store_all(REAL_TYPE, to + at, vec_to_pairs(load_reals(from, at, VEC_LANES)), false);
+    if (at < count)
+        vec_store_all(REAL_TYPE, to + at,
+                      vec_to_pairs(load_reals(from, at, (int)count & (VEC_LANES - 1))), false);
+    return (const char *)to;
+}
+
 enum cache { L1, L2 };
 
 // Asks for the vector that lies `distance` bytes on.

@@ -187,6 +187,8 @@ struct one_row {
 
 // For rows whose centre is 0, without a rounding. The portable loops have none of these.
 struct usual_row_loops {
+    // Gives the tile its weight and bias as write_and_sum takes them, perhaps as copies in `room`.
+    void (*arrange_parameters)(struct tile *, void *room);
     // Writes the tile's y, and sums the POWERS of as many rows after it.
     void (*write_and_sum)(const struct tile *, struct records sums);
     // Returns false, having written nothing, if the row is off centre or extreme.
@@ -235,7 +237,8 @@ struct whole_rows {
     int64_t batch;
     bool centred;
     double eps, *mean, *rstd; // forward writes the two, for each row
-    bool keeps_offset;        // for backward's set_slopes
+    void *room; // for bf16, twice a row of reals in whole vectors, if the tile has two batches
+    bool keeps_offset; // for backward's set_slopes
 };
 
 struct line_loops {

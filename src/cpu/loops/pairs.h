@@ -1,14 +1,4 @@
-// Included by apply.h. A loop that takes bf16 in pairs needs each column's factors in the same
-// order, and gets copies of them.
-
-INLINE void copy_to_pairs(real *to, const void *from, int64_t count) {
-    int64_t at = 0;
-    for (; at + VEC_LANES <= count; at += VEC_LANES)
-        vec_store_all(REAL_TYPE, to + at, vec_to_pairs(load_reals(from, at, VEC_LANES)), false);
-    if (at < count)
-        vec_store_all(REAL_TYPE, to + at,
-                      vec_to_pairs(load_reals(from, at, (int)count & (VEC_LANES - 1))), false);
-}
+// Included by apply.h: gives a loop that takes a column walk in pairs its factors in that order.
 
 // Those that a specialized loop reads.
 INLINE unsigned factors_read(unsigned form) {

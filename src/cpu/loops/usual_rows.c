@@ -12,22 +12,25 @@ struct ready_row {
     vec gain, offset;
     const char *x, *weight, *bias;
     char *y;
-    normkit_dtype parameter_type;
+    normkit_dtype type, parameter_type;
     bool streams;
 };
 
 // The formula of normalize.c, without the centre.
 INLINE void write_ready(const struct ready_row *row, unsigned form, int64_t column, int n) {
     const normkit_dtype type = row->parameter_type;
-    const vec x = load(row->x + column * ELEMENT, n);
-    const vec weight = vec_load(type, row->weight + column * dtype_size(type), n);
+    const int64_t at = column * dtype_size(type);
+    const int numbers =
+        row->type != STORAGE && type == REAL_TYPE ? VEC_LANES : n; // pairs come whole
+    const vec x = vec_load(row->type, row->x + column * ELEMENT, n);
+    const vec weight = vec_load(type, row->weight + at, numbers);
     const vec y = form & PLAIN ? vec_mul(vec_mul(x, row->gain), weight)
                                : vec_fma(vec_fma(x, row->gain, row->offset), weight,
-                                         vec_load(type, row->bias + column * dtype_size(type), n));
+                                         vec_load(type, row->bias + at, numbers));
     if (n == VEC_LANES && UNLIKELY(row->streams))
-        vec_store_all(STORAGE, row->y + column * ELEMENT, y, true);
+        vec_store_all(row->type, row->y + column * ELEMENT, y, true);
     else
-        vec_store(STORAGE, row->y + column * ELEMENT, y, n);
+        vec_store(row->type, row->y + column * ELEMENT, y, n);
 }
 
 // ---- A batch, while the next is summed ----
@@ -48,6 +51,7 @@ INLINE void start_row(struct sum_job job, int64_t row) {
                                           .weight = tile->weight,
                                           .bias = tile->bias,
                                           .y = address(tile->out, row, 0),
+                                          .type = quickest_type(),
                                           .parameter_type = REAL_TYPE,
                                           .streams = tile->stream};
 }
@@ -72,6 +76,15 @@ INLINE void write_and_sum_as(unsigned form, const struct tile *given, struct rec
     struct tile next = writing.tile = *given;
     next.x.data = address(next.x, next.rows, 0);
     sum_rows((struct sum_job){&next, form, POWERS, true, true, &writing}, sums, true);
+}
+
+static void arrange_parameters(struct tile *tile, void *room) {
+    if (quickest_type() == STORAGE)
+        return;
+    real *weight = room, *bias = weight + round_up(tile->columns, VEC_LANES);
+    tile->weight = copy_to_pairs(weight, tile->weight, tile->columns);
+    if (!(tile->formula->form & PLAIN))
+        tile->bias = copy_to_pairs(bias, tile->bias, tile->columns);
 }
 
 static void write_and_sum(const struct tile *tile, struct records sums) {
@@ -99,6 +112,7 @@ INLINE void write_row(struct one_row row, unsigned form, normkit_dtype type, str
                                     row.weight,
                                     row.bias,
                                     row.y,
+                                    type == REAL_TYPE ? STORAGE : type,
                                     type,
                                     false};
     int64_t at = 0;
@@ -128,7 +142,7 @@ INLINE bool normalize_row_as(unsigned form, struct one_row *row) {
         (centred && (n.centre != 0 || is_off_centre(m, values, per_value))))
         return false;
     if (IS_NARROW && row->narrow_parameters) // NOLINT(bugprone-branch-clone): the types differ
-        write_row(*row, form, STORAGE, n);
+        write_row(*row, form, quickest_type(), n);
     else
         write_row(*row, form, REAL_TYPE, n);
     return true;
@@ -138,7 +152,8 @@ static bool normalize_row(struct one_row *row) {
     return row->bias ? normalize_row_as(0, row) : normalize_row_as(PLAIN, row);
 }
 
-const struct usual_row_loops LOOPS_NAME(usual_rows, VARIANT) = {write_and_sum, normalize_row};
+const struct usual_row_loops LOOPS_NAME(usual_rows, VARIANT) = {arrange_parameters, write_and_sum,
+                                                                normalize_row};
 #else
-const struct usual_row_loops LOOPS_NAME(usual_rows, VARIANT) = {NULL, NULL};
+const struct usual_row_loops LOOPS_NAME(usual_rows, VARIANT) = {NULL, NULL, NULL};
 #endif

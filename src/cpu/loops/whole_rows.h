@@ -104,21 +104,27 @@ static NOINLINE int64_t settle_off_centre(const struct tile *tile, const struct 
     return outcome;
 }
 
-// Shorter rows gain nothing by being summed while others are written.
-enum { SHORTEST_OVERLAPPED = 64 };
+// Whether a batch may be written while the next is summed. Short rows gain nothing by that, and the
+// loop streams only whole cache lines.
+INLINE bool may_overlap(const struct tile *tile, const struct whole_rows *job) {
+    enum { SHORTEST_ROW = 32 };
+    const bool is_ragged =
+        ((uintptr_t)tile->out.data | (uintptr_t)tile->out.stride) % CACHE_LINE != 0 ||
+        tile->columns % (CACHE_LINE / 2) != 0;
+    return job->loops->usual_rows->write_and_sum && tile->columns >= SHORTEST_ROW &&
+           tile->rows >= 2 * job->batch && !tile->sample_rows && !(tile->formula->form & ROUNDS) &&
+           !(tile->stream && is_ragged);
+}
 
 static int64_t normalize_rows(const struct tile *tile, const struct whole_rows *job) {
     const struct row_constants c = {(double)tile->columns, 1 / (double)tile->columns, job->eps};
     struct batch batch;
     struct tile own = *tile;
     own.factors = factors_of(&batch);
-    // The loop that does two things at once streams only whole cache lines.
-    const uintptr_t edges = (uintptr_t)tile->out.data | (uintptr_t)tile->out.stride |
-                            (uintptr_t)(tile->columns % 32 * 2);
-    const bool may_overlap = tile->columns >= SHORTEST_OVERLAPPED && !tile->sample_rows &&
-                             job->loops->usual_rows->write_and_sum &&
-                             !(tile->formula->form & ROUNDS) &&
-                             (!tile->stream || edges % CACHE_LINE == 0);
+    const bool overlaps = may_overlap(tile, job);
+    struct tile overlapped = own;
+    if (overlaps)
+        job->loops->usual_rows->arrange_parameters(&overlapped, job->room);
     bool is_summed = false;
     for (int64_t row = 0; row < tile->rows; row += own.rows) {
         const struct range lines = {0, least(job->batch, tile->rows - row)};
@@ -139,11 +145,15 @@ static int64_t normalize_rows(const struct tile *tile, const struct whole_rows *
             outcome |= settle_off_centre(&own, job, &batch, c);
         if (outcome & OUT_OF_RANGE)
             return row;
-        is_summed = may_overlap && outcome == SETTLED && row + 2 * own.rows <= tile->rows;
-        if (is_summed)
-            job->loops->usual_rows->write_and_sum(&own, sums_of(&batch));
-        else
+        is_summed = overlaps && outcome == SETTLED && row + 2 * own.rows <= tile->rows;
+        if (is_summed) {
+            overlapped.rows = own.rows;
+            overlapped.x.data = own.x.data;
+            overlapped.out.data = own.out.data;
+            job->loops->usual_rows->write_and_sum(&overlapped, sums_of(&batch));
+        } else {
             job->loops->normalize(&own);
+        }
     }
     return tile->rows;
 }
