@@ -76,25 +76,25 @@ typedef struct normkit_tensor {
     const void *extension;             // NULL
 } normkit_tensor;
 
-// A view with the given strides, or a row-major one if `strides` is NULL. Inlined and unrolled, it
-// is written straight to its place. gcc would otherwise also warn that a new output is read.
+// A view with the given strides, or a row-major one if `strides` is NULL. Inlined, and set field by
+// field, it is written straight to its place. gcc would otherwise also warn that an output is read.
 __attribute__((always_inline)) static inline normkit_tensor
 normkit_make_tensor(normkit_dtype dtype, const void *data, int rank, const int64_t *shape,
                     const int64_t *strides) {
     normkit_tensor tensor;
     uint64_t packed = 1; // unsigned, so that an absurd shape lives to be refused by the call
     tensor.data = data;
-    tensor.dtype = dtype;
+    tensor.dtype = (int32_t)dtype;
     tensor.rank = rank;
     tensor.extension = NULL;
-#if defined(__GNUC__) && !defined(__CUDACC__) && __GNUC__ >= 8
-#pragma GCC unroll 8
-#endif
-    for (int axis = NORMKIT_MAX_RANK - 1; axis >= 0; axis--) {
-        const int exists = axis < rank && rank <= NORMKIT_MAX_RANK;
-        tensor.shape[axis] = exists ? shape[axis] : 0;
-        tensor.strides[axis] = !exists ? 0 : strides ? strides[axis] : (int64_t)packed;
-        packed *= exists ? (uint64_t)shape[axis] : 1;
+    tensor.shape[0] = tensor.shape[1] = tensor.shape[2] = tensor.shape[3] = 0;
+    tensor.shape[4] = tensor.shape[5] = tensor.shape[6] = tensor.shape[7] = 0;
+    tensor.strides[0] = tensor.strides[1] = tensor.strides[2] = tensor.strides[3] = 0;
+    tensor.strides[4] = tensor.strides[5] = tensor.strides[6] = tensor.strides[7] = 0;
+    for (int axis = rank <= NORMKIT_MAX_RANK ? rank : 0; axis-- > 0;) {
+        tensor.shape[axis] = shape[axis];
+        tensor.strides[axis] = strides ? strides[axis] : (int64_t)packed;
+        packed *= (uint64_t)shape[axis];
     }
     return tensor;
 }
@@ -137,10 +137,10 @@ typedef enum normkit_backend {
 // A NULL context runs on the calling thread and allocates any scratch memory that it needs.
 //
 // On a CPU, scratch memory is at most 4 MiB a thread plus a quarter of x's size, and usually far
-// less: a forward LayerNorm of packed f32 rows takes under 128 KiB a thread. GroupNorm adds 320
-// bytes a thread for each channel of a group, and a modulated backward 16 for each element of
-// scale, unless its samples are tokens or other short runs of rows. Calls use up to 50 KiB of
-// stack, and so fit a thread that has 64.
+// less: a forward LayerNorm of packed f32 rows and parameters takes under 128 KiB a thread.
+// GroupNorm adds 320 bytes a thread for each channel of a group, and a modulated backward 16 for
+// each element of scale, unless its samples are tokens or other short runs of rows. Calls use up to
+// 50 KiB of stack, and so fit a thread that has 64.
 typedef struct normkit_context {
     size_t size;                       // sizeof(normkit_context)
     normkit_parallel_for parallel_for; // NULL: the calling thread does all the work
@@ -173,7 +173,8 @@ static inline normkit_context normkit_make_context(normkit_parallel_for parallel
 }
 
 // For a host whose threads are already running. Each of them makes the same call, with its own
-// `share`, from 0 to shares - 1. All need the same workspace, unless a query answers 0. They call
+// `share`, from 0 to shares - 1. All use one workspace, at one address, unless a query answers
+// 0. They call
 // `barrier` equally often, and in a forward LayerNorm or RMSNorm of usual rows never. The results
 // are whole when all have returned. A call that one share refuses, all do.
 static inline normkit_context normkit_make_share_context(int64_t share, int64_t shares,

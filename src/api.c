@@ -58,6 +58,8 @@ static normkit_status read_context(const normkit_context *context, normkit_conte
     if (own->barrier && (own->share < 0 || own->share >= own->threads))
         return REFUSE("context->share is %" PRId64 ", but there are %" PRId64 " shares", own->share,
                       own->threads);
+    if (!own->barrier && own->share != 0)
+        return REFUSE("context->share is %" PRId64 ", but context->barrier is NULL", own->share);
     if (!own->parallel_for && !own->barrier)
         own->threads = 1;
     else if (own->threads < 1 && own->backend == NORMKIT_CPU)

@@ -25,7 +25,7 @@ static struct row_totals row_totals_at(const struct worker *w, const struct tota
 static void differentiate(const struct worker *w, struct area area, const struct tile *tile,
                           const struct totals *totals) {
     const struct loops *loops = &w->loops[w->schedule->tile_type];
-    const bool sums = w->g->by_position && w->order->sums_totals;
+    const bool sums = sums_by_position(w->g, w->order);
     if (sums && w->order->walk == ROWS) {
         const struct row_totals own = row_totals_at(w, totals, area);
         loops->differentiate(tile, &own);
@@ -62,6 +62,7 @@ void normkit_apply(struct worker *w, struct range band, struct range positions,
 static int64_t normalize_tile(const struct worker *w, struct range lines, const struct tile *tile,
                               struct whole_rows job) {
     const struct geometry *g = w->g;
+    job.pipelines = w->schedule->pipelines;
     job.room = w->staging.paired;
     job.mean = field(w->statistics, MEAN);
     job.rstd = field(w->statistics, EXACT_RSTD);

@@ -39,10 +39,6 @@ static struct range band_of(const struct schedule *s, struct chunk chunk, int64_
 
 // ---- Totals ----
 
-static bool sums_by_position(const struct plan *plan) {
-    return plan->order.sums_totals && plan->geometry.by_position;
-}
-
 static bool sums_by_line(const struct plan *plan) {
     return plan->order.sums_totals && !plan->geometry.by_position;
 }
@@ -74,7 +70,8 @@ static void merge(const struct job *job, struct worker *w, struct results *r, in
 // ---- BY_BAND and WHOLE_ROWS: one pass takes each chunk through all steps ----
 
 static bool applies(const struct plan *plan) {
-    return has(&plan->geometry, plan->geometry.output) || sums_by_position(plan);
+    return has(&plan->geometry, plan->geometry.output) ||
+           sums_by_position(&plan->geometry, &plan->order);
 }
 
 static void run_band(const struct plan *plan, struct worker *w, struct results *r,
@@ -182,13 +179,13 @@ static void apply(const struct job *job, struct worker *w, struct results *r, in
     const struct chunk chunk = chunk_at(plan, split_unit(plan, unit, s->windows, &window));
     const int64_t first = window * s->window_positions;
     const struct range positions = {first, least(s->window_positions, w->g->positions - first)};
-    if (sums_by_position(plan))
+    if (sums_by_position(&plan->geometry, &plan->order))
         open_totals(plan, chunk, positions, &r->totals);
     for (int64_t i = 0; i < chunk.count; i++) {
         const struct range band = band_of(s, chunk, i);
         normkit_apply(w, band, positions, shared_factors(job, band), &r->totals);
     }
-    if (sums_by_position(plan))
+    if (sums_by_position(&plan->geometry, &plan->order))
         normkit_finish_chunk(w, &r->totals, chunk.set, job->shared.set_totals);
 }
 

@@ -30,8 +30,8 @@ enum {
     ROWS_PER_CHUNK = 32, // for whole rows, whose chunks are all that threads can share cheaply
     FEW_CHUNKS = 32,     // more get twice as many rows
 
-    // A short sample must fit one batch of whole rows, and one tile.
-    SHORT_SAMPLE_LINES = 32,
+    // A batch of whole rows grows to hold a short sample, and so does a tile.
+    SHORT_SAMPLE_LINES = LARGEST_BATCH / 2,
     SHORT_SAMPLE_VALUES = 32768,
 
     COLUMN_BAND_BYTES = 128 << 10, // stays in L2 between the passes

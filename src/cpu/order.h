@@ -43,6 +43,10 @@ static inline bool prefers_columns(const struct geometry *g) {
     return length > 1 && length <= MOST_PIXELS && g->positions >= 2 * length * length;
 }
 
+static inline bool sums_by_position(const struct geometry *g, const struct order *order) {
+    return g->by_position && order->sums_totals;
+}
+
 static inline struct range part_range(const struct geometry *g, const struct order *order,
                                       int64_t part) {
     const int64_t first = part * order->part_positions;

@@ -12,8 +12,8 @@ static NOINLINE void convert_window(struct worker *w, int64_t first) {
     if (w->schedule->converted & BIT(OP_WEIGHT))
         normkit_read_vector(w->loops, vector_of(g, w->at, OP_WEIGHT, 0), staging->window, 1,
                             g->arithmetic, staging->weight);
-    if (w->schedule->converted &
-        BIT(OP_BIAS)) // adding -0 changes nothing, not even the sign of a zero
+    // Adding -0 changes nothing, not even the sign of a zero.
+    if (w->schedule->converted & BIT(OP_BIAS))
         normkit_read_vector(w->loops, vector_of(g, w->at, OP_BIAS, 0), staging->window, -0.0,
                             g->arithmetic, staging->bias);
     if (g->zero_centred)
@@ -61,16 +61,17 @@ static NOINLINE void modulate(struct worker *w, struct area samples) {
     const struct geometry *g = w->g;
     struct staging *staging = &w->staging;
     const int64_t pitch = table_pitch(w, samples);
-    struct modulation job = modulation_of(w, samples, staging->own_parameters);
+    struct modulation job =
+        modulation_of(w, samples, (char *[]){staging->sample_weight, staging->sample_bias});
     if (g->backward && !from_output(g))
         job.bias = NULL;
     if (has(g, OP_SCALE))
         normkit_copy(w, OP_SCALE, TO_STAGE, true, samples, staging->scales, pitch);
-    else
+    else if (w->order->short_sample) // for normkit_close_samples
         memset(staging->scales, 0, (size_t)(samples.lines.count * pitch));
     if (has(g, OP_SHIFT) && job.bias)
-        normkit_copy(w, OP_SHIFT, TO_STAGE, true, samples, staging->own_parameters[1], pitch);
-    w->line_loops->modulate(&job, has(g, OP_SHIFT));
+        normkit_copy(w, OP_SHIFT, TO_STAGE, true, samples, staging->sample_bias, pitch);
+    w->line_loops->modulate(&job, has(g, OP_SCALE), has(g, OP_SHIFT));
     staging->modulated = samples;
 }
 
@@ -89,8 +90,8 @@ void normkit_open_parameters(struct worker *w, struct area area, struct tile *ti
     const struct area samples = samples_of(w, area);
     if (!is_same_area(samples, staging->modulated))
         modulate(w, samples);
-    tile->weight = staging->own_parameters[0];
-    tile->bias = staging->own_parameters[1];
+    tile->weight = staging->sample_weight;
+    tile->bias = staging->sample_bias;
     tile->sample_rows = w->order->short_sample;
     tile->sample_stride = table_pitch(w, samples);
 }
@@ -100,8 +101,8 @@ void normkit_open_parameters(struct worker *w, struct area area, struct tile *ti
 struct row_totals normkit_open_samples(const struct worker *w, struct area area) {
     const struct area samples = samples_of(w, area);
     const size_t bytes = (size_t)(samples.lines.count * table_pitch(w, samples));
-    return (struct row_totals){.pending = {memset(w->staging.own_totals[0], 0, bytes),
-                                           memset(w->staging.own_totals[1], 0, bytes)}};
+    return (struct row_totals){.pending = {memset(w->staging.sample_totals[0], 0, bytes),
+                                           memset(w->staging.sample_totals[1], 0, bytes)}};
 }
 
 static void write_table(const struct worker *w, enum operand operand, struct area samples,
@@ -116,13 +117,13 @@ static void write_table(const struct worker *w, enum operand operand, struct are
 
 void normkit_close_samples(const struct worker *w, struct area area, const struct totals *totals) {
     const struct area samples = samples_of(w, area);
-    const struct modulation job = modulation_of(w, samples, w->staging.own_totals);
+    const struct modulation job = modulation_of(w, samples, w->staging.sample_totals);
     const struct records sums =
         records_from(totals->sums, area.positions.first - totals->window.first);
     for (int which = is_f64(w->g) ? -TOTALS : 0;
          area.lines.first == totals->chunk.first && which < TOTALS; which++)
         memset(field(sums, which), 0, (size_t)job.count * sizeof(double));
     w->line_loops->demodulate(&job, sums);
-    write_table(w, OP_DSCALE, samples, w->staging.own_totals[0]);
-    write_table(w, OP_DSHIFT, samples, w->staging.own_totals[1]);
+    write_table(w, OP_DSCALE, samples, w->staging.sample_totals[0]);
+    write_table(w, OP_DSHIFT, samples, w->staging.sample_totals[1]);
 }

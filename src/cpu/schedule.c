@@ -111,10 +111,10 @@ static void cut_rows(const struct geometry *g, const struct order *o, bool trans
     if (g->by_position && s->tile_positions == g->positions && has(g, g->output) && !transposed)
         s->grouping = WHOLE_ROWS;
     int64_t lines = least(lines_in_row_band(g, o, s, transposed), TUNED(most_band_lines));
-    if (s->workers > 1 && !(g->by_position && o->sums_totals))
+    if (s->workers > 1 && !sums_by_position(g, o))
         lines = least(lines, g->lines / (TUNED(chunks_per_worker) * s->workers));
     lines = most(lines, g->backward && g->by_position ? 2 : 1);
-    const bool in_chunks = g->by_position && o->sums_totals && o->chunk_size < s->run_lines;
+    const bool in_chunks = sums_by_position(g, o) && o->chunk_size < s->run_lines;
     const int64_t grain = most(o->short_sample, 1), grains = most(lines / grain, 1);
     lines = grain * (in_chunks ? divisor_within(o->chunk_size / grain, grains)
                                : power_of_two_below(grains));
@@ -186,7 +186,7 @@ static void cut_windows(const struct geometry *g, const struct order *o, struct 
         const int64_t grain = o->walk == COLUMNS ? o->copies * o->pixels : WIDEST_VECTOR;
         s->window_positions = round_up(divide_up(g->positions, wanted), grain);
     }
-    if (g->by_position && o->sums_totals)
+    if (sums_by_position(g, o))
         s->window_positions = least(s->window_positions, o->longest_sum);
     s->windows = divide_up(g->positions, s->window_positions);
 }
@@ -205,14 +205,13 @@ static bool prefers_steps(const struct geometry *g, const struct order *o,
         return o->parts > 1;
     if (o->parts > 1)
         return s->chunks % workers != 0 || shares_by_samples(g, o, s);
-    return g->by_position && o->sums_totals && 2 * s->chunks <= workers &&
-           bytes >= 2 * TUNED(window_bytes) &&
+    return sums_by_position(g, o) && 2 * s->chunks <= workers && bytes >= 2 * TUNED(window_bytes) &&
            o->chunk_size * g->positions >= 2 * TUNED(window_elements);
 }
 
 static void share_work(const struct geometry *g, const struct order *o, struct schedule *s) {
     // Totals for all positions of a long line would rival the tensor itself.
-    const bool by_position = g->by_position && o->sums_totals;
+    const bool by_position = sums_by_position(g, o);
     s->windows = 1;
     s->window_positions = g->positions;
     if (prefers_steps(g, o, s) || (by_position && g->positions > o->longest_sum)) {
@@ -272,6 +271,9 @@ static void choose_loops(const struct geometry *g, const struct order *o, struct
     s->batch_rows = power_of_two_below(clamp(batch / bytes, g->backward ? 2 : 1, LARGEST_BATCH));
     if (o->short_sample)
         s->batch_rows = most(s->batch_rows / o->short_sample, 1) * o->short_sample;
+    s->pipelines = s->grouping == WHOLE_ROWS && !g->backward && !round_to && !o->short_sample &&
+                   g->lines >= 2 * s->batch_rows && g->positions >= TUNED(shortest_pipelined) &&
+                   (s->tile_type != NORMKIT_BF16 || g->positions <= TUNED(longest_paired));
     s->output_ahead = divide_up(TUNED(output_ahead), bytes);
     if (o->walk == COLUMNS) // the hardware does not foresee a walk down strips
         s->input_ahead = most(4, 2 * s->output_ahead);

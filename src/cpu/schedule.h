@@ -10,6 +10,7 @@ struct tuning {
     int64_t worker_elements, merge_elements, window_elements, window_bytes, chunks_per_worker;
     int64_t row_band_bytes, tile_bytes, stage_bytes, most_band_lines, transposed_lines;
     int64_t forward_batch_bytes, backward_batch_bytes, few_rows_elements;
+    int64_t shortest_pipelined, longest_paired;
     int64_t short_row, short_strip, narrow_bytes, narrow_strip, column_strip;
     int64_t parameter_window, output_ahead, stream_ahead, ragged_stream_bytes;
 };
@@ -41,6 +42,7 @@ struct schedule {
     enum operand output;               // that the loops write; any other is a copy of it
     operand_set streamed;              // outputs that would not stay in cache anyway
     int64_t batch_rows;                // of WHOLE_ROWS
+    bool pipelines;                    // forward writes each batch while it sums the next
     int64_t input_ahead, output_ahead; // how far to prefetch, in rows
 
     operand_set converted;    // parameters by position that the loops cannot read where they lie
@@ -56,8 +58,6 @@ void normkit_find_schedule(const struct geometry *g, const struct order *order, 
 static inline bool discards_dx(const struct geometry *g) {
     return g->backward && g->by_position && !has(g, OP_DX);
 }
-
-// ---- What the path for a few rows shares with the schedule ----
 
 // RMSNorm as models use it has loops of its own.
 static inline bool is_plain(const struct geometry *g) {

@@ -64,8 +64,7 @@ INLINE void place_staging(const struct plan *plan, struct arena *arena, struct s
     staging->weight = take_if(s->converted & BIT(OP_WEIGHT), arena, window);
     staging->bias = take_if(s->converted & BIT(OP_BIAS), arena, window);
     staging->window = (struct range){0, 0};
-    const bool pairs = s->grouping == WHOLE_ROWS && !g->backward && s->tile_type == NORMKIT_BF16 &&
-                       g->lines >= 2 * s->batch_rows;
+    const bool pairs = s->pipelines && s->tile_type == NORMKIT_BF16;
     staging->paired =
         take_if(pairs, arena, 2 * round_up(g->positions, WIDEST_VECTOR) * (int64_t)sizeof(float));
     if (!g->modulated)
@@ -75,10 +74,10 @@ INLINE void place_staging(const struct plan *plan, struct arena *arena, struct s
         (lines ? s->tile_lines / lines : 1) * s->tile_positions * dtype_size(g->arithmetic);
     staging->modulated = (struct area){{0, 0}, {0, 0}};
     staging->scales = take(arena, table);
-    for (int i = 0; i < TOTALS; i++) {
-        staging->own_parameters[i] = take(arena, table);
-        staging->own_totals[i] = take_if(lines && g->backward, arena, table);
-    }
+    staging->sample_weight = take(arena, table);
+    staging->sample_bias = take(arena, table);
+    for (int i = 0; i < TOTALS; i++)
+        staging->sample_totals[i] = take_if(lines && g->backward, arena, table);
 }
 
 INLINE void place_totals(const struct plan *plan, struct arena *arena, struct totals *totals) {

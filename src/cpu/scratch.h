@@ -13,7 +13,7 @@ struct shared {
     struct progress {
         _Alignas(CACHE_LINE) _Atomic int64_t taken;
     } * progress;
-    void *set_totals;
+    void *set_totals; // what each set of chunks leaves to be merged, as [set][total][parameter]
     // What passes from step to step, if they are grouped BY_STEP:
     struct part_sums moments_or_projections;
     struct factors factors;

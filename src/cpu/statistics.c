@@ -67,7 +67,8 @@ void normkit_allow_extremes(const struct worker *w, struct factors *factors, int
     factors->extreme = true;
 }
 
-// Only from the first statistic with a prescale to the last, where the walk can leave lines out.
+// Measures again, from the first prescaled statistic to the last. With copies, a row holds all
+// lines, so all are measured.
 static void measure_prescaled(struct worker *w, struct range band, const char *prescales) {
     const struct geometry *g = w->g;
     struct range some = {0, statistics_of(g, band).count};
@@ -182,6 +183,7 @@ static void report(const struct worker *w, struct range band, struct factors f,
     double *mean = field(w->statistics, MEAN);
     if (writes(g, OP_MOMENTS))
         write_own_moments(w, band, f);
+    // f32's loop, since statistics have no LOW_PART fields.
     w->loops[NORMKIT_F32].lines->tally(w->statistics, MEAN, field(w->statistics, MEAN_LOW),
                                        statistics.count, false);
     if (g->backward)

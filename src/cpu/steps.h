@@ -116,7 +116,6 @@ static inline bool merges_samples(const struct geometry *g, const struct order *
     return g->modulated && !order->short_sample;
 }
 
-// Each set of chunks leaves its totals here, as [set][total][parameter], if they are to be merged.
 static inline bool merges_totals(const struct geometry *g, const struct order *order,
                                  const struct schedule *s) {
     return writes_totals(g) && !has_batch_totals(g) && (s->sets > 1 || merges_samples(g, order));

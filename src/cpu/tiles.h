@@ -31,10 +31,10 @@ struct staging {
     // Converted parameters by position, for a window of them.
     struct range window;
     char *weight, *bias;
-    char *paired; // room for the loops' own copies of those
-    // Tables with a row for each of a tile's samples. Its `lines` count those.
-    struct area modulated;
-    char *scales, *own_parameters[TOTALS], *own_totals[TOTALS];
+    char *paired; // room for the same two in the order of bf16 pairs
+    // Tables with a row for each of a tile's samples, and which samples and positions they hold.
+    char *scales, *sample_weight, *sample_bias, *sample_totals[TOTALS];
+    struct area modulated; // its `lines` count samples
 };
 
 // Moves `tile` to the next area of `whole`, or to the first if it has no lines yet.

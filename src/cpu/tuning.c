@@ -21,6 +21,8 @@ struct tuning normkit_tuning = {
     .forward_batch_bytes = 16384, // a batch stays in L1, beside the parameters
     .backward_batch_bytes = 16384,
     .few_rows_elements = 16384, // up to this, a call may skip the driver
+    .shortest_pipelined = 32,   // elements; shorter rows gain nothing
+    .longest_paired = 6144,     // bounds the copies of the parameters that bf16 needs for that
 
     // ---- Strips ----
     // They must be small enough that memory is still written nearly in order. Streams that lie a

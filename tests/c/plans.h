@@ -8,7 +8,7 @@
 
 struct plan_facts {
     int64_t workers;
-    char path[96]; // the walk, its tricks and the grouping, in words
+    char path[160]; // the walk, its tricks and the grouping, in words
 };
 
 // Forward if `forward` is given. Both are 0 for a call that is refused.

@@ -384,6 +384,8 @@ TEST(bad_shares_are_refused) {
     c.parallel_for = NULL;
     c.backend = NORMKIT_CUDA;
     REFUSED("context->barrier is set", normkit_layer_norm(&c, &a));
+    c = normkit_make_share_context(1, 3, NULL, NULL);
+    REFUSED("context->barrier is NULL", normkit_layer_norm(&c, &a));
 }
 
 // Even one that would have no work, and before any barrier.

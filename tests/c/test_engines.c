@@ -177,3 +177,14 @@ TEST(concurrent_runs_of_one_prepared_call) {
         CHECK(memcmp(&prepared, &before, sizeof before) == 0);
     }
 }
+
+TEST(a_shift_without_a_scale_leaves_an_infinite_bias_as_it_is) {
+    const float row[] = {1, 3}, bias[] = {-INFINITY, 0}, shift[] = {1, 1};
+    float y[2];
+    normkit_forward_args args = normkit_make_forward_args(0);
+    args.x = NORMKIT_TENSOR(NORMKIT_F32, row, 1, 2);
+    args.bias = NORMKIT_TENSOR(NORMKIT_F32, bias, 2);
+    args.shift = NORMKIT_TENSOR(NORMKIT_F32, shift, 1, 2);
+    args.y = NORMKIT_TENSOR(NORMKIT_F32, y, 1, 2);
+    CHECK(normkit_layer_norm(NULL, &args) == NORMKIT_OK && y[0] == -INFINITY && y[1] == 2);
+}

@@ -96,7 +96,8 @@ static void check_whole_rows(struct rows *r) {
                               .formula = &formula};
     double mean[ROWS_GIVEN], rstd[ROWS_GIVEN];
     float room[2 * ROOM];
-    const struct whole_rows job = {.room = room,
+    const struct whole_rows job = {.pipelines = true,
+                                   .room = room,
                                    .mean = mean,
                                    .rstd = rstd,
                                    .loops = &normkit_loops()[r->type],

@@ -6,8 +6,8 @@
 INLINE vec find_output(struct apply_job job, const struct lanes *l, int64_t row, int64_t column,
                        int n, vec totals[TOTALS]);
 
-// The rows that are written side by side: a strip of any height, or so many, which are few enough
-// to keep their factors in registers.
+// How many rows are written side by side. A STRIP has any number. One or two keep their factors in
+// registers.
 enum height { STRIP = 0, ONE_ROW = 1, TWO_ROWS = 2 };
 
 // Writes n columns of rows [row, end). Unless they are a STRIP, `l` has their factors already.
@@ -102,7 +102,7 @@ INLINE void apply_form(const struct tile *given, const struct piece *given_piece
     const bool is_short =
         IS_WIDE ? formula.strip_rows > 1 : tile.columns <= (form & BY_COLUMNS ? 4 : 2) * VEC_LANES;
     struct range rows = piece.rows;
-    if (!(form & BY_POSITION)) // those with an addend take the loop for any form
+    if (!(form & BY_POSITION)) // by line, a call with dx_addend takes apply_any
         job.adds = false;
     if (BACKWARD && is_folded(form) && job.infers) {
         job.infers = true; // as a constant

@@ -12,7 +12,7 @@ struct pending {
 INLINE void add_row(struct sum_job job, vec strip[SUM_FIELDS], int64_t row, int64_t column, int n) {
     prefetch_inputs(job, row, column, job.tile->x.ahead,
                     job.terms >= PROJECTIONS ? job.tile->dy.ahead : 0);
-    const struct pair p = pair_at(job, row, column, n);
+    const struct sides p = sides_at(job, row, column, n);
     FOR_EACH_SUM (sum) {
         strip[sum].lo = add_term(strip[sum].lo, sum, p.left.lo, p.right.lo);
         strip[sum].hi = add_term(strip[sum].hi, sum, p.left.hi, p.right.hi);

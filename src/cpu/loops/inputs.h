@@ -28,22 +28,34 @@ static void add_one(void *values, int64_t count) {
         ((real *)values)[i] += 1;
 }
 
-static void modulate(const struct modulation *job, bool shifts) {
+// Without a scale it multiplies nothing, since 0 times an infinite bias would be NaN.
+INLINE real scaled(real value, const real *scale, int64_t i) {
+    return scale ? SCALAR(fma)(value, scale[i], value) : value;
+}
+
+INLINE void modulate_sample(const struct modulation *job, int64_t at, const real *scale,
+                            bool shifts) {
     const int64_t count = job->count;
     const real *weight = job->weight, *bias = job->bias;
-    for (int64_t at = 0; at < job->samples * count; at += count) {
-        const real *scale = (const real *)job->scales + at;
-        real *own_weight = (real *)job->tables[0] + at, *own_bias = (real *)job->tables[1] + at;
+    real *own_weight = (real *)job->tables[0] + at, *own_bias = (real *)job->tables[1] + at;
+    FOR_EACH_LINE (i, count)
+        own_weight[i] = scaled(weight[i], scale, i);
+    if (bias && shifts) {
         FOR_EACH_LINE (i, count)
-            own_weight[i] = SCALAR(fma)(weight[i], scale[i], weight[i]);
-        if (bias && shifts) {
-            FOR_EACH_LINE (i, count)
-                own_bias[i] += SCALAR(fma)(bias[i], scale[i], bias[i]);
-        } else if (bias) {
-            FOR_EACH_LINE (i, count)
-                own_bias[i] = SCALAR(fma)(bias[i], scale[i], bias[i]);
-        }
+            own_bias[i] += scaled(bias[i], scale, i);
+    } else if (bias) {
+        FOR_EACH_LINE (i, count)
+            own_bias[i] = scaled(bias[i], scale, i);
     }
+}
+
+static void modulate(const struct modulation *job, bool scales, bool shifts) {
+    const real *all = scales ? job->scales : NULL;
+    for (int64_t at = 0; at < job->samples * job->count; at += job->count)
+        if (all)
+            modulate_sample(job, at, all + at, shifts);
+        else
+            modulate_sample(job, at, NULL, shifts);
 }
 
 static void demodulate(const struct modulation *job, struct records sums) {

@@ -237,8 +237,9 @@ struct whole_rows {
     int64_t batch;
     bool centred;
     double eps, *mean, *rstd; // forward writes the two, for each row
-    void *room; // for bf16, twice a row of reals in whole vectors, if the tile has two batches
-    bool keeps_offset; // for backward's set_slopes
+    bool pipelines;           // forward may write a batch while it sums the next
+    void *room;               // which in bf16 takes twice a row of reals, in whole vectors
+    bool keeps_offset;        // for backward's set_slopes
 };
 
 struct line_loops {
@@ -284,7 +285,7 @@ struct line_loops {
     void (*add_one)(void *values, int64_t count);
     // Writes each sample's own weight and, unless `bias` is NULL, its bias. The second table holds
     // the shifts before that, if there are any.
-    void (*modulate)(const struct modulation *, bool shifts);
+    void (*modulate)(const struct modulation *, bool scales, bool shifts);
     // Turns each sample's own totals into its dscale and dshift, and adds its terms of dweight and
     // dbias to `sums`.
     void (*demodulate)(const struct modulation *, struct records sums);

@@ -10,13 +10,13 @@
 
 #include "sum.h"
 
-INLINE struct pair load_pair(const struct tile *tile, unsigned form, enum terms terms, int64_t row,
-                             int64_t column, int n) {
+INLINE struct sides load_sides(const struct tile *tile, unsigned form, enum terms terms,
+                               int64_t row, int64_t column, int n) {
     vec x = load_scaled(tile, form, row, column, n);
     if (terms == DEVIATIONS && !(form & PLAIN))
         x = vec_first(vec_sub(x, fetch(tile, form, CENTRE, row, column, n)), n);
     x = vec_held(x);
-    return (struct pair){x, x};
+    return (struct sides){x, x};
 }
 
 void LOOPS_NAME(measure, VARIANT)(const struct tile *tile, enum terms terms, struct records sums,

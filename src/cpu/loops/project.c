@@ -16,8 +16,8 @@
 
 #include "sum.h"
 
-INLINE struct pair load_pair(const struct tile *tile, unsigned form, enum terms terms, int64_t row,
-                             int64_t column, int n) {
+INLINE struct sides load_sides(const struct tile *tile, unsigned form, enum terms terms,
+                               int64_t row, int64_t column, int n) {
     vec normal = load_scaled(tile, form, row, column, n);
     if (!(form & PLAIN))
         normal = vec_sub(normal, fetch(tile, form, CENTRE, row, column, n));
@@ -28,8 +28,8 @@ INLINE struct pair load_pair(const struct tile *tile, unsigned form, enum terms 
     normal = vec_first(normal, n);
     vec g = vec_held(load(address(tile->dy, row, column), n));
     if (terms == POSITION_TOTALS)
-        return (struct pair){g,
-                             form & ROUNDS ? round_lanes(tile->formula->round_to, normal) : normal};
+        return (struct sides){g, form & ROUNDS ? round_lanes(tile->formula->round_to, normal)
+                                               : normal};
     if (activates(form)) {
         const vec z = vec_fma(normal, fetch(tile, form, WEIGHT, row, column, n),
                               fetch(tile, form, BIAS, row, column, n));
@@ -39,7 +39,7 @@ INLINE struct pair load_pair(const struct tile *tile, unsigned form, enum terms 
         g = vec_mul(g, fetch(tile, form, DAMPING, row, column, n));
     if (form & BY_POSITION)
         g = vec_mul(g, fetch_parameter(tile->weight, form, row, column, n));
-    return (struct pair){g, normal};
+    return (struct sides){g, normal};
 }
 
 INLINE void project(const struct tile *tile, enum terms terms, struct records sums, bool first) {

@@ -4,27 +4,27 @@
 
 #include "terms.h"
 
-// A long row goes in steps of 128 bytes of lanes, however many registers those take, and in chains
-// of 16 steps. In all sums but the first, a step's two halves share their lanes, so that three sums
+// A long row goes in spans of 128 bytes of lanes, however many registers those take, and in chains
+// of 16 spans. In all sums but the first, a span's two halves share their lanes, so that three sums
 // fit AVX2's 16 registers. They do so in all sums for a short row, and for the end of a long one.
 enum {
-    STEP_REGS = 128 / SIMD_REGISTER_BYTES,
-    HALF = STEP_REGS / 2,
-    STEP = STEP_REGS * REG_LANES,
-    CHAIN = 16 * STEP,
-    SHORT_STEP = STEP / 2 < VEC_LANES ? VEC_LANES : STEP / 2,
-    SHORTEST_LONG_ROW = 8 * STEP,
+    SPAN_REGS = 128 / SIMD_REGISTER_BYTES,
+    HALF = SPAN_REGS / 2,
+    SPAN = SPAN_REGS * REG_LANES,
+    CHAIN = 16 * SPAN,
+    END_SPAN = SPAN / 2 < VEC_LANES ? VEC_LANES : SPAN / 2,
+    LEAST_CHAINED = 8 * SPAN,
     NEAR_AHEAD = 2048,
 };
 
 struct row_sums {
-    reg at[SUM_FIELDS][STEP_REGS];
+    reg at[SUM_FIELDS][SPAN_REGS];
 };
 
 // gcc keeps the sums in registers only if each loop over them has a constant count.
 #define FOR_EACH_REG(sum, i)                                                                       \
     FOR_EACH_SUM (sum)                                                                             \
-        UNROLLED_FOR (int i = 0; i < STEP_REGS; i++)                                               \
+        UNROLLED_FOR (int i = 0; i < SPAN_REGS; i++)                                               \
             if (sum == 0 || i < HALF)
 
 // -0, because adding to it changes nothing, and so compiles to nothing.
@@ -33,7 +33,7 @@ INLINE void clear(struct row_sums *sums) {
         sums->at[sum][i] = reg_splat(-(real)0);
 }
 
-// A row's sums take only half a step's registers. The first, whose error matters most, keeps in the
+// A row's sums take only half a span's registers. The first, whose error matters most, keeps in the
 // other half what it lost in rounding, as in Kahan's summation.
 INLINE void add_chain(struct row_sums *row, const struct row_sums *chain) {
     UNROLLED_FOR (int i = 0; i < HALF; i++) {
@@ -48,15 +48,15 @@ INLINE void add_chain(struct row_sums *row, const struct row_sums *chain) {
 }
 
 // Adds n elements to the lanes of register i and the next. For a long row's moments, which have
-// registers to spare, the plain sum goes to `halves` first, so that a step need not wait for the
+// registers to spare, the plain sum goes to `halves` first, so that a span need not wait for the
 // last.
-INLINE void add_vector(struct sum_job job, bool is_short, struct row_sums *sums,
+INLINE void add_vector(struct sum_job job, bool at_end, struct row_sums *sums,
                        struct row_sums *halves, int i, int64_t row, int64_t column, int n) {
-    const struct pair p = pair_at(job, row, column, n);
+    const struct sides p = sides_at(job, row, column, n);
     FOR_EACH_SUM (sum) {
-        const int used = sum || is_short ? HALF : STEP_REGS, lo = i & (used - 1),
+        const int used = sum || at_end ? HALF : SPAN_REGS, lo = i & (used - 1),
                   hi = (i + 1) & (used - 1);
-        if (sum == 1 && job.terms <= DEVIATIONS && !is_short) {
+        if (sum == 1 && job.terms <= DEVIATIONS && !at_end) {
             halves->at[1][lo] = reg_add(halves->at[1][lo], p.left.lo);
             halves->at[1][hi] = reg_add(halves->at[1][hi], p.left.hi);
         } else {
@@ -66,29 +66,29 @@ INLINE void add_vector(struct sum_job job, bool is_short, struct row_sums *sums,
     }
 }
 
-// Adds the n elements from `column` on, which are a step or less.
-INLINE void add_step(struct sum_job job, bool is_short, struct row_sums *sums, int64_t row,
+// Adds the n elements from `column` on, which are a span or less.
+INLINE void add_span(struct sum_job job, bool at_end, struct row_sums *sums, int64_t row,
                      int64_t column, int n) {
     struct row_sums halves;
     clear(&halves);
-    UNROLLED_FOR (int i = 0; i < STEP_REGS; i += 2) {
+    UNROLLED_FOR (int i = 0; i < SPAN_REGS; i += 2) {
         const int done = i * REG_LANES;
-        if (done == 0 || (done < (is_short ? SHORT_STEP : STEP) && done < n))
-            add_vector(job, is_short, sums, &halves, i, row, column + done,
+        if (done == 0 || (done < (at_end ? END_SPAN : SPAN) && done < n))
+            add_vector(job, at_end, sums, &halves, i, row, column + done,
                        (int)least(n - done, VEC_LANES));
     }
     UNROLLED_FOR (int i = 0; i < HALF; i++)
         sums->at[1][i] = reg_add(sums->at[1][i], halves.at[1][i]);
 }
 
-INLINE void add_steps(struct sum_job job, bool is_short, struct row_sums *sums, int64_t row,
+INLINE void add_spans(struct sum_job job, bool at_end, struct row_sums *sums, int64_t row,
                       int64_t start, int64_t end) {
-    const int step = is_short ? SHORT_STEP : STEP;
-    ROLLED_FOR (int64_t column = start; column < end; column += step) {
+    const int span = at_end ? END_SPAN : SPAN;
+    ROLLED_FOR (int64_t column = start; column < end; column += span) {
         // The hardware stops prefetching at each page, but only wide vectors leave time to help it.
         if (SIMD_REGISTER_BYTES == 64 && job.prefetches)
             prefetch_inputs(job, row, column, NEAR_AHEAD, NEAR_AHEAD);
-        add_step(job, is_short, sums, row, column, step);
+        add_span(job, at_end, sums, row, column, span);
     }
 }
 
@@ -105,7 +105,7 @@ INLINE void fold_regs(struct row_sums *sums, reg totals[SUM_FIELDS]) {
 
 // How many of a row's columns go in chains. The others are its end.
 INLINE int64_t chained_columns(int64_t columns) {
-    return columns < SHORTEST_LONG_ROW ? 0 : columns & -STEP;
+    return columns < LEAST_CHAINED ? 0 : columns & -SPAN;
 }
 
 // The lanes of a row's sums, between its chains and its end.
@@ -123,7 +123,7 @@ INLINE void sum_chains(struct sum_job job, int64_t row, int64_t chained, struct 
     clear(&sums);
     ROLLED_FOR (int64_t column = 0; column < chained; column += CHAIN) {
         clear(&chain);
-        add_steps(job, false, &chain, row, column, least(column + CHAIN, chained));
+        add_spans(job, false, &chain, row, column, least(column + CHAIN, chained));
         add_chain(&sums, &chain);
     }
     FOR_EACH_HALF_REG (job, sum, i)
@@ -132,16 +132,16 @@ INLINE void sum_chains(struct sum_job job, int64_t row, int64_t chained, struct 
 
 INLINE void sum_end(struct sum_job job, int64_t row, int64_t chained,
                     const struct half_sums *chains, reg totals[SUM_FIELDS]) {
-    const int64_t columns = job.tile->columns, whole = columns & -SHORT_STEP;
+    const int64_t columns = job.tile->columns, whole = columns & -END_SPAN;
     struct row_sums sums;
     clear(&sums);
     if (chained > 0) {
         FOR_EACH_HALF_REG (job, sum, i)
             sums.at[sum][i] = chains->at[sum][i];
     }
-    add_steps(job, true, &sums, row, chained, whole);
+    add_spans(job, true, &sums, row, chained, whole);
     if (whole < columns)
-        add_step(job, true, &sums, row, whole, (int)columns & (SHORT_STEP - 1));
+        add_span(job, true, &sums, row, whole, (int)columns & (END_SPAN - 1));
     fold_regs(&sums, totals);
 }
 

@@ -1,25 +1,25 @@
 // Makes the loops of measure.c and project.c. Each file lists its specialized forms in SPECIALIZED,
-// and defines load_pair.
+// and defines load_sides.
 #include "column_sums.h"
 #include "row_sums.h"
 
-INLINE struct pair load_pair(const struct tile *tile, unsigned form, enum terms terms, int64_t row,
-                             int64_t column, int n);
+INLINE struct sides load_sides(const struct tile *tile, unsigned form, enum terms terms,
+                               int64_t row, int64_t column, int n);
 
 // One copy serves the loops that test their form as they run.
-static NOINLINE void load_any_pair(const struct tile *tile, unsigned form, enum terms terms,
-                                   int64_t row, int64_t column, int n, struct pair *pair) {
-    *pair = load_pair(tile, form, terms, row, column, n);
+static NOINLINE void load_any_sides(const struct tile *tile, unsigned form, enum terms terms,
+                                    int64_t row, int64_t column, int n, struct sides *sides) {
+    *sides = load_sides(tile, form, terms, row, column, n);
 }
 
 INLINE void start_row(struct sum_job job, int64_t row) {}
 
-INLINE struct pair pair_at(struct sum_job job, int64_t row, int64_t column, int n) {
+INLINE struct sides sides_at(struct sum_job job, int64_t row, int64_t column, int n) {
     if (SIMD_SPECIALIZES && job.specialized)
-        return load_pair(job.tile, job.form, job.terms, row, column, n);
-    struct pair pair;
-    load_any_pair(job.tile, job.form, job.terms, row, column, n, &pair);
-    return pair;
+        return load_sides(job.tile, job.form, job.terms, row, column, n);
+    struct sides sides;
+    load_any_sides(job.tile, job.form, job.terms, row, column, n, &sides);
+    return sides;
 }
 
 // A loop works on copies, so that the compiler need not fear the stores.

@@ -9,7 +9,7 @@
 #include "lanes.h"
 
 // Every sum is of left * right, of left, or of right.
-struct pair {
+struct sides {
     vec left, right;
 };
 
@@ -22,10 +22,10 @@ struct sum_job {
     struct writing *writing; // what usual_rows.c does beside the sums
 };
 
-// The file that includes this defines these. A pair is of n elements of one row, and 0 in the other
-// lanes.
+// The file that includes this defines these. The sides are of n elements of one row, and 0 in the
+// other lanes.
 INLINE void start_row(struct sum_job job, int64_t row);
-INLINE struct pair pair_at(struct sum_job job, int64_t row, int64_t column, int n);
+INLINE struct sides sides_at(struct sum_job job, int64_t row, int64_t column, int n);
 
 INLINE vec load_scaled(const struct tile *tile, unsigned form, int64_t row, int64_t column, int n) {
     const vec x = load(address(tile->x, row, column), n);

@@ -56,17 +56,17 @@ INLINE void start_row(struct sum_job job, int64_t row) {
                                           .streams = tile->stream};
 }
 
-INLINE struct pair pair_at(struct sum_job job, int64_t row, int64_t column, int n) {
+INLINE struct sides sides_at(struct sum_job job, int64_t row, int64_t column, int n) {
     const vec x = vec_held(load(address(job.tile->x, row, column), n));
     if (!job.writing)
-        return (struct pair){x, x};
+        return (struct sides){x, x};
     const struct ready_row *ready = &job.writing->row;
     if (UNLIKELY(ready->streams)) // formulas.h tells why these are the ones to prefetch
         prefetch(L2, address(job.tile->x, row, column), job.tile->x.ahead);
     else
         prefetch(L1, ready->y + column * ELEMENT, NEAR_AHEAD / 2);
     write_ready(ready, job.form, column, n);
-    return (struct pair){x, x};
+    return (struct sides){x, x};
 }
 
 // One loop that does both keeps loads and stores in flight together. It works on copies, so that
@@ -94,8 +94,7 @@ static void write_and_sum(const struct tile *tile, struct records sums) {
         write_and_sum_as(0, tile, sums);
 }
 
-// ---- One row, such as a token's, which takes less time than the steps need to call each other
-// ----
+// ---- One row, such as a token's ----
 
 INLINE double total_of(reg lanes) {
     real total;
@@ -122,6 +121,7 @@ INLINE void write_row(struct one_row row, unsigned form, normkit_dtype type, str
         write_ready(&ready, form, at, (int)row.length & (VEC_LANES - 1));
 }
 
+// It takes less time than the steps would need to call each other.
 INLINE bool normalize_row_as(unsigned form, struct one_row *row) {
     const bool centred = !(form & PLAIN);
     struct tile tile;

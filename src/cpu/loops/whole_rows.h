@@ -28,7 +28,7 @@ struct row_constants {
     double values, per_value, eps;
 };
 
-// Does the work of settle and set_factors. Returns whether any row is off centre or out of range.
+// Does the work of settle and set_factors. Returns the OR of the rows' outcomes.
 INLINE int64_t settle_lines(struct batch *batch, struct range lines, struct row_constants c,
                             bool centred, bool about_zero) {
     double *means = batch->mean, *rstds = batch->rstd;
@@ -104,16 +104,14 @@ static NOINLINE int64_t settle_off_centre(const struct tile *tile, const struct 
     return outcome;
 }
 
-// Whether a batch may be written while the next is summed. Short rows gain nothing by that, and the
-// loop streams only whole cache lines.
-INLINE bool may_overlap(const struct tile *tile, const struct whole_rows *job) {
-    enum { SHORTEST_ROW = 32 };
+// The loop that writes one batch and sums the next streams only whole cache lines.
+INLINE bool may_pipeline(const struct tile *tile, const struct whole_rows *job) {
+    enum { LINE_OF_HALVES = CACHE_LINE / 2 };
     const bool is_ragged =
         ((uintptr_t)tile->out.data | (uintptr_t)tile->out.stride) % CACHE_LINE != 0 ||
-        tile->columns % (CACHE_LINE / 2) != 0;
-    return job->loops->usual_rows->write_and_sum && tile->columns >= SHORTEST_ROW &&
-           tile->rows >= 2 * job->batch && !tile->sample_rows && !(tile->formula->form & ROUNDS) &&
-           !(tile->stream && is_ragged);
+        tile->columns % LINE_OF_HALVES != 0;
+    return job->pipelines && job->loops->usual_rows->write_and_sum &&
+           tile->rows >= 2 * job->batch && !(tile->stream && is_ragged);
 }
 
 static int64_t normalize_rows(const struct tile *tile, const struct whole_rows *job) {
@@ -121,10 +119,10 @@ static int64_t normalize_rows(const struct tile *tile, const struct whole_rows *
     struct batch batch;
     struct tile own = *tile;
     own.factors = factors_of(&batch);
-    const bool overlaps = may_overlap(tile, job);
-    struct tile overlapped = own;
-    if (overlaps)
-        job->loops->usual_rows->arrange_parameters(&overlapped, job->room);
+    const bool pipelines = may_pipeline(tile, job);
+    struct tile pipelined = own;
+    if (pipelines)
+        job->loops->usual_rows->arrange_parameters(&pipelined, job->room);
     bool is_summed = false;
     for (int64_t row = 0; row < tile->rows; row += own.rows) {
         const struct range lines = {0, least(job->batch, tile->rows - row)};
@@ -145,12 +143,12 @@ static int64_t normalize_rows(const struct tile *tile, const struct whole_rows *
             outcome |= settle_off_centre(&own, job, &batch, c);
         if (outcome & OUT_OF_RANGE)
             return row;
-        is_summed = overlaps && outcome == SETTLED && row + 2 * own.rows <= tile->rows;
+        is_summed = pipelines && outcome == SETTLED && row + 2 * own.rows <= tile->rows;
         if (is_summed) {
-            overlapped.rows = own.rows;
-            overlapped.x.data = own.x.data;
-            overlapped.out.data = own.out.data;
-            job->loops->usual_rows->write_and_sum(&overlapped, sums_of(&batch));
+            pipelined.rows = own.rows;
+            pipelined.x.data = own.x.data;
+            pipelined.out.data = own.out.data;
+            job->loops->usual_rows->write_and_sum(&pipelined, sums_of(&batch));
         } else {
             job->loops->normalize(&own);
         }
