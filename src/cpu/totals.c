@@ -53,7 +53,7 @@ static void update(struct operands call, struct vector result, struct range rang
 
 void normkit_accumulate(const struct worker *w, struct vector result, struct range range,
                         const char *values) {
-    double sums[WIDEST_MERGE];
+    double sums[WIDEST_MERGE] = {0};
     for (int64_t done = 0; done < range.count; done += WIDEST_MERGE) {
         const struct range piece = {range.first + done, least(WIDEST_MERGE, range.count - done)};
         for (int64_t i = 0; i < piece.count; i++)

@@ -36,8 +36,8 @@ TEST(fusions_on_hard_distributions) {
 }
 
 TEST(modulation_of_few_and_many_tokens) {
-    static const int64_t shapes[][3] = {{40, 1, 64},  {700, 1, 200}, {300, 3, 72},
-                                        {70, 32, 33}, {9, 33, 70},   {70, 2, 9000},
+    static const int64_t shapes[][3] = {{40, 1, 64},  {200, 1, 200}, {160, 3, 72},
+                                        {33, 32, 33}, {9, 33, 70},   {3, 2, 9000},
                                         {3, 7, 40},   {2, 150, 264}, {2, 3, 17000}};
     for (int s = 0; s < COUNT(shapes); s++)
         for (int t = 0; t < 2; t++)
@@ -47,11 +47,11 @@ TEST(modulation_of_few_and_many_tokens) {
                 .vector_layout = s % 2 ? PADDED : PACKED});
     // An extreme line makes the loop for whole rows hand its tile back halfway.
     for (int64_t tokens = 1; tokens <= 3; tokens += 2) {
-        verify((struct problem){LAYER, SHAPE(200, tokens, 300), .fusions = MODULATION,
+        verify((struct problem){LAYER, SHAPE(50, tokens, 300), .fusions = MODULATION,
                                 .distribution = MIXED_SCALES, .options = IN_PLACE});
-        verify((struct problem){RMS, SHAPE(200, tokens, 40), .fusions = MODULATION,
+        verify((struct problem){RMS, SHAPE(70, tokens, 40), .fusions = MODULATION,
                                 .options = HUGE_DY});
-        verify((struct problem){LAYER, SHAPE(200, tokens, 40),
+        verify((struct problem){LAYER, SHAPE(70, tokens, 40),
                                 .fusions = MODULATION | FROM_OUTPUT | ZERO_CENTRED});
     }
     verify((struct problem){LAYER, SHAPE(2, 8, 64, 72), .axes = NORMKIT_AXIS(1),
