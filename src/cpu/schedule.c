@@ -93,7 +93,9 @@ static int64_t lines_in_row_band(const struct geometry *g, const struct order *o
         return (copies_tiles(g, s) || o->short_sample ? TUNED(stage_bytes) : band) / bytes;
     if (transposed)
         return most(tile / bytes, least(TUNED(transposed_lines), band / bytes));
-    return least(tile / bytes,
+    // Forward has only x to keep in cache, and so can spread the cost of settling over more lines.
+    const int64_t most_bytes = g->backward || copies_tiles(g, s) ? tile : band / 2;
+    return least(most_bytes / bytes,
                  most(band / (g->positions * dtype_size(s->tile_type)), tile / 4 / bytes));
 }
 
