@@ -186,6 +186,8 @@ INLINE void vec_store_first(normkit_dtype type, void *to, vec a, int n) {
     __m256i bits = type == REAL_TYPE ? (__m256i)a.lo : narrow_to_halves(type, a);
     if (type == REAL_TYPE && size & 32) {
         store_bits(to, bits, false);
+        if (size == 32) // spares the work on the other register too
+            return;
         bits = (__m256i)a.hi;
     }
     store_first_bytes((char *)to + (size & 32), bits, size & 31);
