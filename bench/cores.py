@@ -54,6 +54,6 @@ def compare(library: str, cases: Iterable[Case]) -> None:
         if ratios:
             worst = max(ratios, key=ratios.__getitem__)
             print(
-                f"{threads} threads: {statistics.geometric_mean(ratios.values()):.2f} times an even "
-                f"share (geometric mean); most {ratios[worst]:.2f}, on {worst}"
+                f"{threads} threads: {statistics.geometric_mean(ratios.values()):.2f} times an "
+                f"even share (geometric mean); most {ratios[worst]:.2f}, on {worst}"
             )

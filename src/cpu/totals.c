@@ -53,7 +53,7 @@ static void update(struct operands call, struct vector result, struct range rang
 
 void normkit_accumulate(const struct worker *w, struct vector result, struct range range,
                         const char *values) {
-    double sums[WIDEST_MERGE] = {0};
+    double sums[WIDEST_MERGE];
     for (int64_t done = 0; done < range.count; done += WIDEST_MERGE) {
         const struct range piece = {range.first + done, least(WIDEST_MERGE, range.count - done)};
         for (int64_t i = 0; i < piece.count; i++)
@@ -99,7 +99,8 @@ void normkit_finish_chunk(const struct worker *w, const struct totals *totals, i
 
 static void add_sets(const struct worker *w, struct range parameters, const void *set_totals,
                      struct range sets, struct records sums) {
-    for (int64_t set = sets.first; set < end_of(sets); set++)
+    int64_t set = sets.first; // there is at least one
+    do {
         for (int total = 0; total < totals_of(w->g); total++) {
             const void *values = set_total_at(w->g, set_totals, set, total, parameters.first);
             if (set_totals_type(w->g) == NORMKIT_F64)
@@ -107,6 +108,7 @@ static void add_sets(const struct worker *w, struct range parameters, const void
             else
                 w->line_loops->carry(sums, total, values, parameters.count, set == sets.first);
         }
+    } while (++set < end_of(sets));
 }
 
 // Rounded as forward saw it, or the gradients would be those of another function.
@@ -153,14 +155,15 @@ void normkit_merge(const struct worker *w, struct range parameters, const void *
     const struct operands call = {w->g, w->at, w->loops};
     double memory[2 * TOTALS][WIDEST_MERGE]; // a pair of totals, and their low parts
     const struct records sums = {memory[TOTALS], WIDEST_MERGE};
-    for (int64_t done = 0; merges_samples(w->g, w->order) && done < parameters.count;
-         done += WIDEST_MODULATED) {
-        const struct range some = {parameters.first + done,
-                                   least(WIDEST_MODULATED, parameters.count - done)};
-        merge_samples(w, some, set_totals, records_from(sums, done));
-    }
-    if (!merges_samples(w->g, w->order))
+    if (merges_samples(w->g, w->order)) {
+        for (int64_t done = 0; done < parameters.count; done += WIDEST_MODULATED) {
+            const struct range some = {parameters.first + done,
+                                       least(WIDEST_MODULATED, parameters.count - done)};
+            merge_samples(w, some, set_totals, records_from(sums, done));
+        }
+    } else {
         add_sets(w, parameters, set_totals, (struct range){0, w->schedule->sets}, sums);
+    }
     for (int total = 0; total < totals_of(w->g); total++)
         update(call, total_vector(call, total), parameters, field(sums, total));
 }
