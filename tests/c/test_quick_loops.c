@@ -84,6 +84,14 @@ TEST(the_loop_for_one_row_takes_every_ordinary_length) {
     for_all_rows(ISA_PORTABLE + 1, check_one_row);
 }
 
+static const struct usual_row_loops *usual_rows;
+static int pipelined_batches;
+
+static void write_and_sum(const struct tile *tile, struct records sums) {
+    pipelined_batches++;
+    usual_rows->write_and_sum(tile, sums);
+}
+
 static void check_whole_rows(struct rows *r) {
     const struct formula formula = {.form = BY_POSITION | (r->centred ? 0 : PLAIN),
                                     .strip_rows = 1};
@@ -96,15 +104,22 @@ static void check_whole_rows(struct rows *r) {
                               .formula = &formula};
     double mean[ROWS_GIVEN], rstd[ROWS_GIVEN];
     float room[2 * ROOM];
+    struct loops loops = normkit_loops()[r->type];
+    usual_rows = loops.usual_rows;
+    const struct usual_row_loops counting = {usual_rows->arrange_parameters, write_and_sum, NULL};
+    loops.usual_rows = usual_rows->write_and_sum ? &counting : usual_rows;
+    pipelined_batches = 0;
     const struct whole_rows job = {.pipelines = true,
                                    .room = room,
                                    .mean = mean,
                                    .rstd = rstd,
-                                   .loops = &normkit_loops()[r->type],
+                                   .loops = &loops,
                                    .batch = 2,
                                    .centred = r->centred};
     CHECK(normkit_loops()[arithmetic_for(r->type)].lines->normalize_rows(&tile, &job) ==
           ROWS_GIVEN);
+    // Of batches of 2, 2, 2 and 1 rows, the first two have a like one after them.
+    CHECK(pipelined_batches == (normkit_features()->isa == ISA_PORTABLE ? 0 : 2));
     for (int row = 0; row < ROWS_GIVEN; row++)
         check_row(r, row);
 }
