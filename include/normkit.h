@@ -174,9 +174,8 @@ static inline normkit_context normkit_make_context(normkit_parallel_for parallel
 
 // For a host whose threads are already running. Each of them makes the same call, with its own
 // `share`, from 0 to shares - 1. All use one workspace, at one address, unless a query answers
-// 0. They call
-// `barrier` equally often, and in a forward LayerNorm or RMSNorm of usual rows never. The results
-// are whole when all have returned. A call that one share refuses, all do.
+// 0. They call `barrier` equally often, and in a forward LayerNorm or RMSNorm of usual rows never.
+// The results are whole when all have returned. A call that one share refuses, all do.
 static inline normkit_context normkit_make_share_context(int64_t share, int64_t shares,
                                                          normkit_barrier barrier, void *host) {
     normkit_context context = normkit_make_context(NULL, host, shares);
