@@ -1,7 +1,7 @@
 find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
-Python_add_library(_core MODULE module.c arrays.c request.c
-    torch_call.c torch_operators.c torch_overrides.c torch_passes.c torch_shim.c torch_stack.c
-    torch_tensors.c)
+Python_add_library(_core MODULE module.c arrays.c fields.c request.c
+    torch_call.c torch_operators.c torch_overrides.c torch_passes.c torch_plans.c torch_shim.c
+    torch_stack.c torch_tensors.c)
 set_target_properties(_core PROPERTIES SUFFIX .abi3.so)
 target_compile_definitions(_core PRIVATE Py_LIMITED_API=0x030B0000)
 # PyTorch reports our errors by throwing through these frames.

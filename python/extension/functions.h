@@ -10,7 +10,18 @@
 enum function { LAYER, RMS, GROUP, INSTANCE, BATCH, OWN_PART, MERGE_PARTS };
 enum { NORMS = BATCH + 1, FUNCTIONS = MERGE_PARTS + 1 };
 
-// One of `forward` and `backward` is NULL.
+// In both of these, one of `forward` and `backward` is NULL. Only the NORMS can be prepared.
+static inline normkit_status prepare_function(normkit_prepared *prepared, enum function function,
+                                              const normkit_context *context,
+                                              const normkit_forward_args *forward,
+                                              const normkit_backward_args *backward) {
+    static const normkit_norm norms[NORMS] = {NORMKIT_LAYER_NORM, NORMKIT_RMS_NORM,
+                                              NORMKIT_GROUP_NORM, NORMKIT_INSTANCE_NORM,
+                                              NORMKIT_BATCH_NORM};
+    return forward ? normkit_prepare(prepared, norms[function], context, forward)
+                   : normkit_prepare_backward(prepared, norms[function], context, backward);
+}
+
 static inline normkit_status call_function(enum function function, const normkit_context *context,
                                            const normkit_forward_args *forward,
                                            const normkit_backward_args *backward) {

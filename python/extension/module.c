@@ -27,7 +27,7 @@ static PyMethodDef methods[] = {
     {"torch_signature", torch_signature, METH_O, NULL},
     {"torch_prepare", torch_prepare, METH_VARARGS, NULL},
     {"torch_override", torch_override, METH_VARARGS, NULL},
-    {"torch_report_error", torch_report_error, METH_O, NULL},
+    {"torch_report_error", torch_report_error, METH_VARARGS, NULL},
     {"torch_call_counts", torch_call_counts, METH_NOARGS, NULL},
     {NULL, NULL, 0, NULL},
 };

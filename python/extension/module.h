@@ -17,7 +17,7 @@ PyObject *torch_check_storage(PyObject *module, PyObject *args);
 PyObject *torch_signature(PyObject *module, PyObject *tensors);
 PyObject *torch_prepare(PyObject *module, PyObject *args);
 PyObject *torch_override(PyObject *module, PyObject *args);
-PyObject *torch_report_error(PyObject *module, PyObject *message);
+PyObject *torch_report_error(PyObject *module, PyObject *args);
 PyObject *torch_call_counts(PyObject *module, PyObject *args);
 
 #endif

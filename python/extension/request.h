@@ -4,9 +4,8 @@
 
 #include <Python.h>
 
+#include "fields.h"
 #include "functions.h"
-
-enum { MOST_OPERANDS = 20 };
 
 struct request {
     enum function function;
@@ -16,13 +15,6 @@ struct request {
         normkit_forward_args forward;
         normkit_backward_args backward;
     } args;
-};
-
-// Where the operand of one name lies in the library's structs.
-struct field {
-    const char *name;
-    size_t view;    // its offset in a request's `args`
-    size_t address; // its offset in a normkit_addresses
 };
 
 // Each sets a Python error if it fails. `options` is an Options of _options.py.

@@ -58,7 +58,9 @@ normkit_context torch_context(struct call *call) {
         void *stream = NULL;
         if (shim.get_cuda_stream(call->device_index, &stream) != 0)
             stop_call(call, FAILED, "PyTorch has no stream for input's GPU");
-        return normkit_make_cuda_context(stream, NULL, 0);
+        normkit_context context = normkit_make_cuda_context(stream, NULL, 0);
+        context.device = &call->device_index;
+        return context;
     }
     return torch_threads();
 }
@@ -71,7 +73,7 @@ static void add_workspace(struct call *call, size_t bytes, normkit_context *cont
         return;
     if (shim.empty_strided(1, &(int64_t){(int64_t)bytes}, &(int64_t){1}, shim.byte, shim.cuda,
                            call->device_index, &workspace) != 0) {
-        stop_call(call, FAILED, "not enough memory for a workspace of %zu bytes", bytes);
+        stop_call(call, REFUSED, "not enough memory for a workspace of %zu bytes", bytes);
         return;
     }
     call->owned[call->owned_count++] = workspace;
@@ -80,7 +82,7 @@ static void add_workspace(struct call *call, size_t bytes, normkit_context *cont
     context->workspace_size = bytes;
 }
 
-static void check_status(struct call *call, normkit_status status) {
+void check_status(struct call *call, normkit_status status) {
     if (status != NORMKIT_OK)
         stop_call(call, status == NORMKIT_INVALID_ARGUMENT ? REFUSED : FAILED, "%s",
                   normkit_last_error());

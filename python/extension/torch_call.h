@@ -10,7 +10,8 @@ struct dims {
     const int64_t *sizes;
 };
 
-// A refused call has written nothing, and PyTorch gets it next. A failed one is an error.
+// A refused call has written nothing, and PyTorch gets it next. A failed one is an error. A call
+// that PyTorch has no memory for is refused, so that the error is PyTorch's own.
 enum outcome { GOING, REFUSED, FAILED };
 
 struct call {
@@ -40,7 +41,10 @@ static inline int64_t bytes_in(normkit_dtype dtype) {
 void require_storage(struct call *call, const char *name, tensor t, struct dims dims,
                      const int64_t *strides, normkit_dtype dtype);
 
-// PyTorch's threads, or its current stream.
+// Stops the call unless the library has said NORMKIT_OK.
+void check_status(struct call *call, normkit_status status);
+
+// PyTorch's threads, or its current stream. The caller has checked that all tensors lie on one GPU.
 normkit_context torch_context(struct call *call);
 
 // Calls the library in that context. One of the arguments is NULL.

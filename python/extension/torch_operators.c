@@ -4,11 +4,14 @@
 // A call that PyTorch would refuse is refused here too, so that the error is PyTorch's own.
 #include "torch_operators.h"
 
+#include <float.h>
+
+#include "torch_plans.h"
 #include "torch_stack.h"
 
 static void run(struct frame *frame, enum function norm, const normkit_forward_args *forward,
                 const normkit_backward_args *backward) {
-    run_call(&frame->call, norm, forward, backward);
+    (frame->call.cuda ? run_planned_call : run_call)(&frame->call, norm, forward, backward);
     finish_operator(frame);
 }
 
@@ -49,9 +52,9 @@ static void view_vector(struct frame *frame, const char *name, int place, enum r
     view_tensor(frame, name, t, role, view);
 }
 
-static void view_gradient(struct frame *frame, struct dims x, bool channels_last,
+static void view_gradient(struct frame *frame, int place, struct dims x, bool channels_last,
                           normkit_tensor *view) {
-    tensor dy = tensor_at(frame, 0);
+    tensor dy = tensor_at(frame, place);
     const struct dims dims = dims_of(dy);
     if (count_of(dims, 0, dims.rank) != count_of(x, 0, x.rank))
         stop_call(&frame->call, FAILED, "grad_out must have the shape of input");
@@ -67,14 +70,19 @@ static normkit_dtype gradient_type(const normkit_backward_args *args) {
     return args->x.dtype;
 }
 
+enum { NO_MASK = -1 };
+
 // Adds dx, dweight and dbias, as the output mask at `place` asks.
 static void add_gradients(struct frame *f, int place, struct dims x, struct dims parameters,
                           bool channels_last, normkit_backward_args *args) {
-    value wanted[RESULTS] = {{.integer = 0}, {.integer = 0}, {.integer = 0}};
-    list_at(f, place, wanted, RESULTS);
+    const bool all = place == NO_MASK;
+    value wanted[] = {{.flag = all}, {.flag = all}, {.flag = all}};
+    if (!all)
+        list_at(f, place, wanted, 3);
     add_result(f, wanted[0].flag, OPERAND, x, args->x.dtype, channels_last, &args->dx);
     add_result(f, wanted[1].flag, VECTOR, parameters, gradient_type(args), false, &args->dweight);
-    add_result(f, wanted[2].flag, VECTOR, parameters, gradient_type(args), false, &args->dbias);
+    if (!(args->flags & NORMKIT_NO_BIAS))
+        add_result(f, wanted[2].flag, VECTOR, parameters, gradient_type(args), false, &args->dbias);
 }
 
 // Without them, the library measures x again. torch_stack.h says why, at `add_rstd`.
@@ -82,7 +90,7 @@ static void ignore_statistics(normkit_backward_args *args) {
     args->mean.data = args->rstd.data = NULL;
 }
 
-// ---- LayerNorm ----
+// ---- LayerNorm and RMSNorm ----
 
 struct trailing {
     struct dims x, parameters, statistics;
@@ -160,7 +168,7 @@ void torch_layer_norm_backward(value *stack, bool cuda) {
     start_operator(f, "native_layer_norm_backward", "TTLTTOOL", stack, cuda);
     view_rows(f, 1, &shapes, &args.x);
     args.axes = shapes.axes;
-    view_gradient(f, shapes.x, false, &args.dy);
+    view_gradient(f, 0, shapes.x, false, &args.dy);
     const int64_t rows = count_of(shapes.statistics, 0, shapes.statistics.rank);
     view_vector(f, "mean", 3, VECTOR, rows, &args.mean);
     view_vector(f, "rstd", 4, VECTOR, rows, &args.rstd);
@@ -171,6 +179,47 @@ void torch_layer_norm_backward(value *stack, bool cuda) {
     run(f, LAYER, NULL, &args);
 }
 
+// PyTorch's kernel takes no other weight.
+static void require_type_of_x(struct frame *f, const normkit_tensor *weight,
+                              const normkit_tensor *x) {
+    if (weight->dtype && weight->dtype != x->dtype)
+        stop_call(&f->call, REFUSED, "weight must have input's type");
+}
+
+// (input, normalized_shape, weight?, eps?) -> (y, rstd)
+void torch_rms_norm(value *stack, bool cuda) {
+    struct frame frame, *f = &frame;
+    struct trailing shapes;
+    normkit_forward_args args = {.size = sizeof args};
+    start_operator(f, "_fused_rms_norm", "TLON", stack, cuda);
+    view_rows(f, 0, &shapes, &args.x);
+    args.axes = shapes.axes;
+    view_row(f, "weight", 2, shapes.parameters, &args.weight);
+    require_type_of_x(f, &args.weight, &args.x);
+    const normkit_dtype saved = accumulation_type(args.x.dtype);
+    args.eps = stack[3].box ? stack[3].box->real : saved == NORMKIT_F64 ? DBL_EPSILON : FLT_EPSILON;
+    add_result(f, true, OPERAND, shapes.x, args.x.dtype, false, &args.y);
+    add_result(f, true, VECTOR, shapes.statistics, saved, false, &args.rstd);
+    run(f, RMS, &args, NULL);
+}
+
+// (grad_out, input, normalized_shape, rstd, weight?, output_mask)
+void torch_rms_norm_backward(value *stack, bool cuda) {
+    struct frame frame, *f = &frame;
+    struct trailing shapes;
+    normkit_backward_args args = {.size = sizeof args, .flags = NORMKIT_NO_BIAS};
+    start_operator(f, "_fused_rms_norm_backward", "TTLTOL", stack, cuda);
+    view_rows(f, 1, &shapes, &args.x);
+    args.axes = shapes.axes;
+    view_gradient(f, 0, shapes.x, false, &args.dy);
+    const int64_t rows = count_of(shapes.statistics, 0, shapes.statistics.rank);
+    view_vector(f, "rstd", 3, VECTOR, rows, &args.rstd);
+    view_row(f, "weight", 4, shapes.parameters, &args.weight);
+    require_type_of_x(f, &args.weight, &args.x);
+    add_gradients(f, 5, shapes.x, shapes.parameters, false, &args);
+    run(f, RMS, NULL, &args);
+}
+
 // ---- GroupNorm and BatchNorm ----
 
 struct image {
@@ -179,7 +228,10 @@ struct image {
     bool channels_last;
 };
 
-static struct image view_image(struct frame *frame, enum function norm, int place,
+// How a kernel of PyTorch's chooses the layout of its result.
+enum choice { AS_SUGGESTED, PACKED_FIRST };
+
+static struct image view_image(struct frame *frame, enum choice choice, int place,
                                normkit_tensor *view) {
     tensor x = input_at(frame, place);
     const struct dims dims = dims_of(x);
@@ -194,8 +246,9 @@ static struct image view_image(struct frame *frame, enum function norm, int plac
         frame->flat_shape[2] = count_of(dims, 2, dims.rank);
     }
     const bool channels_last =
-        norm == BATCH ? !is_packed(x, false) && (is_packed(x, true) || looks_channels_last(x))
-                      : looks_channels_last(x);
+        choice == PACKED_FIRST
+            ? !is_packed(x, false) && (is_packed(x, true) || looks_channels_last(x))
+            : looks_channels_last(x);
     view_operand(frame, "input", x, channels_last, view);
     return (struct image){dims, {1, dims.sizes + 1}, dims.sizes[1], channels_last};
 }
@@ -213,7 +266,7 @@ void torch_group_norm(value *stack, bool cuda) {
     struct frame frame, *f = &frame;
     normkit_forward_args args = {.size = sizeof args, .eps = stack[7].real};
     start_operator(f, "native_group_norm", "TOO-----", stack, cuda);
-    const struct image x = view_image(f, GROUP, 0, &args.x);
+    const struct image x = view_image(f, AS_SUGGESTED, 0, &args.x);
     args.groups = read_groups(&f->call, x.dims, stack + 3);
     view_vector(f, "weight", 1, VECTOR, x.channels, &args.weight);
     view_vector(f, "bias", 2, VECTOR, x.channels, &args.bias);
@@ -230,9 +283,9 @@ void torch_group_norm_backward(value *stack, bool cuda) {
     struct frame frame, *f = &frame;
     normkit_backward_args args = {.size = sizeof args};
     start_operator(f, "native_group_norm_backward", "TTTTO----L", stack, cuda);
-    const struct image x = view_image(f, GROUP, 1, &args.x);
+    const struct image x = view_image(f, AS_SUGGESTED, 1, &args.x);
     args.groups = read_groups(&f->call, x.dims, stack + 5);
-    view_gradient(f, x.dims, x.channels_last, &args.dy);
+    view_gradient(f, 0, x.dims, x.channels_last, &args.dy);
     view_vector(f, "mean", 2, VECTOR, stack[5].integer * args.groups, &args.mean);
     view_vector(f, "rstd", 3, VECTOR, stack[5].integer * args.groups, &args.rstd);
     view_vector(f, "weight", 4, VECTOR, x.channels, &args.weight);
@@ -248,14 +301,20 @@ static void require(struct frame *frame, const char *name, int place) {
         stop_call(&frame->call, FAILED, "%s is required", name);
 }
 
+static void view_saved_statistics(struct frame *f, int64_t channels, normkit_backward_args *args) {
+    require(f, "save_mean", 5);
+    require(f, "save_invstd", 6);
+    view_vector(f, "save_mean", 5, VECTOR, channels, &args->mean);
+    view_vector(f, "save_invstd", 6, VECTOR, channels, &args->rstd);
+}
+
 // (input, weight?, bias?, running_mean?, running_var?, training, momentum, eps) -> (y, mean, rstd)
-void torch_batch_norm(value *stack, bool cuda) {
-    struct frame frame, *f = &frame;
+static void batch_norm(struct frame *f, bool for_cudnn) {
+    const value *stack = f->stack;
     normkit_forward_args args = {.size = sizeof args, .eps = stack[7].real};
     const bool training = stack[5].flag;
     const enum role running = training ? UPDATED_VECTOR : VECTOR;
-    start_operator(f, "native_batch_norm", "TOOOO---", stack, cuda);
-    const struct image x = view_image(f, BATCH, 0, &args.x);
+    const struct image x = view_image(f, for_cudnn ? AS_SUGGESTED : PACKED_FIRST, 0, &args.x);
     view_vector(f, "weight", 1, VECTOR, x.channels, &args.weight);
     view_vector(f, "bias", 2, VECTOR, x.channels, &args.bias);
     view_vector(f, "running_mean", 3, running, x.channels, &args.running_mean);
@@ -270,12 +329,42 @@ void torch_batch_norm(value *stack, bool cuda) {
     args.momentum = stack[6].real;
     const normkit_dtype saved = saved_type(f, &args);
     const struct dims statistics = training ? x.vector : (struct dims){1, &(int64_t){0}};
-    add_result(f, true, OPERAND, x.dims, args.x.dtype, x.channels_last, &args.y);
+    if (f->call.cuda && !for_cudnn)
+        add_result_like(f, tensor_at(f, 0), args.x.dtype, &args.y);
+    else
+        add_result(f, true, OPERAND, x.dims, args.x.dtype, x.channels_last, &args.y);
     add_result(f, true, VECTOR, statistics, saved, false, &args.mean);
     add_result(f, true, VECTOR, statistics, saved, false, &args.rstd);
+    if (for_cudnn) // its reserve, which only its fused forms fill
+        add_empty_result(f);
     if (!training)
         args.mean.data = args.rstd.data = NULL;
     run(f, BATCH, &args, NULL);
+}
+
+void torch_batch_norm(value *stack, bool cuda) {
+    struct frame frame;
+    start_operator(&frame, "native_batch_norm", "TOOOO---", stack, cuda);
+    batch_norm(&frame, false);
+}
+
+void torch_cudnn_batch_norm(value *stack, bool cuda) {
+    struct frame frame;
+    start_operator(&frame, "cudnn_batch_norm", "TTOOO---", stack, cuda);
+    batch_norm(&frame, true);
+}
+
+// (input, grad_output, weight, running_mean?, running_var?, mean?, rstd?, eps, reserve)
+void torch_cudnn_batch_norm_backward(value *stack, bool cuda) {
+    struct frame frame, *f = &frame;
+    normkit_backward_args args = {.size = sizeof args, .eps = stack[7].real};
+    start_operator(f, "cudnn_batch_norm_backward", "TTTOOOO-T", stack, cuda);
+    const struct image x = view_image(f, AS_SUGGESTED, 0, &args.x);
+    view_gradient(f, 1, x.dims, x.channels_last, &args.dy);
+    view_vector(f, "weight", 2, VECTOR, x.channels, &args.weight);
+    view_saved_statistics(f, x.channels, &args);
+    add_gradients(f, NO_MASK, x.dims, x.vector, x.channels_last, &args);
+    run(f, BATCH, NULL, &args);
 }
 
 // (grad_out, input, weight?, running_mean?, running_var?, mean?, rstd?, training, eps, output_mask)
@@ -284,14 +373,11 @@ void torch_batch_norm_backward(value *stack, bool cuda) {
     normkit_backward_args args = {.size = sizeof args, .eps = stack[8].real};
     const bool training = stack[7].flag;
     start_operator(f, "native_batch_norm_backward", "TTOOOOO--L", stack, cuda);
-    const struct image x = view_image(f, BATCH, 1, &args.x);
-    view_gradient(f, x.dims, x.channels_last, &args.dy);
+    const struct image x = view_image(f, PACKED_FIRST, 1, &args.x);
+    view_gradient(f, 0, x.dims, x.channels_last, &args.dy);
     view_vector(f, "weight", 2, VECTOR, x.channels, &args.weight);
     if (training) {
-        require(f, "save_mean", 5);
-        require(f, "save_invstd", 6);
-        view_vector(f, "save_mean", 5, VECTOR, x.channels, &args.mean);
-        view_vector(f, "save_invstd", 6, VECTOR, x.channels, &args.rstd);
+        view_saved_statistics(f, x.channels, &args);
     } else {
         require(f, "running_mean", 3);
         require(f, "running_var", 4);

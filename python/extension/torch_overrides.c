@@ -12,7 +12,11 @@
     DO("native_group_norm", torch_group_norm)                                                      \
     DO("native_group_norm_backward", torch_group_norm_backward)                                    \
     DO("native_batch_norm", torch_batch_norm)                                                      \
-    DO("native_batch_norm_backward", torch_batch_norm_backward)
+    DO("native_batch_norm_backward", torch_batch_norm_backward)                                    \
+    DO("_fused_rms_norm", torch_rms_norm)                                                          \
+    DO("_fused_rms_norm_backward", torch_rms_norm_backward)                                        \
+    DO("cudnn_batch_norm", torch_cudnn_batch_norm)                                                 \
+    DO("cudnn_batch_norm_backward", torch_cudnn_batch_norm_backward)
 
 // The dispatcher does not tell a function which device it was chosen for.
 #define ENTRY_POINTS(name, kernel)                                                                 \
@@ -61,10 +65,11 @@ PyObject *torch_override(PyObject *module, PyObject *args) {
     return PyErr_Format(PyExc_RuntimeError, "could not override aten::%s", name);
 }
 
-PyObject *torch_report_error(PyObject *module, PyObject *message) {
-    const char *text = PyUnicode_AsUTF8AndSize(message, NULL);
-    if (!text)
+PyObject *torch_report_error(PyObject *module, PyObject *args) {
+    const char *message = NULL;
+    PyObject *raiser = NULL;
+    if (!PyArg_ParseTuple(args, "sO!", &message, &PyLong_Type, &raiser))
         return NULL;
-    report_pytorchs_error(text);
+    report_pytorchs_error(message, PyLong_AsVoidPtr(raiser));
     return Py_NewRef(Py_None);
 }

@@ -96,9 +96,6 @@ static PyObject *allocate_results(struct run *run, const struct pass *pass) {
 
 // If this fails, the pass merely stays unprepared.
 static struct prepared *prepare(struct call *call, const struct request *request) {
-    static const normkit_norm norms[NORMS] = {NORMKIT_LAYER_NORM, NORMKIT_RMS_NORM,
-                                              NORMKIT_GROUP_NORM, NORMKIT_INSTANCE_NORM,
-                                              NORMKIT_BATCH_NORM};
     struct prepared *prepared = PyMem_Malloc(sizeof *prepared);
     if (!prepared)
         return NULL;
@@ -107,12 +104,8 @@ static struct prepared *prepare(struct call *call, const struct request *request
     prepared->backend = context.backend;
     prepared->threads = context.threads;
     copy_request(&prepared->request, request);
-    const normkit_norm norm = norms[request->function];
-    const normkit_status status =
-        request->forward
-            ? normkit_prepare(&prepared->call, norm, &context, request->forward)
-            : normkit_prepare_backward(&prepared->call, norm, &context, request->backward);
-    if (status == NORMKIT_OK)
+    if (prepare_function(&prepared->call, request->function, &context, request->forward,
+                         request->backward) == NORMKIT_OK)
         return prepared;
     PyMem_Free(prepared);
     return NULL;
@@ -157,7 +150,7 @@ static bool run_prepared(struct run *run, const struct pass *pass) {
         const struct dlpack_tensor *t = &run->tensors[i];
         const normkit_tensor *view = view_in(request, field);
         if (t->device_type && has_layout(t, view))
-            *(const void **)((char *)&addresses + field->address) = address_of(t);
+            *address_in(&addresses, field) = address_of(t);
         else if (t->device_type || view->data)
             return false;
     }

@@ -60,6 +60,8 @@ const char *load_shim(void) {
     // Before 2.13, boxes are freed with C++'s operator delete.
     const char *deleter = "torch_delete_stable_ivalue";
     find(l, &shim.delete_box, dlsym(loader.library, deleter) ? deleter : "_ZdlPv");
+    find(&(struct loader){loader.library, NULL}, &shim.negate,
+         "_ZN2at4_ops3neg4callERKNS_6TensorE");
 
     shim.cpu = find_code(l, "aoti_torch_device_type_cpu");
     shim.cuda = find_code(l, "aoti_torch_device_type_cuda");
@@ -80,6 +82,11 @@ const char *load_cuda_shim(void) {
         return "libtorch_cuda.so";
     find(&loader, &shim.get_cuda_stream, "aoti_torch_get_current_cuda_stream");
     return loader.missing;
+}
+
+void throw_through(void *raiser) {
+    if (shim.negate)
+        (void)shim.negate(&raiser);
 }
 
 static void run_on_torch_threads(void *host, int64_t count, normkit_task task, void *arg) {

@@ -23,6 +23,11 @@ typedef union value {
     bool flag;
 } value;
 
+// Too large for registers, so it is returned as C++ returns a tensor.
+struct in_memory {
+    void *words[4];
+};
+
 typedef void operator_function(value *stack, uint64_t arguments, uint64_t results);
 
 // Functions that return int32_t return 0 on success.
@@ -65,6 +70,8 @@ extern struct shim {
     // Throws a RuntimeError unless `condition`.
     void (*check)(bool condition, const char *function, const char *file, uint32_t line,
                   const char *message);
+    // at::neg, in C++, and so no part of the stable interface. It may be NULL.
+    struct in_memory (*negate)(void *const *tensor);
 
     int32_t cpu, cuda, byte, dtypes[NORMKIT_F64 + 1]; // PyTorch's codes
 } shim;
@@ -74,5 +81,10 @@ const char *load_shim(void);
 const char *load_cuda_shim(void);
 
 normkit_context torch_threads(void);
+
+// The C interface catches every exception, and can throw only a RuntimeError. But programs retry
+// after an OutOfMemoryError. So this negates a tensor that raises it in Python, through C++, where
+// nothing catches it. It returns if it cannot.
+void throw_through(void *raiser);
 
 #endif

@@ -18,16 +18,19 @@ static void free_arguments(const struct frame *frame) {
             shim.delete_tensor(argument.tensor);
         } else if (frame->kinds[place] == 'L') {
             shim.delete_list(argument.list);
-        } else if (frame->kinds[place] == 'O' && argument.box) {
-            shim.delete_tensor(argument.box->tensor);
+        } else if (frame->kinds[place] != '-' && argument.box) {
+            if (frame->kinds[place] == 'O')
+                shim.delete_tensor(argument.box->tensor);
             shim.delete_box(argument.box);
         }
     }
 }
 
 static _Thread_local char pytorchs_error[1024];
+static _Thread_local void *errors_raiser;
 
-void report_pytorchs_error(const char *message) {
+void report_pytorchs_error(const char *message, void *raiser) {
+    errors_raiser = raiser;
     (void)snprintf(pytorchs_error, sizeof pytorchs_error, "%s", message);
 }
 
@@ -39,8 +42,9 @@ static void pass_on(const struct frame *frame) {
     if (shim.call_dispatcher(name, "", frame->stack, TORCH_2_10) != 0)
         shim.check(false, frame->call.name, "normkit", 0, frame->call.error);
     if (pytorchs_error[0]) {
-        for (int i = 0; i < RESULTS; i++)
+        for (int i = 0; i < frame->result_count; i++)
             shim.delete_tensor(frame->stack[i].tensor);
+        throw_through(errors_raiser);
         shim.check(false, frame->call.name, "normkit", 0, pytorchs_error);
     }
 }
@@ -72,17 +76,20 @@ tensor tensor_at(const struct frame *frame, int place) {
     return defined ? argument->tensor : NULL;
 }
 
-// One CUDA argument brings a call to the CUDA kernel. The library checks where the others lie.
 tensor input_at(struct frame *frame, int place) {
     tensor x = tensor_at(frame, place);
-    if (x && frame->call.cuda) {
-        int32_t type = 0;
-        shim.get_device_type(x, &type);
+    if (x && frame->call.cuda)
         shim.get_device_index(x, &frame->call.device_index);
-        if (type != shim.cuda)
-            stop_call(&frame->call, REFUSED, "another argument is on a GPU, but input is not");
-    }
     return x;
+}
+
+// One CUDA argument brings a call to the CUDA kernel, wherever the others lie.
+static void require_gpu(struct call *call, const char *name, tensor t) {
+    int32_t type = 0, index = 0;
+    shim.get_device_type(t, &type);
+    shim.get_device_index(t, &index);
+    if (type != shim.cuda || index != call->device_index)
+        stop_call(call, REFUSED, "%s is on another device than the other arguments", name);
 }
 
 int64_t list_at(const struct frame *frame, int place, value *items, int64_t capacity) {
@@ -173,18 +180,23 @@ static normkit_dtype dtype_of(struct call *call, const char *name, tensor t) {
     return 0;
 }
 
+static tensor allocate_strided(struct call *call, struct dims dims, normkit_dtype dtype,
+                               const int64_t *strides) {
+    tensor result = NULL;
+    if (!has_stopped(call) &&
+        shim.empty_strided(dims.rank, dims.sizes, strides, shim.dtypes[dtype],
+                           call->cuda ? shim.cuda : shim.cpu, call->device_index, &result) != 0)
+        stop_call(call, REFUSED, "not enough memory for an output");
+    return result;
+}
+
 static tensor allocate(struct call *call, struct dims dims, normkit_dtype dtype, bool channels_last,
                        int64_t strides[MOST_TORCH_RANK]) {
-    tensor result = NULL;
     if (dims.rank > MOST_TORCH_RANK)
         stop_call(call, REFUSED, "input has more than %d dimensions", MOST_TORCH_RANK);
-    if (has_stopped(call))
-        return NULL;
-    pack(dims, channels_last, strides);
-    if (shim.empty_strided(dims.rank, dims.sizes, strides, shim.dtypes[dtype],
-                           call->cuda ? shim.cuda : shim.cpu, call->device_index, &result) != 0)
-        stop_call(call, FAILED, "not enough memory for an output");
-    return result;
+    else
+        pack(dims, channels_last, strides);
+    return allocate_strided(call, dims, dtype, strides);
 }
 
 static void describe(const struct frame *frame, enum role role, struct dims dims,
@@ -212,6 +224,8 @@ static void view_as_is_or_packed(struct frame *frame, const char *name, tensor t
     view->dtype = dtype_of(call, name, t);
     if (view->dtype)
         require_storage(call, name, t, dims, strides, view->dtype);
+    if (call->cuda)
+        require_gpu(call, name, t);
     if (packs && role == UPDATED_VECTOR)
         stop_call(call, REFUSED, "a copy of %s would be updated", name);
     tensor copy = packs ? allocate(call, dims, view->dtype, channels_last, packed) : NULL;
@@ -266,6 +280,22 @@ void add_result(struct frame *frame, bool wanted, enum role role, struct dims di
     int64_t strides[MOST_TORCH_RANK];
     tensor result = wanted ? allocate(&frame->call, dims, dtype, channels_last, strides) : NULL;
     add(frame, result, role, dims, strides, dtype, view);
+}
+
+void add_result_like(struct frame *frame, tensor x, normkit_dtype dtype, normkit_tensor *view) {
+    if (!has_stopped(&frame->call) && !is_packed(x, false) && !is_packed(x, true))
+        stop_call(&frame->call, REFUSED, "only PyTorch knows the layout of the result");
+    const int64_t *strides = has_stopped(&frame->call) ? NULL : strides_of(x);
+    tensor result = allocate_strided(&frame->call, dims_of(x), dtype, strides);
+    add(frame, result, OPERAND, dims_of(x), strides, dtype, view);
+}
+
+void add_empty_result(struct frame *frame) {
+    struct call *call = &frame->call;
+    tensor *result = &frame->results[frame->result_count++];
+    if (has_stopped(call) || shim.empty_strided(1, &(int64_t){0}, &(int64_t){1}, shim.byte,
+                                                shim.cuda, call->device_index, result) != 0)
+        shim.new_undefined(result);
 }
 
 // ---- eps behind rstd ----

@@ -7,18 +7,19 @@
 
 #include "torch_call.h"
 
-enum { MOST_TORCH_RANK = 64, RESULTS = 3 };
+enum { MOST_TORCH_RANK = 64, MOST_RESULTS = 4 };
 
 struct frame {
     struct call call;
     value *stack;
-    // A letter for each argument: a Tensor, an Optional tensor, a List, or '-' for a number.
+    // A letter for each argument: a Tensor, an Optional tensor, a List, a Number that is
+    // optional, or '-' for another number.
     const char *kinds;
     // If x has more axes than the library takes, it is flattened to these, and the rest to one.
     int flat_rank;
     int64_t flat_shape[3];
     int result_count;
-    tensor results[RESULTS];
+    tensor results[MOST_RESULTS];
 };
 
 // `name` is the operator's.
@@ -27,7 +28,8 @@ void start_operator(struct frame *frame, const char *name, const char *kinds, va
 // Replaces the arguments with our results or with PyTorch's, or frees them and throws.
 void finish_operator(struct frame *frame);
 // For the Python function that calls PyTorch's kernel, whose exceptions could not reach us.
-void report_pytorchs_error(const char *message);
+// `raiser` is the address of a tensor that raises the exception anew when it is negated.
+void report_pytorchs_error(const char *message, void *raiser);
 
 // An absent tensor is NULL.
 tensor tensor_at(const struct frame *frame, int place);
@@ -54,6 +56,10 @@ void view_operand(struct frame *frame, const char *name, tensor t, bool channels
 // Adds a result, which is None unless `wanted`, and views it.
 void add_result(struct frame *frame, bool wanted, enum role role, struct dims dims,
                 normkit_dtype dtype, bool channels_last, normkit_tensor *view);
+// As `empty_like` lays it out. Refuses the call unless `x` is packed in one of the two layouts.
+void add_result_like(struct frame *frame, tensor x, normkit_dtype dtype, normkit_tensor *view);
+// Adds a result that holds no bytes.
+void add_empty_result(struct frame *frame);
 
 // PyTorch's CPU kernels save mean and rstd in the parameters' type, and so must we, since either
 // backward may follow. But 16 bits lose the gradients' accuracy, and rstd may overflow. So our

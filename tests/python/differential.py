@@ -7,6 +7,7 @@ on PyTorch with contiguous f64 copies of the same values, which is the reference
 
 import copy
 import math
+import os
 import warnings
 
 import torch
@@ -15,6 +16,8 @@ from torch.utils._pytree import keystr, tree_leaves_with_path
 
 import normkit.torch
 
+#: With "cuda", the programs' tensors and modules lie on a GPU.
+DEVICE = os.environ.get("NORMKIT_TEST_DEVICE", "cpu")
 DTYPES = torch.float32, torch.float64, torch.bfloat16, torch.float16
 
 #: The error that is always allowed, as a fraction of the largest value, or of 1 if that is more.
@@ -121,12 +124,12 @@ def describe(tensor):
 
 def values_of(tensor):
     whole = tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
-    return whole.detach().to(torch.float64, copy=True)
+    return whole.detach().to("cpu", torch.float64, copy=True)
 
 
 def gradient_for(y):
     """Scattered values that every type holds exactly, so that all runs get the same dy."""
-    integers = torch.arange(3, 3 + y.numel()) ** 2 * 37 % 251 - 125
+    integers = torch.arange(3, 3 + y.numel(), device=y.device) ** 2 * 37 % 251 - 125
     return (integers / 64).to(y.dtype).view(y.shape)
 
 

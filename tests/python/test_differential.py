@@ -21,7 +21,7 @@ import accelerate
 import pytest
 import torch
 import torch.distributed as dist
-from differential import DTYPES, compare, dense, gradient_for, randomize
+from differential import DEVICE, DTYPES, compare, dense, gradient_for, randomize
 from timm.layers import LayerNorm2d
 from torch import nn
 from torch.distributed.fsdp import fully_shard
@@ -190,7 +190,7 @@ def hooked(model):
 
 
 def with_accelerate_hook(model):
-    accelerate.hooks.add_hook_to_module(model[0], accelerate.hooks.AlignDevicesHook("cpu"))
+    accelerate.hooks.add_hook_to_module(model[0], accelerate.hooks.AlignDevicesHook(DEVICE))
     return model
 
 
@@ -202,7 +202,7 @@ CHANGES = {
     "parametrization": parametrized,
     "forward hooks": hooked,
     "accelerate hook": with_accelerate_hook,
-    "cpu_offload": lambda model: accelerate.cpu_offload(model, torch.device("cpu")),
+    "cpu_offload": lambda model: accelerate.cpu_offload(model, torch.device(DEVICE)),
 }
 
 
@@ -214,9 +214,9 @@ class Job:
 
     def __init__(self, case, run):
         self.case, self.run = case, run
-        x = LAYOUTS[case.layout](torch.randn(case.shape).add(0.5).to(case.dtype))
+        x = LAYOUTS[case.layout](torch.randn(case.shape).add(0.5).to(DEVICE, case.dtype))
         self.x = run.tensor("x", x.detach().requires_grad_(case.frozen != "x"))
-        norm = NORMS[case.norm][0](case.shape, **case.options).to(case.parameter_dtype)
+        norm = NORMS[case.norm][0](case.shape, **case.options).to(DEVICE, case.parameter_dtype)
         norm.train(case.training).requires_grad_(case.frozen != "parameters")
         model = run.module("original", nn.Sequential(randomize(norm)))
         if case.before_convert:
@@ -396,7 +396,7 @@ def fx(job):
 
 
 def mesh():
-    return dist.init_device_mesh("cpu", (1,))
+    return dist.init_device_mesh(DEVICE, (1,))
 
 
 def dtensor(job, placement):
@@ -478,7 +478,7 @@ def _process_group():
 def check(case, **options):
     def program(run):
         job = Job(case, run)
-        with torch.autocast("cpu", enabled=case.autocast):
+        with torch.autocast(DEVICE, enabled=case.autocast):
             yield from TOOLS[case.tool](job)
 
     # The hand-written norms compute in f32 whatever they are given, and round before the weight.

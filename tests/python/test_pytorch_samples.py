@@ -5,7 +5,7 @@ from unittest import mock
 
 import pytest
 import torch
-from differential import DTYPES, compare, gradient_for, randomize
+from differential import DEVICE, DTYPES, compare, gradient_for, randomize
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 import normkit.torch
@@ -56,7 +56,7 @@ def compare_module(info, sample, dtype, training):
     def program(run):
         library = normkit.torch if run.route == "own" else torch.nn
         module = getattr(library, info.module_cls.__name__)(*made.args, **made.kwargs)
-        module = run.module("module", randomize(module.to(dtype).train(training)))
+        module = run.module("module", randomize(module.to(DEVICE, dtype).train(training)))
         return forward_and_backward(run, run.convert(module), called.args, called.kwargs)
 
     shapes = [tuple(tensor.shape) for tensor in called.args]
@@ -87,7 +87,7 @@ def test_pytorch_still_has_samples_for_every_norm():
 @each_dtype
 @pytest.mark.parametrize("op", OPERATORS, ids=name_of)
 def test_operator_samples(op, dtype):
-    samples = op.reference_inputs("cpu", dtype, requires_grad=True)
+    samples = op.reference_inputs(DEVICE, dtype, requires_grad=True)
     comparisons = [compare_operator(op, sample) for sample in samples]
     if op.name != "_batch_norm_with_update":  # it calls PyTorch's kernel without dispatching
         assert_served(comparisons)
@@ -95,7 +95,7 @@ def test_operator_samples(op, dtype):
 
 @pytest.mark.parametrize("op", [op for op in OPERATORS if op.error_inputs_func], ids=name_of)
 def test_operator_errors(op):
-    for bad in op.error_inputs("cpu"):
+    for bad in op.error_inputs(DEVICE):
         assert isinstance(compare_operator(op, bad.sample_input)["enable"].error, bad.error_type)
 
 
@@ -103,7 +103,7 @@ def test_operator_errors(op):
 @in_train_and_eval
 @pytest.mark.parametrize("info", MODULES, ids=name_of)
 def test_module_samples(info, training, dtype):
-    samples = info.module_inputs_func(info, "cpu", dtype, requires_grad=True, training=training)
+    samples = info.module_inputs_func(info, DEVICE, dtype, requires_grad=True, training=training)
     assert_served([compare_module(info, sample, dtype, training) for sample in samples])
 
 
@@ -111,6 +111,6 @@ def test_module_samples(info, training, dtype):
 @pytest.mark.parametrize("info", [m for m in MODULES if m.module_error_inputs_func], ids=name_of)
 def test_module_errors(info, training):
     """Some of these are errors only in training. In eval they must then give PyTorch's result."""
-    for bad in info.module_error_inputs_func(info, "cpu", torch.float32, True, training):
+    for bad in info.module_error_inputs_func(info, DEVICE, torch.float32, True, training):
         runs = compare_module(info, bad.module_error_input, torch.float32, training)
         assert not training or isinstance(runs["enable"].error, bad.error_type)

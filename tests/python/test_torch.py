@@ -272,7 +272,7 @@ def test_errors_have_pytorchs_words_and_running_statistics_stay(call):
         call(x, running)
     with enable(), pytest.raises(RuntimeError) as actual:
         call(x, running)
-    assert str(actual.value) == str(expected.value)
+    assert (actual.type, str(actual.value)) == (expected.type, str(expected.value))
     assert not running.any()
 
 

@@ -52,8 +52,9 @@ def pytorchs_strides(how: Settings, x: Tensor) -> Strides | None:
     if x.numel() == 0:
         return None
     if x.dim() not in CHANNELS_LAST:
-        return None if how.norm == RMS else contiguous
+        return None if how.norm == RMS or not x.is_cpu else contiguous
     if x.stride() != packed(x.shape, CHANNELS_LAST[x.dim()]) or x.is_contiguous():
         return None
-    keeps_layout = how.norm in (RMS, BATCH) or (how.norm == GROUP and x.is_cpu)
-    return x.stride() if keeps_layout else contiguous
+    if how.norm == GROUP and not x.is_cpu:  # that differs between releases
+        return None
+    return x.stride() if how.norm in (RMS, GROUP, BATCH) else contiguous

@@ -1,14 +1,16 @@
 """Puts our kernels in the place of PyTorch's, and takes them out again.
 
 LayerNorm, GroupNorm and BatchNorm have operators below autograd, which the extension replaces.
-RMSNorm and InstanceNorm are made of other operators, so those two take the route of the modules.
+On a CPU, RMSNorm and InstanceNorm are made of other operators, so those two take the route of the
+modules. On a GPU, where the host's time counts for more, every norm is replaced in C: RMSNorm has
+its own operators there, and InstanceNorm ends in BatchNorm's.
 """
 
 import contextlib
 import functools
 import threading
 from contextlib import AbstractContextManager
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
@@ -26,6 +28,12 @@ IN_C = {
     "native_batch_norm": "Tensor Tensor? Tensor? Tensor? Tensor? bool float float",
     "native_batch_norm_backward": "Tensor Tensor" + " Tensor?" * 5 + " bool float bool[]",
 }
+ON_CUDA = {
+    "cudnn_batch_norm": "Tensor Tensor Tensor? Tensor? Tensor? bool float float",
+    "cudnn_batch_norm_backward": "Tensor Tensor Tensor" + " Tensor?" * 4 + " float Tensor",
+    "_fused_rms_norm": "Tensor int[] Tensor? float?",
+    "_fused_rms_norm_backward": "Tensor Tensor int[] Tensor Tensor? bool[]",
+}
 IN_PYTHON = {
     "rms_norm": "Tensor int[] Tensor? float?",
     "instance_norm": "Tensor" + " Tensor?" * 4 + " bool float float bool",
@@ -33,8 +41,10 @@ IN_PYTHON = {
 
 aten = torch.ops.aten
 _lock = threading.RLock()
-#: For each device whose kernels are ours, its overrides in Python.
-_libraries: dict[str, torch.library.Library] = {}
+#: The overrides in Python, while they are in force.
+_libraries: list[torch.library.Library] = []
+#: For each device whose kernels are ours, the operators that are replaced in C.
+_replaced: dict[str, list[str]] = {}
 #: What they replace, by operator and device.
 _pytorchs_kernels: dict[tuple[str, str], Any] = {}
 
@@ -44,8 +54,8 @@ def spell(kind: Any) -> str:
     return str(kind) if suffix is None else f"{kind.getElementType()}{suffix}"
 
 
-def check_schemas() -> None:
-    for name, expected in (IN_C | IN_PYTHON).items():
+def check_schemas(operators: dict[str, str]) -> None:
+    for name, expected in operators.items():
         schema = _private.get_schema(f"aten::{name}", "")
         if [spell(argument.type) for argument in schema.arguments] != expected.split():
             raise RuntimeError(f"normkit does not know PyTorch {torch.__version__}'s {schema}")
@@ -54,24 +64,46 @@ def check_schemas() -> None:
 # ---- The way back from C ----
 
 
+_pending = threading.local()
+
+
+class Raiser(Tensor):
+    """Raises this thread's pending error at any operation. `throw_through`, in C, says why."""
+
+    @classmethod
+    def __torch_dispatch__(cls, *arguments: Any, **keywords: Any) -> NoReturn:  # type: ignore[override]
+        raise vars(_pending).pop("error")
+
+
+with _private.unseen():
+    RAISER = torch.empty(0, device="cpu").as_subclass(Raiser)
+
+
+def count_results(name: str) -> int:
+    return len(_private.get_schema(f"aten::{name}", "").returns)
+
+
 def call_pytorchs_kernel(name: str, *arguments: Any) -> Any:
-    """For a call that the extension has refused. It throws our exception on, as a RuntimeError."""
+    """For a call that the extension has refused. It throws an exception of PyTorch's on."""
     _fallbacks.count_fallback("arguments")
-    device = "CUDA" if any(getattr(each, "is_cuda", False) for each in arguments) else "CPU"
+    on_cuda = name in ON_CUDA or any(getattr(each, "is_cuda", False) for each in arguments)
+    device = "CUDA" if on_cuda else "CPU"
     keys = torch.DispatchKeySet(getattr(torch.DispatchKey, device))
     try:
         return _pytorchs_kernels[name, device].call_boxed(keys, *arguments)
     except Exception as error:
-        _core.torch_report_error(str(error) or repr(error))
-        return None, None, None
+        _pending.error = error.with_traceback(None)
+        _core.torch_report_error(str(error) or repr(error), getattr(RAISER, _private.ADDRESS))
+        return (None,) * count_results(name)
 
 
 @functools.cache
 def define_fallback_operators() -> None:
-    for name, kinds in IN_C.items():
+    for name, kinds in (IN_C | ON_CUDA).items():
         arguments = ", ".join(f"{kind} argument{i}" for i, kind in enumerate(kinds.split()))
-        schema = f"pytorchs_{name}({arguments}) -> (Tensor, Tensor, Tensor)"
+        results = ", ".join(["Tensor"] * count_results(name))
         kernel = functools.partial(call_pytorchs_kernel, name)
+        schema = f"pytorchs_{name}({arguments}) -> ({results})"
         _passes.define(schema, "CompositeExplicitAutograd", kernel)
     for name in IN_PYTHON:
         _private.keep_decomposable(getattr(aten, name).default)
@@ -103,34 +135,31 @@ def instance_norm(*arguments: Any) -> Any:
     return _private.decompose(aten.instance_norm.default, *arguments) if y is None else y
 
 
-def batch_norm_without_cudnn(*arguments: Any) -> Tensor:
-    *same_as_native, _cudnn_enabled = arguments
-    return torch.native_batch_norm(*same_as_native)[0]
-
-
 # ---- Switching ----
 
 
 def take_over(device: str) -> None:
-    check_schemas()
+    in_c = IN_C | ON_CUDA if device == "CUDA" else IN_C
+    check_schemas(in_c | IN_PYTHON)
     _private.spend_override_warning()
     define_fallback_operators()
-    for name in IN_C:
-        _pytorchs_kernels[name, device] = torch.library.get_kernel(f"aten::{name}", device)
+    kernels = {name: torch.library.get_kernel(f"aten::{name}", device) for name in in_c}
+    _replaced[device] = [name for name in in_c if not _private.is_from_dsl(kernels[name])]
+    for name in _replaced[device]:
+        _pytorchs_kernels[name, device] = kernels[name]
         _core.torch_override(name, device == "CUDA", True)
-    library = _libraries[device] = torch.library.Library("aten", "IMPL")
-    # Inference mode skips the first key.
-    for key in (f"Autograd{device}", device):
-        library.impl("rms_norm", rms_norm, key)
-        library.impl("instance_norm", instance_norm, key)
-        if device == "CUDA":
-            library.impl("batch_norm", batch_norm_without_cudnn, key)
+    if device == "CPU":
+        _libraries.append(library := torch.library.Library("aten", "IMPL"))
+        for key in ("AutogradCPU", "CPU"):  # inference mode skips the first
+            library.impl("rms_norm", rms_norm, key)
+            library.impl("instance_norm", instance_norm, key)
 
 
 def hand_back(device: str) -> None:
-    for name in IN_C:
+    for name in _replaced.pop(device):
         _core.torch_override(name, device == "CUDA", False)
-    _private.destroy_library(_libraries.pop(device))
+    if device == "CPU":
+        _private.destroy_library(_libraries.pop())
 
 
 def switch(enabled: bool, cuda: bool) -> None:
@@ -140,7 +169,7 @@ def switch(enabled: bool, cuda: bool) -> None:
             _fallbacks.wants_cuda = cuda
             _route.runners.clear()
         for device, wanted in (("CPU", enabled), ("CUDA", enabled and _fallbacks.takes_cuda())):
-            if wanted != (device in _libraries):
+            if wanted != (device in _replaced):
                 (take_over if wanted else hand_back)(device)
 
 
@@ -167,7 +196,7 @@ def disable() -> None:
 
 def is_enabled() -> bool:
     """Returns whether `enable` is in force."""
-    return bool(_libraries)
+    return bool(_replaced)
 
 
 def use_cuda_kernels(on: bool = True) -> None:

@@ -120,6 +120,11 @@ destroy_library = required("torch.library:Library._destroy")
 decompose = required("torch._ops:OpOverload.decompose")
 
 
+def is_from_dsl(kernel: object) -> bool:
+    """Whether PyTorch has itself put a tuned kernel there, as it does with QuACK's RMSNorm."""
+    return "/torch/_native/" in repr(kernel)
+
+
 def spend_override_warning() -> None:
     """PyTorch warns once of any override. From C the warning goes past Python's filters."""
     # An operator that nothing uses, since other threads may be running.
