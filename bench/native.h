@@ -16,7 +16,7 @@ struct workload {
     void *x, *dy, *out, *weight, *bias, *dweight, *dbias, *mean, *rstd, *running_mean, *running_var;
 
     int64_t x_dtype, dx_dtype; // `dtype` is y's
-    int64_t sum_dtype, activation, modulation_stride;
+    int64_t sum_dtype, round_to, activation, modulation_stride;
     double negative_slope;
     void *residual, *sum, *dsum, *dresidual, *scale, *shift, *dscale, *dshift;
 };

@@ -11,7 +11,7 @@ NORMS = ["layer", "rms", "group", "instance", "batch"]
 DTYPES = {torch.float32: 1, torch.float16: 2, torch.bfloat16: 3}
 NUMBERS = "norm backward inference dtype parameter_dtype rank axis groups statistics"
 POINTERS = "x dy out weight bias dweight dbias mean rstd running_mean running_var"
-FUSED_NUMBERS = "x_dtype dx_dtype sum_dtype activation modulation_stride"
+FUSED_NUMBERS = "x_dtype dx_dtype sum_dtype round_to activation modulation_stride"
 FUSED_POINTERS = "residual sum dsum dresidual scale shift dscale dshift"
 ACTIVATIONS = {"relu": 1, "leaky_relu": 2, "silu": 3}
 

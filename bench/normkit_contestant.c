@@ -40,6 +40,7 @@ static normkit_status forward(const normkit_context *context, const struct workl
                                  .mean = STATISTIC(w->mean),
                                  .rstd = STATISTIC(w->rstd),
                                  .momentum = 0.1,
+                                 .round_to = (int32_t)w->round_to,
                                  .activation = (int32_t)w->activation,
                                  .negative_slope = w->negative_slope};
     if (w->running_mean) {
@@ -75,6 +76,7 @@ static normkit_status backward(const normkit_context *context, const struct work
                                   .rstd = STATISTIC(w->rstd),
                                   .dweight = PARAMETER(w->dweight),
                                   .dbias = PARAMETER(w->dbias),
+                                  .round_to = (int32_t)w->round_to,
                                   .activation = (int32_t)w->activation,
                                   .negative_slope = w->negative_slope};
     if (w->activation || w->scale)

@@ -66,7 +66,7 @@ target_compile_options(normkit_core PRIVATE $<$<NOT:$<CONFIG:Debug>>:-O3>)
 set_source_files_properties(src/api.c PROPERTIES COMPILE_OPTIONS -fno-strict-aliasing)
 set(cpu_objects ${objects})
 
-set(cuda_host_sources devices.c gpu.c gpu_call.c schedule.c)
+set(cuda_host_sources devices.c gpu.c gpu_call.c launches.c schedule.c)
 list(TRANSFORM cuda_host_sources PREPEND ${PROJECT_SOURCE_DIR}/src/cuda/)
 set(cuda_types f32 f16 bf16 f64)
 set(cuda_storage float __half __nv_bfloat16 double)

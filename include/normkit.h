@@ -151,9 +151,10 @@ typedef struct normkit_context {
     size_t *workspace_query;           // if set, the call only checks its arguments and stores here
                                        //     the workspace_size that they need, which may be 0
     int64_t backend;                   // a normkit_backend
-    void *stream; // CUDA: a cudaStream_t of the operands' GPU; NULL is its default stream
-    normkit_barrier barrier; // if set, the call runs only one share of its work:
-    int64_t share;           //     this one, of `threads`
+    void *stream;                      // CUDA: a cudaStream_t of the operands' GPU
+    normkit_barrier barrier;           // if set, the call runs only one share of its work:
+    int64_t share;                     //     this one, of `threads`
+    const int32_t *device; // CUDA: if set, the operands' GPU, which the call then takes on trust
 } normkit_context;
 
 static inline normkit_context normkit_make_context(normkit_parallel_for parallel_for, void *host,
@@ -168,7 +169,8 @@ static inline normkit_context normkit_make_context(normkit_parallel_for parallel
                                NORMKIT_CPU,
                                NULL,
                                NULL,
-                               0};
+                               0,
+                               NULL};
     return context;
 }
 
@@ -187,7 +189,8 @@ static inline normkit_context normkit_make_share_context(int64_t share, int64_t 
 // With CUDA, the operands and the workspace lie on one GPU, or in managed memory. A call launches
 // its kernels there and returns. It never allocates or waits, so a graph can capture it, and it is
 // refused if it needs more workspace than it has. The workspace needs no clearing, and is in use
-// until the stream has passed the call.
+// until the stream has passed the call. A NULL stream is the legacy default stream, even in a host
+// that was built with per-thread streams; that host passes cudaStreamPerThread.
 //
 // A forward LayerNorm of rows up to 8192 long needs no workspace. No call needs more than 40 MiB
 // plus a quarter of x's size, plus 192 bytes for each statistic or, in GroupNorm, each channel of
@@ -503,8 +506,8 @@ NORMKIT_API const char *normkit_version(void);
 // has, capped by the environment variable NORMKIT_ISA if that holds one of these names.
 NORMKIT_API const char *normkit_isa(void);
 
-// NORMKIT_OK if this build has CUDA and the machine has a GPU. Otherwise normkit_last_error() says
-// what is missing.
+// NORMKIT_OK if this build has kernels for the thread's current GPU, and the driver can run them.
+// Otherwise normkit_last_error() says what is missing.
 NORMKIT_API normkit_status normkit_check_cuda(void);
 
 #ifdef __cplusplus

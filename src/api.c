@@ -74,7 +74,11 @@ struct prepared {
     uint64_t mark; // tells a prepared call from other memory
     int64_t backend;
     size_t workspace_size;
-    struct plan plan; // only its geometry, on a GPU
+    union {
+        struct geometry geometry; // which both plans begin with
+        struct plan cpu;
+        struct gpu_plan gpu;
+    };
 };
 
 _Static_assert(sizeof(struct prepared) <= sizeof(normkit_prepared), "the caller's memory holds it");
@@ -83,9 +87,9 @@ _Static_assert(sizeof(struct prepared) <= sizeof(normkit_prepared), "the caller'
 static normkit_status plan(const normkit_context *context, struct prepared *call) {
     call->backend = context->backend;
     if (context->backend == NORMKIT_CUDA)
-        TRY(normkit_gpu_workspace(&call->plan.geometry, &call->workspace_size));
+        TRY(normkit_gpu_plan(&call->gpu, &call->workspace_size));
     else
-        call->workspace_size = normkit_cpu_plan(&call->plan, context->threads);
+        call->workspace_size = normkit_cpu_plan(&call->cpu, context->threads);
     if (context->workspace_query)
         *context->workspace_query = call->workspace_size;
     return NORMKIT_OK;
@@ -108,8 +112,8 @@ static normkit_status run(const normkit_context *context, const struct prepared 
         return REFUSE("context->workspace_size is %zu, but this call needs %zu",
                       context->workspace_size, call->workspace_size);
     if (call->backend == NORMKIT_CUDA)
-        return normkit_gpu_run(context, &call->plan.geometry, at);
-    normkit_cpu_run(context, &call->plan, at);
+        return normkit_gpu_run(context, &call->gpu, at);
+    normkit_cpu_run(context, &call->cpu, at);
     return NORMKIT_OK;
 }
 
@@ -118,15 +122,15 @@ static normkit_status plan_and_run(const normkit_context *given, struct prepared
                                    const struct addresses *at) {
     normkit_context context;
     TRY(read_context(given, &context));
-    TRY(check_places(&context, &call->plan.geometry, at));
+    TRY(check_places(&context, &call->geometry, at));
     const bool on_cpu = context.backend == NORMKIT_CPU;
     const bool tries_few_rows = on_cpu && !context.workspace_query && !context.barrier &&
-                                normkit_is_few_rows(&call->plan.geometry);
-    if (tries_few_rows && normkit_run_few_rows(&call->plan.geometry, at))
+                                normkit_is_few_rows(&call->geometry);
+    if (tries_few_rows && normkit_run_few_rows(&call->geometry, at))
         return NORMKIT_OK;
     TRY(plan(&context, call));
     if (tries_few_rows) // and they need the driver
-        call->plan.few_rows = false;
+        call->cpu.few_rows = false;
     if (context.workspace_query)
         return NORMKIT_OK;
     if (context.workspace || call->workspace_size == 0 || !on_cpu || context.barrier)
@@ -144,7 +148,7 @@ static normkit_status plan_and_run(const normkit_context *given, struct prepared
 static normkit_status serve(const normkit_context *context, const struct request *request,
                             const struct addresses *at) {
     struct prepared call;
-    TRY(normkit_find_geometry(request, &call.plan.geometry));
+    TRY(normkit_find_geometry(request, &call.geometry));
     return plan_and_run(context, &call, at);
 }
 
@@ -226,7 +230,7 @@ static normkit_status prepare(normkit_prepared *prepared, const normkit_context 
     normkit_context context;
     struct prepared call = {.mark = PREPARED_MARK};
     TRY(read_context(given, &context));
-    TRY(normkit_find_geometry(request, &call.plan.geometry));
+    TRY(normkit_find_geometry(request, &call.geometry));
     // Plan for the given threads even without parallel_for, which normkit_run may bring.
     context.threads = given ? most(given->threads, 1) : 1;
     TRY(plan(&context, &call));
@@ -262,8 +266,8 @@ normkit_status normkit_run(const normkit_prepared *prepared, const normkit_conte
     TRY(read_context(given, &context));
     if (context.backend != call->backend)
         return REFUSE("context->backend is not the one that the call was prepared for");
-    TRY(normkit_read_addresses(&call->plan.geometry, addresses, &at));
-    TRY(check_places(&context, &call->plan.geometry, &at));
+    TRY(normkit_read_addresses(&call->geometry, addresses, &at));
+    TRY(check_places(&context, &call->geometry, &at));
     if (!context.workspace_query)
         return run(&context, call, &at);
     *context.workspace_query = call->workspace_size;
@@ -288,7 +292,7 @@ normkit_status normkit_batch_norm_merge_moments(const normkit_context *context,
     const struct addresses at = {
         {[OP_PARTS] = (char *)parts->data, [OP_MOMENTS] = (char *)moments->data}};
     struct prepared call;
-    TRY(normkit_find_merge_geometry(parts, moments, &call.plan.geometry));
+    TRY(normkit_find_merge_geometry(parts, moments, &call.geometry));
     return plan_and_run(context, &call, &at);
 }
 

@@ -6,11 +6,11 @@ normkit_status normkit_check_cuda(void) {
     return FAIL(NORMKIT_UNSUPPORTED, "this normkit was built without CUDA");
 }
 
-normkit_status normkit_gpu_run(const normkit_context *context, const struct geometry *g,
-                               const struct addresses *at) {
+normkit_status normkit_gpu_plan(struct gpu_plan *plan, size_t *workspace_size) {
     return normkit_check_cuda();
 }
 
-normkit_status normkit_gpu_workspace(const struct geometry *g, size_t *bytes) {
+normkit_status normkit_gpu_run(const normkit_context *context, const struct gpu_plan *plan,
+                               const struct addresses *at) {
     return normkit_check_cuda();
 }

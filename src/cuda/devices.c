@@ -1,18 +1,71 @@
 #include "devices.h"
 
+#include <stdatomic.h>
+
 #include "call/error.h"
+#include "schedule.h"
+
+static normkit_status explain_driver(const char *action) {
+    int version = 0;
+    (void)cudaDriverGetVersion(&version);
+    if (version == 0)
+        return FAIL(NORMKIT_DEVICE_ERROR, "CUDA could not %s: there is no NVIDIA driver", action);
+    return FAIL(
+        NORMKIT_DEVICE_ERROR,
+        "CUDA could not %s: the driver is for CUDA %d.%d, but this build needs one for CUDA "
+        "%d (for 12, driver 525 or later; for 13, driver 580 or later)",
+        action, version / 1000, version % 1000 / 10, CUDART_VERSION / 1000);
+}
 
 normkit_status normkit_cuda_status(cudaError_t error, const char *action) {
     if (error == cudaSuccess)
         return NORMKIT_OK;
     (void)cudaGetLastError(); // or a host that shares the runtime would take it for its own
+    if (error == cudaErrorInsufficientDriver)
+        return explain_driver(action);
     return FAIL(NORMKIT_DEVICE_ERROR, "CUDA could not %s: %s", action, cudaGetErrorString(error));
 }
 
-normkit_status normkit_check_cuda(void) {
-    int count = 0;
-    return normkit_cuda_status(cudaGetDeviceCount(&count), "find a GPU");
+// ---- What a GPU can run ----
+
+// The architecture that the current GPU's kernels were compiled for, which may be older than it is.
+static normkit_status find_architecture(int device, int *architecture) {
+    struct cudaFuncAttributes kernel = {0};
+    const cudaError_t error =
+        cudaFuncGetAttributes(&kernel, address_of(normkit_gpu_f64.finish_empty));
+    *architecture = kernel.ptxVersion;
+    if (error != cudaErrorNoKernelImageForDevice && error != cudaErrorInvalidDeviceFunction)
+        return normkit_cuda_status(error, "load a kernel");
+    (void)cudaGetLastError();
+    int major = 0, minor = 0;
+    (void)cudaDeviceGetAttribute(&major, cudaDevAttrComputeCapabilityMajor, device);
+    (void)cudaDeviceGetAttribute(&minor, cudaDevAttrComputeCapabilityMinor, device);
+    return FAIL(NORMKIT_DEVICE_ERROR,
+                "GPU %d is sm_%d%d, for which this build has no kernels; see "
+                "CMAKE_CUDA_ARCHITECTURES",
+                device, major, minor);
 }
+
+normkit_status normkit_open_queue(int device, cudaStream_t stream, struct queue *queue) {
+    enum { REMEMBERED = 64, FIRST_TO_OVERLAP = 90 };
+    static atomic_int architectures[REMEMBERED];
+    int architecture = device < REMEMBERED ? architectures[device] : 0;
+    if (architecture == 0) {
+        TRY(find_architecture(device, &architecture));
+        if (device < REMEMBERED)
+            architectures[device] = architecture;
+    }
+    *queue = (struct queue){stream, architecture >= FIRST_TO_OVERLAP && normkit_gpu_tuning.overlap};
+    return NORMKIT_OK;
+}
+
+normkit_status normkit_check_cuda(void) {
+    int device = 0;
+    TRY(normkit_cuda_status(cudaGetDevice(&device), "find a GPU"));
+    return normkit_open_queue(device, NULL, &(struct queue){0});
+}
+
+// ---- Where the operands lie ----
 
 static bool is_capturing(cudaStream_t stream) {
     enum cudaStreamCaptureStatus status = cudaStreamCaptureStatusNone;

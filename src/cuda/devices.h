@@ -1,4 +1,4 @@
-// Finds the GPU that a call belongs on.
+// Finds the GPU that a call belongs on, and whether our kernels can run there.
 #ifndef NORMKIT_DEVICES_H
 #define NORMKIT_DEVICES_H
 
@@ -13,5 +13,14 @@ normkit_status normkit_cuda_status(cudaError_t error, const char *action);
 // `device` is left as it is.
 normkit_status normkit_find_device(const struct geometry *g, const struct addresses *at,
                                    const void *workspace, cudaStream_t stream, int *device);
+
+// Where launches go.
+struct queue {
+    cudaStream_t stream;
+    bool overlaps; // a kernel may start before the one ahead of it ends: see await_previous_kernel
+};
+
+// `device` is the thread's current one. Fails if this build has no kernels for it.
+normkit_status normkit_open_queue(int device, cudaStream_t stream, struct queue *queue);
 
 #endif

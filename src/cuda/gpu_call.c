@@ -3,73 +3,81 @@
 
 #include "call/geometry.h"
 
-static struct gpu_axes copy_axes(struct axes axes) {
-    struct gpu_axes copy = {.rank = axes.rank};
-    memcpy(copy.at, axes.at, (size_t)axes.rank * sizeof *axes.at);
-    return copy;
+struct placer {
+    const struct geometry *g;
+    const struct addresses *at;
+    struct axis *next; // where the next list of axes goes
+};
+
+static void place_axes(struct placer *p, struct axes axes, struct gpu_axes *to) {
+    *to = (struct gpu_axes){(int16_t)axes.rank, (int16_t)((char *)p->next - (char *)to)};
+    for (int i = 0; i < axes.rank; i++)
+        *p->next++ = axes.at[i];
 }
 
-static struct gpu_tensor tensor_of(const struct geometry *g, const struct addresses *at,
-                                   enum operand operand) {
-    if (!has(g, operand))
-        return (struct gpu_tensor){0};
-    const struct layout *layout = &g->layouts[operand];
-    return (struct gpu_tensor){at->of[operand], layout->type, copy_axes(outer_axes(layout)),
-                               copy_axes(inner_axes(layout))};
+static void place_tensor(struct placer *p, enum operand operand, struct gpu_tensor *to) {
+    if (!has(p->g, operand))
+        return;
+    to->data = p->at->of[operand];
+    to->type = type_of(p->g, operand);
+    place_axes(p, outer_axes(&p->g->layouts[operand]), &to->lines);
+    place_axes(p, inner_axes(&p->g->layouts[operand]), &to->positions);
 }
 
-static struct gpu_vector vector_of(const struct geometry *g, const struct addresses *at,
-                                   enum operand operand) {
-    if (!has(g, operand))
-        return (struct gpu_vector){0};
-    const struct layout *layout = &g->layouts[operand];
-    return (struct gpu_vector){at->of[operand], layout->type, copy_axes(inner_axes(layout))};
+static void place_vector(struct placer *p, enum operand operand, struct gpu_vector *to) {
+    if (!has(p->g, operand))
+        return;
+    to->data = p->at->of[operand];
+    to->type = type_of(p->g, operand);
+    place_axes(p, inner_axes(&p->g->layouts[operand]), &to->axes);
 }
 
-static struct sample_vectors sample_vectors_of(const struct geometry *g, const struct addresses *at,
-                                               enum operand operand) {
-    const bool steps = has(g, operand) && g->samples > 1;
-    return (struct sample_vectors){vector_of(g, at, operand),
-                                   steps ? outer_axes(&g->layouts[operand]).at[0].stride : 0};
+static void place_sample_vectors(struct placer *p, enum operand operand,
+                                 struct sample_vectors *to) {
+    place_vector(p, operand, &to->first);
+    if (has(p->g, operand) && p->g->samples > 1)
+        to->stride = outer_axes(&p->g->layouts[operand]).at[0].stride;
 }
 
-static void place_statistics(const struct geometry *g, const struct addresses *at,
-                             struct gpu_call *call) {
+static void place_statistics(struct placer *p, struct gpu_call *call) {
+    const struct geometry *g = p->g;
     // Backward reads only what is its source. y holds no mean that would have to be taken off.
     if (!g->backward || g->source == SAVED) {
-        call->rstd = vector_of(g, at, OP_RSTD);
+        place_vector(p, OP_RSTD, &call->rstd);
         if (!from_output(g))
-            call->mean = vector_of(g, at, OP_MEAN);
+            place_vector(p, OP_MEAN, &call->mean);
     }
     if (g->source == RUNNING) {
-        call->running_mean = vector_of(g, at, OP_RUNNING_MEAN);
-        call->running_var = vector_of(g, at, OP_RUNNING_VAR);
+        place_vector(p, OP_RUNNING_MEAN, &call->running_mean);
+        place_vector(p, OP_RUNNING_VAR, &call->running_var);
     }
-    call->moments = normkit_table_of(g, at, g->source == SHARED ? OP_MOMENTS : OP_PARTS);
+    call->moments = normkit_table_of(g, p->at, g->source == SHARED ? OP_MOMENTS : OP_PARTS);
     if (writes(g, OP_MOMENTS))
-        call->moments_out = normkit_table_of(g, at, OP_MOMENTS);
+        call->moments_out = normkit_table_of(g, p->at, OP_MOMENTS);
     if (reads_gradient_sums(g))
-        call->gradient_sums = normkit_table_of(g, at, OP_GRADIENT_SUMS);
+        call->gradient_sums = normkit_table_of(g, p->at, OP_GRADIENT_SUMS);
 }
 
-static void place_totals(const struct geometry *g, const struct addresses *at,
-                         struct gpu_call *call) {
+static void place_totals(struct placer *p, struct gpu_call *call) {
+    const struct geometry *g = p->g;
     if (writes(g, OP_GRADIENT_SUMS)) { // they are this part's dweight and dbias
-        const struct table sums = normkit_table_of(g, at, OP_GRADIENT_SUMS);
-        for (int total = 0; total < TOTALS && g->parameters > 0; total++)
-            call->totals[total] = (struct gpu_vector){table_at(&sums, 0, total, 0),
-                                                      NORMKIT_F64,
-                                                      {1, {{g->parameters, sums.channel_stride}}}};
+        const struct table sums = normkit_table_of(g, p->at, OP_GRADIENT_SUMS);
+        const struct axis channels = {g->parameters, sums.channel_stride};
+        for (int total = 0; total < TOTALS && g->parameters > 0; total++) {
+            call->totals[total].data = table_at(&sums, 0, total, 0);
+            call->totals[total].type = NORMKIT_F64;
+            place_axes(p, (struct axes){1, &channels}, &call->totals[total].axes);
+        }
     } else if (writes_totals(g)) {
-        call->totals[0] = vector_of(g, at, g->backward ? OP_DWEIGHT : OP_RUNNING_MEAN);
-        call->totals[1] = vector_of(g, at, g->backward ? OP_DBIAS : OP_RUNNING_VAR);
-        call->sample_totals[0] = sample_vectors_of(g, at, OP_DSCALE);
-        call->sample_totals[1] = sample_vectors_of(g, at, OP_DSHIFT);
+        place_vector(p, g->backward ? OP_DWEIGHT : OP_RUNNING_MEAN, &call->totals[0]);
+        place_vector(p, g->backward ? OP_DBIAS : OP_RUNNING_VAR, &call->totals[1]);
+        place_sample_vectors(p, OP_DSCALE, &call->sample_totals[0]);
+        place_sample_vectors(p, OP_DSHIFT, &call->sample_totals[1]);
     }
 }
 
 void normkit_make_gpu_call(const struct geometry *g, const struct addresses *at,
-                           struct gpu_call *call) {
+                           struct gpu_call *call, struct axis lists[MOST_GPU_AXES]) {
     *call = (struct gpu_call){
         .backward = g->backward,
         .centred = g->centred,
@@ -102,17 +110,17 @@ void normkit_make_gpu_call(const struct geometry *g, const struct addresses *at,
         .sum_type = g->sum_type,
         .round_to = g->round_to,
         .activation = g->activation,
-
-        .x = tensor_of(g, at, g->input),
-        .dy = tensor_of(g, at, OP_DY),
-        .addend = tensor_of(g, at, g->backward ? OP_DX_ADDEND : OP_RESIDUAL),
-        .out = tensor_of(g, at, g->output),
-        .sum = tensor_of(g, at, g->backward ? OP_DRESIDUAL : OP_SUM),
-        .weight = vector_of(g, at, OP_WEIGHT),
-        .bias = vector_of(g, at, OP_BIAS),
-        .scale = sample_vectors_of(g, at, OP_SCALE),
-        .shift = sample_vectors_of(g, at, OP_SHIFT),
     };
-    place_statistics(g, at, call);
-    place_totals(g, at, call);
+    struct placer placer = {g, at, lists}, *p = &placer;
+    place_tensor(p, g->input, &call->x);
+    place_tensor(p, OP_DY, &call->dy);
+    place_tensor(p, g->backward ? OP_DX_ADDEND : OP_RESIDUAL, &call->addend);
+    place_tensor(p, g->output, &call->out);
+    place_tensor(p, g->backward ? OP_DRESIDUAL : OP_SUM, &call->sum);
+    place_vector(p, OP_WEIGHT, &call->weight);
+    place_vector(p, OP_BIAS, &call->bias);
+    place_sample_vectors(p, OP_SCALE, &call->scale);
+    place_sample_vectors(p, OP_SHIFT, &call->shift);
+    place_statistics(p, call);
+    place_totals(p, call);
 }

@@ -6,11 +6,15 @@
 #include "call/layout.h"
 #include "math/batch.h"
 
-// A copy of what `struct axes` points to.
+// As `struct axes`. Most kernels have no need of the list, so it lies past the end of their
+// arguments, `distance` bytes after this struct. A copy elsewhere cannot find it.
 struct gpu_axes {
-    int rank;
-    struct axis at[NORMKIT_MAX_RANK];
+    int16_t rank, distance;
 };
+
+EVERYWHERE const struct axis *list_of(const struct gpu_axes *axes) {
+    return (const struct axis *)((const char *)axes + axes->distance);
+}
 
 // An operand of x's shape. Like a vector, it is absent if `data` is NULL.
 struct gpu_tensor {
@@ -79,11 +83,15 @@ EVERYWHERE bool has_sample_totals(const struct gpu_call *call) {
     return call->sample_totals[0].first.data || call->sample_totals[1].first.data;
 }
 
+// Enough for the lines and positions of each tensor, and for the 12 vectors.
+enum { MOST_GPU_AXES = ROLES * (NORMKIT_MAX_RANK + 1) + 12 * NORMKIT_MAX_RANK };
+
 // Their header is C that nvcc cannot read as C++.
 struct geometry;
 struct addresses;
 
+// Fills `lists` with the operands' axes. It must lie after `call`, in the same struct.
 void normkit_make_gpu_call(const struct geometry *g, const struct addresses *at,
-                           struct gpu_call *call);
+                           struct gpu_call *call, struct axis lists[MOST_GPU_AXES]);
 
 #endif

@@ -39,6 +39,18 @@ struct divisor {
     uint32_t magic, shift;
 };
 
+// Two axes without a division: offset = index * stride + index / extent * jump.
+struct stepper {
+    int64_t stride, jump;
+    struct divisor by_extent;
+};
+
+// Unless `direct`, an operand is gathered element by element, from any type and address.
+struct route {
+    bool direct;
+    struct stepper lines, positions;
+};
+
 // A tile's shape depends on one sample's shape and types alone, so neither strides, alignment, the
 // batch nor the GPU can change a sample's bits.
 struct gpu_schedule {
@@ -58,18 +70,7 @@ struct gpu_schedule {
     int64_t partial_rows;    // how many partial sums each total has
     int64_t neighbours;      // blocks side by side in memory: a row's chunks, or all runs
     struct divisor by_neighbours, by_parameters, by_members;
-};
-
-// Two axes without a division: offset = index * stride + index / extent * jump.
-struct stepper {
-    int64_t stride, jump;
-    struct divisor by_extent;
-};
-
-// Unless `direct`, an operand is gathered element by element, from any type and address.
-struct route {
-    bool direct;
-    struct stepper lines, positions;
+    struct route routes[ROLES];
 };
 
 enum stage { WHOLE, REDUCE, APPLY };
@@ -87,21 +88,48 @@ struct gpu_job {
     void *slopes;   // [line]
     void *partials; // [row][total][parameter]: of the arithmetic type by position, else doubles
 
-    struct route routes[ROLES];
     struct gpu_call call;
 };
+
+// What the gathering form takes. The others take the job alone, which is a quarter of the size.
+struct job_with_axes {
+    struct gpu_job job;
+    struct axis lists[MOST_GPU_AXES];
+};
+
+// Whether the call needs sums over its lines.
+EVERYWHERE bool reduces(const struct gpu_call *call) {
+    return !(call->inference || call->moments.data) || (call->backward && has_totals(call));
+}
 
 EVERYWHERE bool sums_positions(const struct gpu_call *call) {
     return call->by_position && (has_totals(call) || has_sample_totals(call));
 }
 
-typedef void (*gpu_kernel)(struct gpu_job);
+// A kernel takes a gpu_job or a job_with_axes.
+typedef void (*gpu_kernel)(void);
+
+// The small kernels that come between and after the tiles.
+enum helper { MERGE_MOMENTS, MERGE_PROJECTIONS, FINISH_TOTALS, FINISH_MODULATED, HELPERS };
 
 // One table for each type of pack.
 struct gpu_kernels {
-    gpu_kernel tile[2][2][2][FORMS][2]; // [backward][in rows][by position][form][packed]
-    gpu_kernel merge[2];                // [backward]
-    gpu_kernel finish_totals, finish_modulated, finish_empty, settle_batch;
+    gpu_kernel tile[2][2][2][FORMS][2];    // [backward][in rows][by position][form][packed]
+    gpu_kernel helpers[2][HELPERS];        // [gathering]
+    gpu_kernel finish_empty, settle_batch; // always gathering
 };
+
+#ifndef __cplusplus
+extern const struct gpu_kernels normkit_gpu_f32, normkit_gpu_f16, normkit_gpu_bf16, normkit_gpu_f64;
+
+// As the runtime takes it. C has no cast from a function to data.
+static inline const void *address_of(gpu_kernel kernel) {
+    const union {
+        gpu_kernel kernel;
+        const void *address;
+    } both = {kernel};
+    return both.address;
+}
+#endif
 
 #endif

@@ -11,19 +11,24 @@ enum {
     MOST_DENSE_INDEX = 1 << 30,   // leaves room in an int for a last tile's idle threads
 };
 
+struct gpu_tuning normkit_gpu_tuning = {1, 512, 0, 4, 32};
+
 static bool has_fusions(const struct gpu_call *call) {
     return call->addend.data || call->sum.data || call->modulated || call->zero_centred ||
            call->from_output || call->round_to || call->activation;
 }
 
-static void choose_packs(const struct gpu_call *call, struct gpu_schedule *s) {
+static bool is_uniform(const struct gpu_call *call) {
     bool uniform = call->arithmetic == NORMKIT_F32;
     for (int i = 0; i < ROLES; i++)
         uniform &= !tensor_in(call, i)->data || tensor_in(call, i)->type == call->x.type;
+    return uniform;
+}
+
+static void choose_packs(const struct gpu_call *call, struct gpu_schedule *s) {
     const int64_t run = call->in_rows ? call->position_run : call->line_run;
-    s->form = has_fusions(call) || !uniform ? FUSED : PLAIN;
     // The 16-bit types have fused kernels only for whole packs.
-    uniform &= s->form == PLAIN || run % (PACK_BYTES / 2) == 0;
+    const bool uniform = is_uniform(call) && (!has_fusions(call) || run % (PACK_BYTES / 2) == 0);
     s->type = uniform ? call->x.type : call->arithmetic;
     const int lanes = PACK_BYTES / (int)dtype_size(s->type);
     s->lanes = s->type != NORMKIT_F64 && run % lanes == 0 ? lanes : 1;
@@ -51,7 +56,7 @@ static void shape_column_tiles(const struct gpu_call *call, int64_t steps, struc
     const int64_t sector = SECTOR_BYTES / (s->lanes * dtype_size(s->type));
     int64_t height = power_of_two_above(divide_up(call->positions, steps));
     if (height * least(packs, sector) > MOST_THREADS)
-        height = MOST_THREADS / least(packs, least(4 * sector, WARP));
+        height = MOST_THREADS / least(packs, least(normkit_gpu_tuning.column_width * sector, WARP));
     height = most(height, s->lanes); // a thread for each line of a pack
     s->height = (int)height;
     s->width = (int)least(MOST_THREADS / height, WARP);
@@ -71,11 +76,12 @@ static struct divisor make_divisor(int64_t d) {
 }
 
 static void share_tiles(const struct gpu_call *call, struct gpu_schedule *s) {
-    const int64_t resident_blocks = RESIDENT_THREADS / (s->width * s->height);
+    const int64_t resident_blocks =
+        132 * most(normkit_gpu_tuning.resident_threads / (s->width * s->height), 1);
     s->tiles_per_block = 1;
     if (sums_positions(call) && call->modulated)
-        s->tiles_per_block =
-            divide_up(MODULATED_RUN_LINES, call->in_rows ? s->height : s->width * s->lanes);
+        s->tiles_per_block = divide_up(normkit_gpu_tuning.modulated_run_lines,
+                                       call->in_rows ? s->height : s->width * s->lanes);
     else if (sums_positions(call))
         s->tiles_per_block =
             least(divide_up(s->tiles, most(resident_blocks / s->chunks, 1)), MOST_TILES_PER_BLOCK);
@@ -90,11 +96,12 @@ static void share_tiles(const struct gpu_call *call, struct gpu_schedule *s) {
 
 // Returns false if the axes are too many or too long for a stepper.
 static bool make_stepper(const struct gpu_axes *axes, struct stepper *stepper) {
-    const int64_t extent = axes->at[0].extent;
-    *stepper = (struct stepper){.stride = axes->at[0].stride};
-    if (axes->rank != 2 || extent * axes->at[1].extent > INT32_MAX)
+    const struct axis *list = list_of(axes);
+    const int64_t extent = list[0].extent;
+    *stepper = (struct stepper){.stride = list[0].stride};
+    if (axes->rank != 2 || extent * list[1].extent > INT32_MAX)
         return axes->rank == 1;
-    stepper->jump = axes->at[1].stride - extent * stepper->stride;
+    stepper->jump = list[1].stride - extent * stepper->stride;
     stepper->by_extent = make_divisor(extent);
     return true;
 }
@@ -107,7 +114,7 @@ static void find_route(const struct gpu_call *call, const struct gpu_schedule *s
     if (!route->direct)
         return;
     const bool rows = call->in_rows;
-    const struct gpu_axes *across = rows ? &tensor->positions : &tensor->lines;
+    const struct axis *across = list_of(rows ? &tensor->positions : &tensor->lines);
     const int64_t size = dtype_size(tensor->type);
     const int64_t distances = route->lines.jump | route->positions.jump |
                               ((rows ? call->lines : call->positions) > 1
@@ -115,7 +122,7 @@ static void find_route(const struct gpu_call *call, const struct gpu_schedule *s
                                    : 0);
     route->direct =
         ((uintptr_t)tensor->data | (uintptr_t)distances) % (uintptr_t)(s->lanes * size) == 0 &&
-        (s->lanes == 1 || (across->at[0].stride == size && across->at[0].extent % s->lanes == 0));
+        (s->lanes == 1 || (across->stride == size && across->extent % s->lanes == 0));
 }
 
 // ---- The leanest form that can take the operands ----
@@ -134,7 +141,8 @@ static bool is_dense_vector(const struct gpu_vector *v, int lanes, int64_t dista
     if (!v->data)
         return true;
     const int64_t size = dtype_size(v->type);
-    return v->axes.rank == 1 && (v->axes.at[0].stride == size || v->axes.at[0].extent == 1) &&
+    return v->axes.rank == 1 &&
+           (list_of(&v->axes)->stride == size || list_of(&v->axes)->extent == 1) &&
            ((uintptr_t)v->data | (uintptr_t)distance) %
                    (uintptr_t)least(lanes * size, PACK_BYTES) ==
                0;
@@ -158,7 +166,7 @@ static enum form find_form(const struct gpu_job *job) {
     bool dense = s->type != NORMKIT_F64 && most(call->lines, call->positions) <= MOST_DENSE_INDEX;
     for (int i = 0; i < ROLES; i++) {
         const struct gpu_tensor *tensor = tensor_in(call, i);
-        dense &= !tensor->data || is_dense_route(call, tensor, &job->routes[i]);
+        dense &= !tensor->data || is_dense_route(call, tensor, &s->routes[i]);
     }
     const struct gpu_vector *const by_element[] = {&call->mean,         &call->rstd,
                                                    &call->running_mean, &call->running_var,
@@ -166,12 +174,22 @@ static enum form find_form(const struct gpu_job *job) {
     for (size_t i = 0; i < sizeof by_element / sizeof *by_element; i++)
         dense &= is_dense_vector(by_element[i], 1, 0);
 
-    int64_t form = dense ? s->form : GATHERING;
+    for (int i = 0; i < TOTALS; i++)
+        dense &= is_dense_vector(&call->sample_totals[i].first, 1, call->sample_totals[i].stride);
+
+    int64_t form = !dense ? GATHERING : has_fusions(call) || !is_uniform(call) ? FUSED : PLAIN;
     form = most(form, form_for_parameter(call, s, &call->weight, 0));
     form = most(form, form_for_parameter(call, s, &call->bias, 0));
     form = most(form, form_for_parameter(call, s, &call->scale.first, call->scale.stride));
     form = most(form, form_for_parameter(call, s, &call->shift.first, call->shift.stride));
     return form == FUSED && s->lanes == 1 ? GATHERING : (enum form)form;
+}
+
+void normkit_choose_form(struct gpu_job *job) {
+    struct gpu_schedule *s = &job->schedule;
+    for (int i = 0; i < ROLES; i++)
+        find_route(&job->call, s, tensor_in(&job->call, i), &s->routes[i]);
+    s->form = find_form(job);
 }
 
 void normkit_gpu_schedule(struct gpu_job *job) {
@@ -193,9 +211,5 @@ void normkit_gpu_schedule(struct gpu_job *job) {
     s->by_neighbours = make_divisor(s->neighbours);
     s->by_parameters = make_divisor(call->parameters);
     s->by_members = make_divisor(call->members);
-    for (int i = 0; i < ROLES; i++)
-        find_route(call, s, tensor_in(call, i), &job->routes[i]);
-    s->form = find_form(job);
-    if (s->form == GATHERING && s->lanes == 1) // which has no 16-bit kernels
-        s->type = call->arithmetic;
+    normkit_choose_form(job);
 }

@@ -3,7 +3,15 @@
 
 #include "job.h"
 
-// Sets the schedule and the routes from the job's call, which must not be empty.
+struct gpu_tuning {
+    int64_t overlap, resident_threads, row_steps, column_width, modulated_run_lines;
+};
+extern struct gpu_tuning normkit_gpu_tuning;
+
+// Sets the schedule from the job's call, which must not be empty.
 void normkit_gpu_schedule(struct gpu_job *job);
+
+// Sets anew the part of it that depends on the operands' alignment: the routes and the form.
+void normkit_choose_form(struct gpu_job *job);
 
 #endif

@@ -7,5 +7,6 @@
     forward<tile<false, __VA_ARGS__, PLAIN, true>>, backward<tile<true, __VA_ARGS__, PLAIN, true>>
 
 // By walk, and by whether parameters vary by position.
-extern "C" const gpu_kernel plain_kernels[] = {DIRECTIONS(true, false), DIRECTIONS(true, true),
-                                               DIRECTIONS(false, false), DIRECTIONS(false, true)};
+extern "C" void (*const plain_kernels[])(gpu_job) = {
+    DIRECTIONS(true, false), DIRECTIONS(true, true), DIRECTIONS(false, false),
+    DIRECTIONS(false, true)};

@@ -161,6 +161,44 @@ TEST(a_call_runs_on_its_tensors_device) {
     }
 }
 
+TEST(a_given_device_is_taken_on_trust) {
+    int devices = 0, current = -1;
+    CUDA(cudaGetDeviceCount(&devices));
+    const int32_t device = 1 % devices;
+    cudaStream_t stream = NULL;
+    CUDA(cudaSetDevice(device));
+    CUDA(cudaStreamCreate(&stream));
+    CUDA(cudaSetDevice(0));
+    float *data = NULL; // which does not tell its GPU
+    CUDA(cudaMallocManaged((void **)&data, sizeof row, cudaMemAttachGlobal));
+    memcpy(data, row, sizeof row);
+    normkit_context context = normkit_make_cuda_context(stream, NULL, 0);
+    normkit_forward_args args = normkit_make_forward_args(0);
+    args.x = args.y = NORMKIT_TENSOR(NORMKIT_F32, data, 2);
+    context.device = &(int32_t){-1};
+    CHECK(normkit_layer_norm(&context, &args) == NORMKIT_DEVICE_ERROR && says("select"));
+    context.device = &device;
+    CHECK(normkit_layer_norm(&context, &args) == NORMKIT_OK);
+    CUDA(cudaStreamSynchronize(stream));
+    CHECK(holds(data, normalized_row) && cudaGetDevice(&current) == cudaSuccess && current == 0);
+    CUDA(cudaStreamDestroy(stream));
+    CUDA(cudaFree(data));
+}
+
+#ifdef EMULATED
+TEST(the_check_names_an_old_gpu_and_an_old_driver) {
+    CUDA(cudaSetDevice(2));
+    CHECK(normkit_check_cuda() == NORMKIT_DEVICE_ERROR && says("GPU 2 is sm_70, for which"));
+    CUDA(cudaSetDevice(0));
+    emulated_driver = 11040;
+    CHECK(normkit_check_cuda() == NORMKIT_DEVICE_ERROR && says("the driver is for CUDA 11.4"));
+    emulated_driver = 0;
+    CHECK(normkit_check_cuda() == NORMKIT_DEVICE_ERROR && says("there is no NVIDIA driver"));
+    emulated_driver = CUDART_VERSION;
+    CHECK(normkit_check_cuda() == NORMKIT_OK && cudaGetLastError() == cudaSuccess);
+}
+#endif
+
 // ---- The workspace ----
 
 static size_t workspace_for(const struct problem *p, const normkit_forward_args *forward,

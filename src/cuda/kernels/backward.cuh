@@ -237,8 +237,10 @@ DEVICE void put_position_sums(const Tile &t, typename gradient_tile<Tile>::posit
 
 template <typename Tile>
 __global__ void __launch_bounds__(Tile::THREADS, Tile::BLOCKS)
-    backward(const __grid_constant__ gpu_job job) {
+    backward(const __grid_constant__ arguments<Tile::DENSE> given) {
+    const gpu_job &job = job_in(given);
     Tile t(job);
+    await_previous_kernel();
     typename gradient_tile<Tile>::position_sums totals = {};
     typename Tile::by_position weight(t, WEIGHT);
     t.with_parameter_type([&](normkit_dtype type) { weight.load(type); });
@@ -256,17 +258,20 @@ __global__ void __launch_bounds__(Tile::THREADS, Tile::BLOCKS)
 }
 
 // Adds up a statistic's projections, all damped if any needs it.
+template <bool DENSE>
 __global__ void __launch_bounds__(MOST_THREADS)
-    merge_projections(const __grid_constant__ gpu_job job) {
+    merge_projections(const __grid_constant__ arguments<DENSE> given) {
+    const gpu_job &job = job_in(given);
     const gpu_call &call = job.call;
-    const bool dense = has_dense_vectors(job), by_line = !call.by_position;
-    const int64_t first = first_member(job), first_channel = channel_of(dense, job, first);
+    const bool by_line = !call.by_position;
+    const int64_t first = first_member(job), first_channel = channel_of(DENSE, job, first);
+    await_previous_kernel();
     const auto weight_of = [&](int64_t member) -> double {
         return by_line && call.weight.data && member < call.members
-                   ? read<real>(dense, call.weight, first_channel + member)
+                   ? read<real>(DENSE, call.weight, first_channel + member)
                    : 1;
     };
-    const factors f = load_factors<false>(dense, job, first);
+    const factors f = load_factors<false>(DENSE, job, first);
     const double first_weight = weight_of(threadIdx.y);
 
     real damping = 1;
@@ -312,7 +317,7 @@ __global__ void __launch_bounds__(MOST_THREADS)
         double own[2] = {share.at[0], share.at[1]};
         sum_across(own);
         if (member < call.members && threadIdx.x == 0)
-            put_line_gradients(dense, job, first + member, s, own[0], own[1]);
+            put_line_gradients(DENSE, job, first + member, s, own[0], own[1]);
     }
 }
 

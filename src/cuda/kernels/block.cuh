@@ -3,7 +3,7 @@
 // A block's width is a power of two or a multiple of WARP, and its size is a multiple of WARP.
 #pragma once
 
-#include "elements.cuh"
+#include "launch.cuh"
 
 namespace {
 

@@ -112,8 +112,10 @@ DEVICE void normalize(const Tile &t, typename Tile::packs &x, const factors &own
 
 template <typename Tile>
 __global__ void __launch_bounds__(Tile::THREADS, Tile::BLOCKS)
-    forward(const __grid_constant__ gpu_job job) {
+    forward(const __grid_constant__ arguments<Tile::DENSE> given) {
+    const gpu_job &job = job_in(given);
     const Tile t(job);
+    await_previous_kernel();
     typename Tile::packs x;
     if constexpr (Tile::LAYER_FUSIONS)
         load_sum(t, x);
@@ -150,12 +152,14 @@ __global__ void __launch_bounds__(Tile::THREADS, Tile::BLOCKS)
 
 // Moves all chunks' sums to the first one's centre. That cancels no more bits of the variance than
 // it takes to count the chunks, which a double can spare unless the data is f64.
+template <bool DENSE>
 __global__ void __launch_bounds__(MOST_THREADS, 2)
-    merge_chunk_moments(const __grid_constant__ gpu_job job) {
-    const bool dense = has_dense_vectors(job);
+    merge_chunk_moments(const __grid_constant__ arguments<DENSE> given) {
+    const gpu_job &job = job_in(given);
     const int64_t longest = job.schedule.chunk_positions;
     const auto total = static_cast<double>(job.call.positions * job.call.members);
-    if (dense && thread_rank() == 0)
+    await_previous_kernel();
+    if (DENSE && thread_rank() == 0)
         prefetch_running_statistics(job, blockIdx.x);
 
     const chunk_moments pivot = record_at<chunk_moments>(job, first_member(job), 0);
@@ -182,7 +186,7 @@ __global__ void __launch_bounds__(MOST_THREADS, 2)
         make_statistic(prescale, {centre, sums[0], sums[1], 0}, total, job.schedule.per_value);
     put_for_lines(
         job, job.factors,
-        settle_statistic<false, true>(dense, job, merged, blockIdx.x, thread_rank() == 0));
+        settle_statistic<false, true>(DENSE, job, merged, blockIdx.x, thread_rank() == 0));
     if (job.call.moments_out.data && thread_rank() == 0)
         write_moments(
             &job.call.moments_out, blockIdx.x,

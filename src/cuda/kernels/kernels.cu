@@ -9,7 +9,7 @@ namespace {
 
 // The schedule never asks for those that are left out.
 template <bool BACKWARD, bool IN_ROWS, bool BY_POSITION, form FORM, bool PACKED>
-constexpr auto kernel() noexcept -> void (*)(gpu_job) {
+constexpr auto tile_kernel() noexcept -> void (*)(arguments<FORM != GATHERING>) {
     using Tile = tile<BACKWARD, IN_ROWS, BY_POSITION, FORM, PACKED>;
     if constexpr (IS_F64 ? PACKED || FORM != GATHERING
                          : !PACKED && (FORM == FUSED || (FORM == GATHERING && IS_HALF)))
@@ -22,18 +22,23 @@ constexpr auto kernel() noexcept -> void (*)(gpu_job) {
 
 } // namespace
 
+// A cast in C's style, which compilers take as a constant. The table then needs no constructor.
+#define KERNEL(...) (gpu_kernel)(__VA_ARGS__)
 #define PACKINGS(...)                                                                              \
-    { kernel<__VA_ARGS__, false>(), kernel<__VA_ARGS__, true>() }
+    { KERNEL(tile_kernel<__VA_ARGS__, false>()), KERNEL(tile_kernel<__VA_ARGS__, true>()) }
 #define EACH_FORM(...)                                                                             \
     { PACKINGS(__VA_ARGS__, PLAIN), PACKINGS(__VA_ARGS__, FUSED), PACKINGS(__VA_ARGS__, GATHERING) }
 #define PARAMETERS(...)                                                                            \
     { EACH_FORM(__VA_ARGS__, false), EACH_FORM(__VA_ARGS__, true) }
 #define WALKS(...)                                                                                 \
     { PARAMETERS(__VA_ARGS__, false), PARAMETERS(__VA_ARGS__, true) }
+#define EACH_HELPER(DENSE)                                                                         \
+    {                                                                                              \
+        KERNEL(&merge_chunk_moments<DENSE>), KERNEL(&merge_projections<DENSE>),                    \
+            KERNEL(&finish_totals<DENSE>), KERNEL(&finish_modulated<DENSE>)                        \
+    }
 
 extern "C" const gpu_kernels KERNEL_TABLE = {{WALKS(false), WALKS(true)},
-                                             {merge_chunk_moments, merge_projections},
-                                             finish_totals,
-                                             finish_modulated,
-                                             finish_empty,
-                                             settle_batch};
+                                             {EACH_HELPER(!IS_F64), EACH_HELPER(false)},
+                                             KERNEL(finish_empty),
+                                             KERNEL(settle_batch)};

@@ -61,8 +61,8 @@ DEVICE void write_as(char *to, T value) {
 // As axes_offset, in the fewest registers: every kernel that might call it must set them aside.
 RARE int64_t offset_along(const gpu_axes &axes, uint64_t index) {
     int64_t offset = 0;
-    auto *axis = axes.at;
-    ROLLED_FOR (; axis < axes.at + axes.rank - 1; axis++) {
+    auto *axis = list_of(&axes);
+    ROLLED_FOR (auto *last = axis + axes.rank - 1; axis < last; axis++) {
         // A 64-bit division takes more of them than estimates that never overshoot.
         uint64_t rest = 0;
         ROLLED_FOR (const auto extent = static_cast<uint64_t>(axis->extent); index >= extent;) {

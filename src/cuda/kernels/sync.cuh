@@ -17,7 +17,10 @@ DEVICE line_slopes slopes_of_batch(const gpu_call &call, int64_t channel, const 
     return {damping, f.offset, static_cast<real>(s.level), static_cast<real>(s.slope)};
 }
 
-__global__ void __launch_bounds__(MOST_THREADS) settle_batch(const __grid_constant__ gpu_job job) {
+__global__ void __launch_bounds__(MOST_THREADS)
+    settle_batch(const __grid_constant__ job_with_axes given) {
+    const gpu_job &job = given.job;
+    await_previous_kernel();
     const gpu_call &call = job.call;
     const int64_t channel = int64_t{blockIdx.x} * blockDim.x + threadIdx.x;
     if (channel >= call.parameters)

@@ -134,13 +134,13 @@ struct tile {
 
     // ---- Memory ----
 
-    DEVICE bool is_direct(role which) const { return DENSE || job.routes[which].direct; }
+    DEVICE bool is_direct(role which) const { return DENSE || job.schedule.routes[which].direct; }
 
     // Calls `visit(step, address)` for each pack of a direct operand whose elements have this size.
     template <typename Visit>
     DEVICE void each_address(role which, index of_line, int size, Visit visit) const {
         constexpr bool POSITIONS_JUMP = !DENSE || (IN_ROWS && !BY_POSITION);
-        const route &route = job.routes[which];
+        const route &route = job.schedule.routes[which];
         const int64_t stride = DENSE && IN_ROWS ? size : route.positions.stride;
         char *at = pinned(tensor_in(&job.call, which)->data + of_line * route.lines.stride +
                           jumps_at(route.lines, of_line) + position * stride);

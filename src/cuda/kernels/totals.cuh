@@ -62,7 +62,11 @@ DEVICE void tally_partials(const gpu_job &job, int64_t parameter, tally (&tallie
     }
 }
 
-__global__ void __launch_bounds__(MOST_THREADS) finish_totals(const __grid_constant__ gpu_job job) {
+template <bool DENSE>
+__global__ void __launch_bounds__(MOST_THREADS)
+    finish_totals(const __grid_constant__ arguments<DENSE> given) {
+    const gpu_job &job = job_in(given);
+    await_previous_kernel();
     const int64_t parameter = int64_t{blockIdx.x} * blockDim.x + threadIdx.x;
     const bool has_parameter = parameter < job.call.parameters;
     tally tallies[TOTALS] = {};
@@ -74,19 +78,21 @@ __global__ void __launch_bounds__(MOST_THREADS) finish_totals(const __grid_const
     sum_down(sums);
     if (has_parameter && threadIdx.y == 0)
         ROLLED_FOR (int total = 0; total < TOTALS; total++)
-            write_total(has_dense_vectors(job), job.call, job.call.totals[total], parameter,
-                        take_first(sums));
+            write_total(DENSE, job.call, job.call.totals[total], parameter, take_first(sums));
 }
 
 // A sample's own sums of dy * normal and of dy give all four gradients.
+template <bool DENSE>
 __global__ void __launch_bounds__(MOST_THREADS)
-    finish_modulated(const __grid_constant__ gpu_job job) {
+    finish_modulated(const __grid_constant__ arguments<DENSE> given) {
+    const gpu_job &job = job_in(given);
+    await_previous_kernel();
     const gpu_call &call = job.call;
     const int64_t parameter = int64_t{blockIdx.x} * blockDim.x + threadIdx.x;
     const int64_t samples = parameter < call.parameters ? call.samples : 0;
     const int64_t runs = job.schedule.runs_per_sample;
     const auto value_of = [&](const gpu_vector &v, real if_absent, int64_t offset = 0) {
-        return v.data ? read<real>(false, v, parameter, offset) : if_absent;
+        return v.data ? read<real>(DENSE, v, parameter, offset) : if_absent;
     };
     tally tallies[TOTALS] = {};
     for (int64_t sample = threadIdx.y; sample < samples; sample += blockDim.y) {
@@ -100,7 +106,7 @@ __global__ void __launch_bounds__(MOST_THREADS)
             value_of(call.bias, 0));
         UNROLLED_FOR (int total = 0; total < TOTALS; total++) {
             const sample_vectors &result = call.sample_totals[total];
-            write_total(false, call, result.first, parameter, total == 0 ? dscale : own[1].sum,
+            write_total(DENSE, call, result.first, parameter, total == 0 ? dscale : own[1].sum,
                         sample * result.stride);
             tally_add(&tallies[total], scale * own[total].sum, IS_F64);
         }
@@ -109,7 +115,7 @@ __global__ void __launch_bounds__(MOST_THREADS)
     sum_down(sums);
     if (samples > 0 && threadIdx.y == 0)
         UNROLLED_FOR (int total = 0; total < TOTALS; total++)
-            write_total(false, call, call.totals[total], parameter, sums[total]);
+            write_total(DENSE, call, call.totals[total], parameter, sums[total]);
 }
 
 DEVICE void fill(const gpu_vector &v, int64_t count, double value, int64_t offset = 0) {
@@ -120,8 +126,9 @@ DEVICE void fill(const gpu_vector &v, int64_t count, double value, int64_t offse
 }
 
 __global__ void __launch_bounds__(MOST_THREADS, 1)
-    finish_empty(const __grid_constant__ gpu_job job) {
-    const gpu_call &call = job.call;
+    finish_empty(const __grid_constant__ job_with_axes given) {
+    const gpu_call &call = given.job.call;
+    await_previous_kernel();
     if (!call.backward) {
         fill(call.mean, call.statistics, 0);
         fill(call.rstd, call.statistics, rsqrt(call.eps));

@@ -8,11 +8,9 @@ namespace {
 
 template <typename T, int N = 1>
 DEVICE bool is_dense(const gpu_vector &v, int64_t offset = 0) {
-    return v.type == DTYPE<T> && v.axes.rank == 1 && v.axes.at[0].stride == sizeof(T) &&
+    return v.type == DTYPE<T> && v.axes.rank == 1 && list_of(&v.axes)->stride == sizeof(T) &&
            is_aligned<array<T, N>>(v.data + offset);
 }
-
-DEVICE bool has_dense_vectors(const gpu_job &job) { return job.schedule.form != GATHERING; }
 
 // `offset` is the distance in bytes to a sample's own vector.
 template <typename T>

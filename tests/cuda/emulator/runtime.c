@@ -1,4 +1,4 @@
-// The part of the CUDA runtime that the library and its tests call, for a machine of two GPUs.
+// The part of the CUDA runtime that the library and its tests call, for a machine of three GPUs.
 // A launch runs at once, unless its stream is being captured.
 #include <cuda_runtime_api.h>
 #include <stdlib.h>
@@ -6,8 +6,9 @@
 
 #include "cuda/job.h"
 #include "grid.h"
+#include "platform/float_mode.h"
 
-enum { DEVICES = 2, MOST_ALLOCATIONS = 64, MOST_LAUNCHES = 16, SHARED_BYTES = 48 << 10 };
+enum { DEVICES = 3, MOST_ALLOCATIONS = 64, MOST_LAUNCHES = 16, SHARED_BYTES = 48 << 10 };
 
 static int current_device;
 static cudaError_t last_error;
@@ -24,6 +25,31 @@ const char *cudaGetErrorString(cudaError_t error) {
     return error == cudaErrorInvalidResourceHandle ? "invalid resource handle" : "emulated error";
 }
 
+// ---- Devices ----
+
+// The last is too old for the build.
+static const struct {
+    int architecture, kernels;
+} emulated_gpus[DEVICES] = {{90, 90}, {90, 80}, {70, 0}};
+
+int emulated_driver = CUDART_VERSION;
+
+cudaError_t cudaDriverGetVersion(int *version) {
+    *version = emulated_driver;
+    return cudaSuccess;
+}
+
+cudaError_t cudaDeviceGetAttribute(int *value, enum cudaDeviceAttr attribute, int device) {
+    const int architecture = emulated_gpus[device].architecture;
+    *value = attribute == cudaDevAttrComputeCapabilityMajor ? architecture / 10 : architecture % 10;
+    return cudaSuccess;
+}
+
+cudaError_t cudaFuncGetAttributes(struct cudaFuncAttributes *attributes, const void *kernel) {
+    attributes->ptxVersion = emulated_gpus[current_device].kernels;
+    return attributes->ptxVersion ? cudaSuccess : fail(cudaErrorNoKernelImageForDevice);
+}
+
 cudaError_t cudaGetDeviceCount(int *count) {
     *count = DEVICES;
     return cudaSuccess;
@@ -31,7 +57,7 @@ cudaError_t cudaGetDeviceCount(int *count) {
 
 cudaError_t cudaGetDevice(int *device) {
     *device = current_device;
-    return cudaSuccess;
+    return emulated_driver < CUDART_VERSION ? fail(cudaErrorInsufficientDriver) : cudaSuccess;
 }
 
 cudaError_t cudaSetDevice(int device) {
@@ -44,10 +70,10 @@ cudaError_t cudaSetDevice(int device) {
 // ---- Streams and graphs ----
 
 struct launch {
-    void (*kernel)(struct gpu_job);
+    gpu_kernel kernel;
     dim3 grid, block;
     size_t shared_bytes;
-    struct gpu_job job;
+    struct job_with_axes given;
 };
 
 struct CUgraph_st {
@@ -66,15 +92,24 @@ static struct {
 
 static void run_thread(void *arg) {
     const struct launch *launch = arg;
-    launch->kernel(launch->job);
+    if (launch->given.job.schedule.form == GATHERING)
+        ((void (*)(struct job_with_axes))launch->kernel)(launch->given);
+    else
+        ((void (*)(struct gpu_job))launch->kernel)(launch->given.job);
 }
 
 static void run(struct launch *launch) {
+    const uint64_t float_mode = enter_default_float_mode(); // a GPU knows nothing of the host's
     run_grid(launch->grid, launch->block, launch->shared_bytes, run_thread, launch);
+    restore_float_mode(float_mode);
 }
 
-cudaError_t cudaLaunchKernel(const void *kernel, dim3 grid, dim3 block, void **args,
-                             size_t shared_bytes, cudaStream_t stream) {
+cudaError_t cudaLaunchKernelExC(const cudaLaunchConfig_t *config, const void *kernel, void **args) {
+    const dim3 grid = config->gridDim, block = config->blockDim;
+    const size_t shared_bytes = config->dynamicSmemBytes;
+    cudaStream_t stream = config->stream;
+    if (config->numAttrs > 0 && emulated_gpus[current_device].kernels < 90)
+        return fail(cudaErrorInvalidValue); // its kernels would not wait for each other
     if (!kernel)
         return fail(cudaErrorInvalidDeviceFunction);
     if (grid.x == 0 || grid.x > INT32_MAX || block.x * block.y == 0 || shared_bytes > SHARED_BYTES)
@@ -83,8 +118,8 @@ cudaError_t cudaLaunchKernel(const void *kernel, dim3 grid, dim3 block, void **a
         return fail(cudaErrorInvalidResourceHandle);
     if (capture.stream && stream != capture.stream)
         return fail(cudaErrorStreamCaptureImplicit);
-    struct launch launch = {NULL, grid, block, shared_bytes, *(struct gpu_job *)args[0]};
-    if (block.x * block.y > (launch.job.call.in_rows ? MOST_ROW_THREADS : MOST_THREADS))
+    struct launch launch = {NULL, grid, block, shared_bytes, *(struct job_with_axes *)args[0]};
+    if (block.x * block.y > (launch.given.job.call.in_rows ? MOST_ROW_THREADS : MOST_THREADS))
         return fail(cudaErrorInvalidConfiguration); // past the kernels' launch bounds
     memcpy(&launch.kernel, &kernel, sizeof kernel);
     if (capture.stream)
