@@ -7,7 +7,9 @@
 #              BASELINE=<commit> adds that commit's library; with ARGS=--quick, it is the only peer
 # make bench-models  times whole models, before and after; it takes ARGS too
 # make bench-calls  times small calls by each route into PyTorch
-# make gpu-check  tests and times the CUDA kernels on a GPU; docs/cuda.md lists its steps
+# make gpu-check  tests and times the CUDA kernels on a GPU, and writes a report
+#              gpu-sweep tries other tuning numbers; gpu-slow has torch.compile and the sanitizers
+# make gpu-plan  prints how rows of ARGS="WIDTHS..." would fill an H100; needs nvcc, but no GPU
 # make fuzz    fuzzes the C calls for 20 minutes; needs clang
 # make lint    checks format, lints and types
 #
@@ -34,7 +36,7 @@ compile = cmake --build $(BUILD)/c --parallel $(JOBS)
 C_FILES = $(shell find include abi src python tests bench examples -name '*.[ch]' -o -name '*.[ch]pp' -o -name '*.cu*')
 
 .PHONY: run test test-c test-python test-docs test-pretrained package examples gpt2 bench bench-models bench-calls lint clean
-.PHONY: bench-build fuzz gpu-check gpu-build gpu-package gpu-test gpu-test-python gpu-sanitize gpu-bench gpu-models
+.PHONY: bench-build fuzz gpu-check gpu-sweep gpu-slow gpu-build gpu-bench gpu-models gpu-plan
 .PHONY: test-c-build environment onednn
 .NOTPARALLEL:
 MAKEFLAGS += --no-print-directory
@@ -122,41 +124,37 @@ bench-calls: package
 
 # These need no network: they use the Python on the PATH, as it is, unless PYTHON= names another.
 GPU_PYTHON = $(if $(ENVIRONMENT),python3,$(PYTHON))
-GPU_TESTS = $(BUILD)/gpu/tests/cuda/normkit_gpu_tests
+GPU_BUILD = $(BUILD)/gpu
 
-gpu-check: gpu-test gpu-test-python gpu-sanitize $(addprefix gpu-bench-,large rows channels more fusions)
+gpu-check gpu-sweep gpu-slow:
+	$(GPU_PYTHON) -m bench.gpu_check $(@:gpu-%=%) $(GPU_BUILD)
 
+# One build serves the C tests, the benchmark and the Python package.
 gpu-build:
-	cmake -S . -B $(BUILD)/gpu --log-level=WARNING -DNORMKIT_CUDA=ON -DNORMKIT_TESTS=ON \
-	    -DNORMKIT_BENCH=ON $(CMAKE_ARGS)
-	cmake --build $(BUILD)/gpu --parallel $(JOBS) --target normkit_gpu_tests normkit_bench
-
-gpu-test: gpu-build
-	$(GPU_TESTS)
-
-gpu-package:
-	CMAKE_BUILD_PARALLEL_LEVEL=$(JOBS) SKBUILD_BUILD_DIR=$(BUILD)/gpu-wheel \
-	    CMAKE_ARGS="-DNORMKIT_CUDA=ON $(CMAKE_ARGS)" $(GPU_PYTHON) -m pip install --quiet \
-	    --no-build-isolation --no-deps --no-index --upgrade --target $(BUILD)/gpu-package .
-
-gpu-test-python: gpu-package
-	$(GPU_PYTHON) -c "import torch; torch.cuda.init()" # or the tests would be skipped
-	PYTHONPATH=$(BUILD)/gpu-package $(GPU_PYTHON) -m pytest -q \
-	    tests/python/test_torch*.py $(patsubst %,tests/python/test_%.py,apex fusions models sync_batch_norm)
-
-gpu-sanitize: gpu-build
-	for tool in memcheck racecheck synccheck initcheck; do for tests in each_option several_tiles; do \
-	    compute-sanitizer --tool $$tool --error-exitcode 1 $(GPU_TESTS) $$tests || exit; \
-	done; done
+	cmake -S . -B $(GPU_BUILD) --log-level=WARNING -DNORMKIT_CUDA=ON -DNORMKIT_TESTS=ON \
+	    -DNORMKIT_BENCH=ON -DNORMKIT_PYTHON=ON -DPython_EXECUTABLE=$$(command -v $(GPU_PYTHON)) \
+	    -DCMAKE_RULE_MESSAGES=OFF -DCMAKE_TARGET_MESSAGES=OFF $(CMAKE_ARGS)
+	cmake --build $(GPU_BUILD) --parallel $(JOBS) --target normkit_gpu_tests normkit_bench _core
+	rm -rf $(GPU_BUILD)/package && mkdir $(GPU_BUILD)/package
+	cp -R python/normkit $(GPU_BUILD)/package
+	cp $(GPU_BUILD)/python/extension/_core.abi3.so $(GPU_BUILD)/package/normkit
 
 gpu-bench: gpu-build
-	$(GPU_PYTHON) -m bench.gpu $(BUILD)/gpu/bench/libnormkit_bench.so $(ARGS)
+	$(GPU_PYTHON) -m bench.gpu $(GPU_BUILD)/bench/libnormkit_bench.so $(ARGS)
 
-gpu-bench-%:
-	$(MAKE) gpu-bench ARGS="--tables $* $(ARGS)"
+gpu-models: gpu-build
+	PYTHONPATH=$(GPU_BUILD)/package $(GPU_PYTHON) -m bench.models --device cuda $(ARGS)
 
-gpu-models: gpu-package
-	PYTHONPATH=$(BUILD)/gpu-package $(GPU_PYTHON) -m bench.models --device cuda $(ARGS)
+$(BUILD)/gpu-plan/registers.txt: $(wildcard src/cuda/*.h src/cuda/kernels/* src/math/*)
+	mkdir -p $(@D)
+	nvcc -std=c++17 -fmad=false -arch=sm_90 -Iinclude -Isrc -DSTORAGE=__nv_bfloat16 -DKERNEL_TABLE=table \
+	    --cubin --resource-usage -o $(@D)/kernels.cubin src/cuda/kernels/kernels.cu 2>$@.mangled || \
+	    { cat $@.mangled; false; }
+	c++filt <$@.mangled >$@
+
+gpu-plan: $(BUILD)/gpu-plan/registers.txt
+	@nvcc -Iinclude -Isrc --cudart=none -o $(<D)/gpu_plan bench/gpu_plan.c src/cuda/schedule.c
+	@$(<D)/gpu_plan $(ARGS) <$<
 
 lint: $(ENVIRONMENT)
 	.ci/layers

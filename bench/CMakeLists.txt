@@ -9,6 +9,11 @@ target_link_libraries(normkit_bench PRIVATE normkit::static OpenMP::OpenMP_C)
 set_source_files_properties(stream_contestant.c PROPERTIES COMPILE_OPTIONS -march=native)
 set_source_files_properties(plain_contestant.c PROPERTIES COMPILE_OPTIONS "-Ofast;-march=native")
 
+if(NORMKIT_CUDA)
+    target_sources(normkit_bench PRIVATE gpu_tuning.c)
+    target_include_directories(normkit_bench PRIVATE ${PROJECT_SOURCE_DIR}/src)
+endif()
+
 add_library(normkit_cores MODULE cores_counter.c normkit_contestant.c)
 target_include_directories(normkit_cores PRIVATE ${PROJECT_SOURCE_DIR}/src)
 target_link_libraries(normkit_cores PRIVATE normkit::static OpenMP::OpenMP_C)

@@ -30,8 +30,10 @@ def expression(case: Case, x: Tensor, weight: Tensor, bias: Tensor, *more: Tenso
     return [F.leaky_relu(y, NEGATIVE_SLOPE) if fusion == "leaky_relu" else getattr(F, fusion)(y)]
 
 
-def pytorch_function(case: Case, exact: bool) -> Callable[[], Sequence[Tensor]]:
-    """Either in f64, or compiled. It returns what normkit's contestant does."""
+def pytorch_function(
+    case: Case, exact: bool = False, compiled: bool = False
+) -> Callable[[], Sequence[Tensor]]:
+    """It returns what normkit's contestant does; if `exact`, in f64."""
     names = [name for name in ("residual", "scale", "shift") if name in case.more]
     tensors = [case.x, case.weight, case.bias, *(case.more[name] for name in names)]
     inputs = [(t.double() if exact else t).detach().requires_grad_(case.backward) for t in tensors]
@@ -39,7 +41,7 @@ def pytorch_function(case: Case, exact: bool) -> Callable[[], Sequence[Tensor]]:
     def function() -> list[Tensor]:
         return expression(case, *inputs)
 
-    if not exact:
+    if compiled:
         torch._functorch.config.donated_buffer = False  # so that backward can run again
         function = torch.compile(function, dynamic=False, fullgraph=True)
     if not case.backward:
@@ -99,7 +101,7 @@ def separate(case: Case, normkit: Normkit) -> Callable[[], object]:
 
 
 def make_field(case: Case, normkit: Normkit) -> dict[str, Contestant]:
-    two_passes, compiled = separate(case, normkit), pytorch_function(case, exact=False)
+    two_passes, compiled = separate(case, normkit), pytorch_function(case, compiled=True)
 
     def first_result() -> list[Tensor]:
         case.out.fill_(torch.nan)

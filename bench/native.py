@@ -78,6 +78,7 @@ def load(path: str) -> ctypes.CDLL:
         "normkit_isa": (c_char_p, []),
         "bench_normkit": (c_char_p, [workload, c_int64]),
         "bench_normkit_cuda": (c_char_p, [workload, c_void_p, c_void_p, POINTER(c_size_t)]),
+        "bench_gpu_tune": (c_char_p, [c_char_p, c_int64]),
         "bench_divide": (c_char_p, [workload, c_int64, c_void_p]),
         "bench_prepared": (c_char_p, [workload, c_int64]),
         "bench_unprepared": (c_char_p, [workload, c_int64]),

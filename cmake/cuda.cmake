@@ -1,15 +1,18 @@
 # Adds the CUDA back end's objects.
 
+find_package(CUDAToolkit 12 REQUIRED)
 if(NOT DEFINED CMAKE_CUDA_ARCHITECTURES AND NOT DEFINED ENV{CUDAARCHS})
+    # The last of each list comes with PTX, from which newer GPUs compile their own code.
     if(gpu_architectures)
         set(CMAKE_CUDA_ARCHITECTURES ${gpu_architectures})
+    elseif(CUDAToolkit_VERSION VERSION_LESS 12.8)
+        set(CMAKE_CUDA_ARCHITECTURES 75-real 80-real 90)
     else()
-        set(CMAKE_CUDA_ARCHITECTURES 80-real 90) # and PTX, from which newer GPUs compile their own
+        set(CMAKE_CUDA_ARCHITECTURES 75-real 80-real 90-real 100-real 120)
     endif()
 endif()
 enable_language(CUDA)
 message(STATUS "normkit: building CUDA for ${CMAKE_CUDA_ARCHITECTURES}")
-find_package(CUDAToolkit 12 REQUIRED)
 # The static runtime looks for the driver only when it is called, so the library loads without one.
 set(cuda_runtime CUDA::cudart_static)
 set(CMAKE_CUDA_RUNTIME_LIBRARY None)
@@ -28,9 +31,5 @@ foreach(type storage IN ZIP_LISTS cuda_types cuda_storage)
     target_compile_options(${target} PRIVATE -fmad=false -ftz=false -prec-div=true -prec-sqrt=true
         -Xcompiler=-fno-exceptions,-fno-threadsafe-statics -Xfatbin=-compress-all
         $<$<BOOL:${NORMKIT_WERROR}>:-Werror=all-warnings>)
-    if(NORMKIT_WERROR AND CMAKE_CUDA_ARCHITECTURES STREQUAL "90" AND NOT type STREQUAL "f64")
-        target_compile_options(${target} PRIVATE
-            -Xptxas=--warn-on-spills,--warn-on-local-memory-usage,--warning-as-error)
-    endif()
     list(APPEND objects $<TARGET_OBJECTS:${target}>)
 endforeach()

@@ -3,7 +3,7 @@
 #include <stdatomic.h>
 
 #include "call/error.h"
-#include "schedule.h"
+#include "job.h"
 
 static normkit_status explain_driver(const char *action) {
     int version = 0;
@@ -55,7 +55,7 @@ normkit_status normkit_open_queue(int device, cudaStream_t stream, struct queue 
         if (device < REMEMBERED)
             architectures[device] = architecture;
     }
-    *queue = (struct queue){stream, architecture >= FIRST_TO_OVERLAP && normkit_gpu_tuning.overlap};
+    *queue = (struct queue){stream, architecture >= FIRST_TO_OVERLAP};
     return NORMKIT_OK;
 }
 

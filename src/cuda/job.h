@@ -21,9 +21,9 @@ enum { POSTS_PER_LANE = MOST_THREADS + 8 };
 #define COLUMN_SUM_REALS(backward, lanes)                                                          \
     (((backward) ? 3 : 2) * (MOST_THREADS + ((lanes) > 1 ? (lanes)*POSTS_PER_LANE : 0)))
 
-// Backward holds two tensors, and in a row with parameters by position their gradients too.
-#define PACKS_PER_THREAD(backward, row_by_position, lanes)                                         \
-    ((lanes) == 1 ? ((backward) ? 8 : 16) : !(backward) ? 8 : (row_by_position) ? 16 / (lanes) : 4)
+// Backward holds two tensors, and with parameters by position their gradients too.
+#define PACKS_PER_THREAD(backward, lanes) (((backward) ? 4 : 8) * ((lanes) == 1 ? 2 : 1))
+enum { MOST_HELD_DY_SUMS = 16 };
 
 // What a kernel can do. Each form does all that those before it do, with the same bits, in more
 // registers and instructions.
@@ -55,9 +55,12 @@ struct route {
 // batch nor the GPU can change a sample's bits.
 struct gpu_schedule {
     enum form form;
-    normkit_dtype type; // of the packs
-    int lanes;          // elements in a pack: 1 if the shape does not allow PACK_BYTES
+    normkit_dtype type;           // of the packs
+    int lanes;                    // elements in a pack: 1 if the shape does not allow PACK_BYTES
+    normkit_dtype parameter_type; // of weight and bias, if they agree and are not modulated; else 0
     int width, height;
+    int spread;         // a row has 2^spread times the threads that it needs, with fewer steps each
+    int step_positions; // from one of a thread's packs to its next
     int64_t shared_bytes;
     bool whole;                        // a tile holds whole statistics
     int64_t chunks, chunk_positions;   // of each line
@@ -104,6 +107,11 @@ EVERYWHERE bool reduces(const struct gpu_call *call) {
 
 EVERYWHERE bool sums_positions(const struct gpu_call *call) {
     return call->by_position && (has_totals(call) || has_sample_totals(call));
+}
+
+// RMSNorm has no dbias, and is spared its sums.
+EVERYWHERE bool sums_dy(const struct gpu_call *call) {
+    return call->by_position && (call->totals[1].data || (call->modulated && sums_positions(call)));
 }
 
 // A kernel takes a gpu_job or a job_with_axes.

@@ -2,16 +2,25 @@
 #include "schedule.h"
 
 #include "math/totals.h"
+#include "tuning.h"
 
 enum {
-    SECTOR_BYTES = 32,            // the least that memory transfers
-    RESIDENT_THREADS = 132 * 512, // an H100's in backward; a constant, so all GPUs add alike
-    MOST_TILES_PER_BLOCK = 256,   // bounds the error of the sums in registers
-    MODULATED_RUN_LINES = 32,     // keeps a sample's partial sums small beside it
-    MOST_DENSE_INDEX = 1 << 30,   // leaves room in an int for a last tile's idle threads
+    SECTOR_BYTES = 32,          // the least that memory transfers
+    PROCESSORS = 132,           // an H100's SMs
+    MOST_TILES_PER_BLOCK = 256, // bounds the error of the sums in registers
+    MOST_DENSE_INDEX = 1 << 30, // leaves room in an int for a last tile's idle threads
 };
 
-struct gpu_tuning normkit_gpu_tuning = {1, 512, 0, 4, 32};
+struct gpu_tuning normkit_gpu_tuning = {
+    .least_spread = 0,
+    .spread_threads = PROCESSORS * 512,
+    .row_block_threads = 128,
+    .total_block_threads = 256,
+    .resident_threads = 512,
+    .column_sectors = 4,
+    .modulated_run_lines = 32,
+};
+static const struct gpu_tuning *const tuning = &normkit_gpu_tuning;
 
 static bool has_fusions(const struct gpu_call *call) {
     return call->addend.data || call->sum.data || call->modulated || call->zero_centred ||
@@ -27,11 +36,29 @@ static bool is_uniform(const struct gpu_call *call) {
 
 static void choose_packs(const struct gpu_call *call, struct gpu_schedule *s) {
     const int64_t run = call->in_rows ? call->position_run : call->line_run;
-    // The 16-bit types have fused kernels only for whole packs.
-    const bool uniform = is_uniform(call) && (!has_fusions(call) || run % (PACK_BYTES / 2) == 0);
+    // The 16-bit types have fused kernels only for whole packs, and round only to themselves.
+    const bool uniform =
+        is_uniform(call) && (!has_fusions(call) || run % (PACK_BYTES / 2) == 0) &&
+        (!call->round_to || call->round_to == call->x.type || dtype_size(call->round_to) > 2);
     s->type = uniform ? call->x.type : call->arithmetic;
     const int lanes = PACK_BYTES / (int)dtype_size(s->type);
     s->lanes = s->type != NORMKIT_F64 && run % lanes == 0 ? lanes : 1;
+
+    const normkit_dtype bias_type = call->bias.data ? call->bias.type : s->type;
+    s->parameter_type = call->weight.data ? call->weight.type : bias_type;
+    if (call->scale.first.data || call->shift.first.data ||
+        (call->bias.data && bias_type != s->parameter_type))
+        s->parameter_type = 0;
+}
+
+// With few rows, most of a GPU would stand idle while a few threads go through their steps.
+static int spread_for(int64_t teams, int64_t width, int64_t steps) {
+    int spread = 0;
+    while (2 << spread <= steps && width * (2 << spread) <= MOST_ROW_THREADS &&
+           (spread < tuning->least_spread ||
+            teams <= tuning->spread_threads / (width * (2 << spread))))
+        spread++;
+    return spread;
 }
 
 static void shape_row_tiles(const struct gpu_call *call, int64_t steps, struct gpu_schedule *s) {
@@ -39,15 +66,20 @@ static void shape_row_tiles(const struct gpu_call *call, int64_t steps, struct g
     const int64_t fewest = least(packs, SECTOR_BYTES / (s->lanes * dtype_size(s->type)));
     const int64_t needed = most(divide_up(packs, steps), fewest);
     const int64_t chunks = needed <= MOST_ROW_THREADS ? 1 : divide_up(needed, MOST_THREADS);
-    const int64_t width = divide_up(needed, chunks);
-    s->width = (int)(width <= WARP ? power_of_two_above(width) : round_up(width, WARP));
+    int64_t width = divide_up(needed, chunks);
+    width = width <= WARP ? power_of_two_above(width) : round_up(width, WARP);
+    s->step_positions = (int)width * s->lanes;
+    s->spread = spread_for(call->lines * chunks, width, packs > width ? steps : 1);
+    s->width = (int)width << s->spread;
     // Teams of several warps wait for each other, which pays only if they share their totals.
-    const int threads = sums_positions(call) ? MOST_THREADS : s->width > WARP ? 0 : 4 * WARP;
+    const int64_t threads = sums_positions(call) ? tuning->total_block_threads
+                            : s->width > WARP    ? 0
+                                                 : tuning->row_block_threads;
     s->height = (int)most(threads / s->width, 1);
-    s->chunk_positions = s->width * steps * s->lanes;
     s->tiles = divide_up(call->sample_lines, s->height);
-    const bool adds_teams = sums_positions(call) && s->height > 1;
-    const int64_t per_warp = adds_teams ? WARP * TOTALS * s->lanes : MOST_SUMS;
+    // Teams add up their totals a pack at a time.
+    const int64_t spilled = sums_dy(call) ? most(steps * s->lanes - MOST_HELD_DY_SUMS, 0) : 0;
+    const int64_t per_warp = sums_positions(call) ? WARP * (s->lanes + spilled) : MOST_SUMS;
     s->shared_bytes = s->width * s->height / WARP * per_warp * dtype_size(call->arithmetic);
 }
 
@@ -56,11 +88,12 @@ static void shape_column_tiles(const struct gpu_call *call, int64_t steps, struc
     const int64_t sector = SECTOR_BYTES / (s->lanes * dtype_size(s->type));
     int64_t height = power_of_two_above(divide_up(call->positions, steps));
     if (height * least(packs, sector) > MOST_THREADS)
-        height = MOST_THREADS / least(packs, least(normkit_gpu_tuning.column_width * sector, WARP));
+        height = MOST_THREADS / least(packs, least(tuning->column_sectors * sector, WARP));
     height = most(height, s->lanes); // a thread for each line of a pack
     s->height = (int)height;
     s->width = (int)least(MOST_THREADS / height, WARP);
-    s->chunk_positions = height * steps;
+    s->step_positions = (int)height;
+    s->spread = 0;
     s->tiles = divide_up(call->sample_lines, s->width * s->lanes);
     s->shared_bytes =
         (COLUMN_SUM_REALS(call->backward, s->lanes) + MOST_SHARED_REALS * s->width * s->lanes) *
@@ -76,15 +109,17 @@ static struct divisor make_divisor(int64_t d) {
 }
 
 static void share_tiles(const struct gpu_call *call, struct gpu_schedule *s) {
-    const int64_t resident_blocks =
-        132 * most(normkit_gpu_tuning.resident_threads / (s->width * s->height), 1);
     s->tiles_per_block = 1;
-    if (sums_positions(call) && call->modulated)
-        s->tiles_per_block = divide_up(normkit_gpu_tuning.modulated_run_lines,
-                                       call->in_rows ? s->height : s->width * s->lanes);
-    else if (sums_positions(call))
+    if (sums_positions(call) && call->modulated) {
         s->tiles_per_block =
-            least(divide_up(s->tiles, most(resident_blocks / s->chunks, 1)), MOST_TILES_PER_BLOCK);
+            divide_up(tuning->modulated_run_lines, call->in_rows ? s->height : s->width * s->lanes);
+    } else if (sums_positions(call)) {
+        // An SM holds only whole blocks, and a wave that is partly empty takes as long as any.
+        const int64_t resident = most(tuning->resident_threads / (s->width * s->height), 1);
+        const int64_t runs = most(PROCESSORS * resident / s->chunks, 1);
+        const int64_t waves = divide_up(s->tiles, runs * MOST_TILES_PER_BLOCK);
+        s->tiles_per_block = divide_up(s->tiles, runs * waves);
+    }
     s->runs_per_sample = divide_up(s->tiles, s->tiles_per_block);
     const int64_t runs = s->runs_per_sample * call->samples;
     s->blocks = runs * s->chunks;
@@ -196,9 +231,9 @@ void normkit_gpu_schedule(struct gpu_job *job) {
     const struct gpu_call *call = &job->call;
     struct gpu_schedule *s = &job->schedule;
     choose_packs(call, s);
-    const int64_t steps =
-        PACKS_PER_THREAD(call->backward, call->in_rows && call->by_position, s->lanes);
+    const int64_t steps = PACKS_PER_THREAD(call->backward, s->lanes);
     (call->in_rows ? shape_row_tiles : shape_column_tiles)(call, steps, s);
+    s->chunk_positions = s->step_positions * steps;
     s->chunks = divide_up(call->positions, s->chunk_positions);
     s->per_value = 1 / (double)(call->positions * call->members);
     s->whole = s->chunks == 1 && call->members == 1 && !call->moments_out.data;

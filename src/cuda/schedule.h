@@ -3,11 +3,6 @@
 
 #include "job.h"
 
-struct gpu_tuning {
-    int64_t overlap, resident_threads, row_steps, column_width, modulated_run_lines;
-};
-extern struct gpu_tuning normkit_gpu_tuning;
-
 // Sets the schedule from the job's call, which must not be empty.
 void normkit_gpu_schedule(struct gpu_job *job);
 

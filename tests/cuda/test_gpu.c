@@ -1,6 +1,7 @@
 // What only a GPU call has: its tiles, devices, streams, graphs and workspace.
 #include <stdlib.h>
 
+#include "cuda/tuning.h"
 #include "gpu.h"
 #include "sweeps.h"
 
@@ -19,6 +20,14 @@ static const struct problem packed[] = {
     {BATCH, SHAPE(2100, 16)},
 };
 
+// These problems have so few rows that each would be spread over many threads.
+static void verify_as_few_or_many(struct problem problem) {
+    const struct gpu_tuning usual = normkit_gpu_tuning;
+    normkit_gpu_tuning.spread_threads *= random_below(2);
+    verify(problem);
+    normkit_gpu_tuning = usual;
+}
+
 TEST(hard_distributions_in_packs) {
     for (enum distribution d = 0; d < DISTRIBUTIONS; d++)
         for (int i = 0; i < COUNT(packed); i++) {
@@ -29,7 +38,7 @@ TEST(hard_distributions_in_packs) {
             problem.options = (d + i) % 3 == 0 ? NO_SAVED_STATISTICS : 0;
             if (d == SUBNORMAL && problem.eps == 0) // then the normalized values are subnormal too
                 problem.options |= NO_DWEIGHT;
-            verify(problem);
+            verify_as_few_or_many(problem);
         }
     print_worst_errors();
 }
@@ -43,7 +52,7 @@ TEST(each_option_in_packs) {
             problem.options = option | (option == ACCUMULATE ? WITH_ADDEND : 0) |
                               (option == BIASED_RUNNING ? RUNNING : 0);
             if (option < RUNNING || option == HUGE_DY || problem.norm >= INSTANCE)
-                verify(problem);
+                verify_as_few_or_many(problem);
         }
     print_worst_errors();
 }
@@ -54,16 +63,43 @@ TEST(each_fusion_in_packs) {
             struct problem problem = with_fusion(packed[i], f);
             problem.type = problem.residual_type ? types[1 + i % 2] : types[(i + f) % 3];
             problem.distribution = (i + f / 2) % 2 ? OFFSET : NORMAL;
-            verify(problem);
+            verify_as_few_or_many(problem);
         }
     print_worst_errors();
 }
 
 TEST(blocks_that_take_several_tiles) {
+    verify((struct problem){LAYER, SHAPE(3, 16384), .type = NORMKIT_F16});
     verify((struct problem){LAYER, SHAPE(1100, 1032), .type = NORMKIT_BF16, .options = IN_PLACE});
     verify((struct problem){RMS, SHAPE(101, 8200), .options = NO_BIAS});
     verify((struct problem){LAYER, SHAPE(3, 30, 60, 60), .axes = NORMKIT_AXIS(1)});
     print_worst_errors();
+}
+
+// How far a row is spread depends on its batch.
+TEST(a_row_has_the_same_bits_however_far_it_is_spread) {
+    static const int64_t widths[] = {8, 24, 100, 257, 768, 1152, 4096, 5120, 40000};
+    const struct gpu_tuning usual = normkit_gpu_tuning;
+    normkit_gpu_tuning.spread_threads = 0;
+    for (int i = 0; i < 2 * COUNT(widths); i++) {
+        const struct problem p = complete((struct problem){
+            i % 3 ? LAYER : RMS, SHAPE(3, widths[i / 2]), .type = i % 2 ? NORMKIT_BF16 : 0});
+        struct inputs in = make_inputs(&p);
+        struct solution by_spread[4];
+        for (int spread = 0; spread < COUNT(by_spread); spread++) {
+            normkit_gpu_tuning.least_spread = spread;
+            by_spread[spread] = solve(&p, &in, (struct setting){0});
+            for (enum result r = Y; r <= RSTD_OUT; r++)
+                CHECK_THAT(!by_spread[0].results[r] ||
+                               memcmp(by_spread[0].results[r], by_spread[spread].results[r],
+                                      (size_t)result_count(&in, r) * sizeof(double)) == 0,
+                           "%s: result %d, spread %d", describe(&p), r, spread);
+        }
+        for (int spread = 0; spread < COUNT(by_spread); spread++)
+            free_solution(&by_spread[spread]);
+        free_inputs(&in);
+    }
+    normkit_gpu_tuning = usual;
 }
 
 // ---- Devices, streams and graphs ----

@@ -1,6 +1,7 @@
 // Backward: sums over a tile in registers, and turns it into dx. math/factors.h has the formulas.
 #pragma once
 
+#include "position_totals.cuh"
 #include "records.cuh"
 #include "stages.cuh"
 #include "statistics.cuh"
@@ -50,20 +51,16 @@ DEVICE void put_line_gradients(bool dense, const gpu_job &job, int64_t line, con
 template <typename Tile>
 struct gradient_tile {
     static constexpr bool BY_POSITION = Tile::BY_POSITION;
-    // dweight and dbias for a thread's positions.
-    using position_sums = array<real, TOTALS * Tile::SPOTS>[Tile::STEPS];
 
     const Tile &t;
-    typename Tile::by_position &weight;
     typename Tile::packs x, dy;
     factors f;        // of the thread's own line,
     real line_weight; // which is 1 if weights go by position
 
-    DEVICE gradient_tile(const Tile &tile, typename Tile::by_position &weights)
-        : t(tile), weight(weights) {
+    DEVICE explicit gradient_tile(const Tile &tile) : t(tile) {
         t.load(X, x);
         t.load(DY, dy);
-        line_weight = t.of_own_line(WEIGHT);
+        line_weight = of_own_line(t, WEIGHT);
         f = load_factors<BY_POSITION>(Tile::DENSE, t.job, t.own_line());
         if constexpr (Tile::LAYER_FUSIONS)
             if (holds_normals())
@@ -72,12 +69,13 @@ struct gradient_tile {
 
     DEVICE bool holds_normals() const { return Tile::LAYER_FUSIONS && t.job.call.from_output; }
     DEVICE factors factors_of_x() const { return holds_normals() ? factors{1, 0, 1, 0} : f; }
-    DEVICE real line_bias() const { return Tile::ACTIVATES ? t.of_own_line(BIAS) : 0; }
+    DEVICE real line_bias() const { return Tile::ACTIVATES ? of_own_line(t, BIAS) : 0; }
 
     // dy, passed back through the activation, whose input must have forward's very bits.
-    DEVICE real gradient(int step, int lane, const factors &line, real w, real bias) const {
+    DEVICE real gradient(variant v, int step, int lane, const factors &line, real w,
+                         real bias) const {
         if constexpr (Tile::ACTIVATES)
-            return pass_gradient(t.job.call, fma(line.normal(x[step][lane]), w, bias),
+            return pass_gradient(t.job.call, v, fma(line.normal(x[step][lane]), w, bias),
                                  dy[step][lane]);
         return dy[step][lane];
     }
@@ -88,18 +86,23 @@ struct gradient_tile {
             real damping, weight, bias;
         };
         const auto lines = t.share(line_numbers{factors_of_x(), damping, line_weight, line_bias()});
-        t.forget_uses(x);
-        t.forget_uses(dy);
-        const auto enter = [&](int step) { weight.enter(step); };
-        const auto total = t.template sum<3>(enter, [&](int step, int lane, real *sums) {
-            const line_numbers &line = lines[lane];
-            const real normal = line.f.deviation(x[step][lane]) * line.f.gain;
-            const real g = gradient(step, lane, line.f, line.weight, line.bias) * line.damping *
-                           (BY_POSITION ? weight.at(step, lane) : 1);
-            sums[0] = fma(g, normal, sums[0]);
-            sums[1] += g;
-            sums[2] += normal;
+        array<real, 3> own;
+        with_variant(t, [&](variant v) {
+            by_position weight(t, WEIGHT, v.parameter_type);
+            const auto enter = [&](int step) { weight.enter(step); };
+            t.forget_uses(x);
+            t.forget_uses(dy);
+            own = t.template sum_own<3>(enter, [&](int step, int lane, real *sums) {
+                const line_numbers &line = lines[lane];
+                const real normal = line.f.deviation(x[step][lane]) * line.f.gain;
+                const real g = gradient(v, step, lane, line.f, line.weight, line.bias) *
+                               line.damping * (BY_POSITION ? weight.at(step, lane) : 1);
+                sums[0] = fma(g, normal, sums[0]);
+                sums[1] += g;
+                sums[2] += normal;
+            });
         });
+        const auto total = t.sum_team(own);
         return {damping, total.at[0], total.at[1], holds_normals() ? 0 : total.at[2]};
     }
 
@@ -130,7 +133,7 @@ struct gradient_tile {
         return s;
     }
 
-    DEVICE void differentiate(const line_slopes &s, position_sums &totals) {
+    DEVICE void differentiate(const line_slopes &s, position_totals<Tile> &totals) {
         const gpu_call &call = t.job.call;
         struct line_numbers {
             factors f;
@@ -150,32 +153,40 @@ struct gradient_tile {
                                                 folds ? 1 : rstd,
                                                 fits ? 1 : f.prescale,
                                                 line_bias()});
+        if (BY_POSITION && sums_dy(&call)) {
+            t.forget_uses(dy);
+            totals.add_dy(dy);
+        }
         const bool adds = Tile::HAS_FUSIONS && call.addend.data;
-        typename Tile::packs &dx = dy, addend = {};
-        if (adds && IS_HALF) // to be added before dx is rounded
+        constexpr bool ADDS_FIRST = Tile::HAS_FUSIONS && IS_HALF; // before dx is rounded
+        typename Tile::packs &dx = dy, addend;
+        if (ADDS_FIRST && adds)
             t.load(ADDEND, addend);
-        t.forget_uses(x);
-        t.forget_uses(dy);
-        const auto enter = [&](int step) { weight.enter(step); };
-        t.each_word(enter, [&](int step, int word) {
-            dx[step].set_word(word, [&](int lane) {
-                const line_numbers &line = lines[lane];
-                const real normal =
-                    fma(line.f.deviation(x[step][lane]), line.f.gain, line.s.offset);
-                const real given = gradient(step, lane, line.f, line.weight, line.bias);
-                if constexpr (BY_POSITION) {
-                    real *sums = totals[step].at + TOTALS * (lane % Tile::SPOTS);
-                    sums[0] =
-                        fma(given, Tile::LAYER_FUSIONS ? round_to(call.round_to, normal) : normal,
-                            sums[0]);
-                    sums[1] += given;
-                }
-                const real w = BY_POSITION ? weight.at(step, lane) : line.weight;
-                real centred = fma(given * line.s.damping, w, line.s.level);
-                if (!inference) // where x's NaNs must not spread
-                    centred = fma(normal, line.s.slope, centred);
-                const real own = centred * line.rstd * line.boost;
-                return adds && IS_HALF ? own + addend[step][lane] : own;
+        else if (ADDS_FIRST)
+            UNROLLED_FOR (auto &values : addend)
+                values = Tile::packed::filled(-real{0});
+        with_variant(t, [&](variant v) {
+            by_position weight(t, WEIGHT, v.parameter_type);
+            const auto enter = [&](int step) { weight.enter(step); };
+            t.forget_uses(x);
+            t.forget_uses(dy);
+            t.each_word(enter, [&](int step, int word) {
+                dx[step].set_word(word, [&](int lane) {
+                    const line_numbers &line = lines[lane];
+                    const real normal =
+                        fma(line.f.deviation(x[step][lane]), line.f.gain, line.s.offset);
+                    const real given = gradient(v, step, lane, line.f, line.weight, line.bias);
+                    if constexpr (BY_POSITION)
+                        totals.add_product(step, lane, given,
+                                           Tile::LAYER_FUSIONS ? round_to(call.round_to, normal)
+                                                               : normal);
+                    const real w = BY_POSITION ? weight.at(step, lane) : line.weight;
+                    real centred = fma(given * line.s.damping, w, line.s.level);
+                    if (!inference) // where x's NaNs must not spread
+                        centred = fma(normal, line.s.slope, centred);
+                    const real own = centred * line.rstd * line.boost;
+                    return ADDS_FIRST ? own + addend[step][lane] : own;
+                });
             });
         });
         if (adds && !IS_HALF) { // only now is there room for it
@@ -207,46 +218,16 @@ struct gradient_tile {
     }
 };
 
-// Adds up the teams' sums, and passes them on one at a time.
-template <typename Tile>
-DEVICE void put_position_sums(const Tile &t, typename gradient_tile<Tile>::position_sums &totals) {
-    constexpr int COUNT = TOTALS * Tile::SPOTS;
-    ROLLED_FOR (int step = 0; step < Tile::STEPS; step++) {
-        real(&sums)[COUNT] = totals[0].at;
-        if constexpr (Tile::IN_ROWS)
-            sum_down(sums);
-        else
-            sum_across(sums);
-        const bool puts = t.has_position(step) && t.team() == 0;
-        if (puts && t.job.partials) {
-            UNROLLED_FOR (int total = 0; total < TOTALS; total++) {
-                array<real, Tile::SPOTS> row;
-                UNROLLED_FOR (int spot = 0; spot < Tile::SPOTS; spot++)
-                    row.at[spot] = sums[TOTALS * spot + total];
-                reinterpret_cast<decltype(row) &>(
-                    partial<real>(t.job, t.run, total, t.position_at(step))) = row;
-            }
-        } else if (puts) {
-            ROLLED_FOR (int i = 0; i < COUNT; i++)
-                write_total(Tile::DENSE, t.job.call, t.job.call.totals[i % TOTALS],
-                            t.position_at(step) + i / TOTALS, take_first(sums));
-        }
-        take_first(totals);
-    }
-}
-
 template <typename Tile>
 __global__ void __launch_bounds__(Tile::THREADS, Tile::BLOCKS)
     backward(const __grid_constant__ arguments<Tile::DENSE> given) {
     const gpu_job &job = job_in(given);
     Tile t(job);
     await_previous_kernel();
-    typename gradient_tile<Tile>::position_sums totals = {};
-    typename Tile::by_position weight(t, WEIGHT);
-    t.with_parameter_type([&](normkit_dtype type) { weight.load(type); });
+    position_totals<Tile> totals(job.call);
     ROLLED_FOR (int left = t.run_tiles(); left > 0; left--, t.line += t.tile_lines()) {
         t.forget_addresses();
-        gradient_tile<Tile> gradients(t, weight);
+        gradient_tile<Tile> gradients(t);
         gradients.prefetch(left > 1);
         const line_slopes s = gradients.find_slopes();
         t.forget_addresses();
@@ -254,7 +235,7 @@ __global__ void __launch_bounds__(Tile::THREADS, Tile::BLOCKS)
             gradients.differentiate(s, totals);
     }
     if (Tile::BY_POSITION && job.stage != REDUCE && sums_positions(&job.call))
-        put_position_sums(Tile(job), totals); // made anew, to hold fewer registers until now
+        totals.put(Tile(job)); // made anew, to hold fewer registers until now
 }
 
 // Adds up a statistic's projections, all damped if any needs it.

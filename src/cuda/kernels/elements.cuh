@@ -52,6 +52,17 @@ struct pack {
             return {{bits}};
     }
 
+    // With 1 or a zero. Unlike a conversion, this takes no instruction.
+    static DEVICE pack filled(real value) {
+        constexpr uint32_t ONE = std::is_same_v<stored, __half> ? 0x3c00 : 0x3f80;
+        const uint32_t half =
+            value == 1 ? ONE : reinterpret<uint32_t>(static_cast<float>(value)) >> 16;
+        pack values;
+        UNROLLED_FOR (word &bits : values.words)
+            bits = IS_HALF ? static_cast<word>(half << 16 | half) : static_cast<word>(value);
+        return values;
+    }
+
     DEVICE void store(void *to) const {
         if constexpr (LANES > 1)
             *static_cast<in_memory *>(to) = reinterpret<in_memory>(*this);

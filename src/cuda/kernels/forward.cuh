@@ -37,14 +37,14 @@ DEVICE chunk_moments measure_scaled(const Tile &t, typename Tile::packs &x, real
     if (centred) {
         const auto prescales = t.share(prescale);
         t.forget_uses(x);
-        const auto total = t.template sum<1>(nothing{}, [&](int step, int lane, real *sums) {
+        const auto total = t.template sum<1>([&](int step, int lane, real *sums) {
             sums[0] = fma(x[step][lane], prescales[lane], sums[0]);
         });
         centre = total.at[0] * per_value;
     }
     const auto f = t.share(factors{prescale, centre, 1, 0});
     t.forget_uses(x);
-    const auto total = t.template sum<2>(nothing{}, [&](int step, int lane, real *sums) {
+    const auto total = t.template sum<2>([&](int step, int lane, real *sums) {
         const real deviation = f[lane].deviation(x[step][lane]);
         sums[0] += deviation;
         sums[1] = fma(deviation, deviation, sums[1]);
@@ -77,19 +77,32 @@ DEVICE chunk_moments measure(const Tile &t, typename Tile::packs &x) {
     }
 }
 
+// Leaves the rounded normalized values in x.
 template <typename Tile>
-DEVICE void normalize(const Tile &t, typename Tile::packs &x, const factors &own, real own_weight,
+DEVICE void round_normals(const Tile &t, typename Tile::packs &x, const factors &own) {
+    const auto lines = t.share(own);
+    t.forget_uses(x);
+    t.each_word(nothing{}, [&](int step, int word) {
+        x[step].set_word(word, [&](int lane) { return lines[lane].normal(x[step][lane]); });
+    });
+    round_tile(t, x, t.job.call.round_to);
+}
+
+template <typename Tile>
+DEVICE void normalize(const Tile &t, typename Tile::packs &x, factors own, real own_weight,
                       real own_bias) {
     const gpu_call &call = t.job.call;
+    if (Tile::LAYER_FUSIONS && narrows(call.round_to)) {
+        round_normals(t, x, own);
+        own = {1, 0, 1, -real{0}};
+    }
     struct line_numbers {
         factors f;
         real weight, bias;
     };
     const auto lines = t.share(line_numbers{own, own_weight, own_bias});
-    t.with_parameter_type([&](normkit_dtype type) {
-        typename Tile::by_position weight(t, WEIGHT), bias(t, BIAS);
-        weight.load(type);
-        bias.load(type);
+    with_variant(t, [&](variant v) {
+        by_position weight(t, WEIGHT, v.parameter_type), bias(t, BIAS, v.parameter_type);
         const auto enter = [&](int step) {
             weight.enter(step);
             bias.enter(step);
@@ -100,10 +113,9 @@ DEVICE void normalize(const Tile &t, typename Tile::packs &x, const factors &own
                 const line_numbers &line = lines[lane];
                 const real normal = line.f.normal(x[step][lane]);
                 if constexpr (Tile::BY_POSITION)
-                    return fma(Tile::LAYER_FUSIONS ? round_to(call.round_to, normal) : normal,
-                               weight.at(step, lane), bias.at(step, lane));
+                    return fma(normal, weight.at(step, lane), bias.at(step, lane));
                 const real z = fma(normal, line.weight, line.bias);
-                return Tile::ACTIVATES ? activate(call, z) : z;
+                return Tile::ACTIVATES ? activate(call, v, z) : z;
             });
         });
     });
@@ -123,11 +135,11 @@ __global__ void __launch_bounds__(Tile::THREADS, Tile::BLOCKS)
         t.load(X, x);
     real weight = 1, bias = 0;
     if (job.stage != REDUCE) {
-        t.prefetch_parameters();
+        prefetch_parameters(t);
         if (Tile::DENSE && !Tile::BY_POSITION && job.stage == WHOLE && t.leads())
             prefetch_running_statistics(job, t.own_line());
-        weight = t.of_own_line(WEIGHT);
-        bias = t.of_own_line(BIAS);
+        weight = of_own_line(t, WEIGHT);
+        bias = of_own_line(t, BIAS);
     }
     factors f;
     if (job.stage == APPLY) {

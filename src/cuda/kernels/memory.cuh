@@ -115,6 +115,15 @@ DEVICE void fill_slowly(T (&values)[N], Value value) {
 
 // ---- A pack of f32 that lies in memory as 16-bit elements ----
 
+// `use` is compiled for each, so that it need not choose for every element.
+template <typename Use>
+DEVICE void with_half_type(normkit_dtype type, Use use) {
+    if (type == NORMKIT_F16)
+        use(NORMKIT_F16);
+    else
+        use(NORMKIT_BF16);
+}
+
 DEVICE float widen(normkit_dtype type, uint16_t half) {
     return type == NORMKIT_F16 ? __half2float(reinterpret<__half>(half))
                                : reinterpret<float>(uint32_t{half} << 16);

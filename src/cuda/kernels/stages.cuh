@@ -1,43 +1,105 @@
 // Fusions: what happens to a tile in registers after it is loaded and before it is stored. Only the
-// kernels of fused tiles have them, and choose among them as they run.
+// kernels of fused tiles have them. An option is chosen once for a tile, not for each element: it
+// is a pass of its own, or the pass is compiled for it.
 #pragma once
 
 #include "math/factors.h"
-#include "tile.cuh"
+#include "parameters.cuh"
 
 namespace {
 
-// `type` may be 0, or no narrower than `real`.
-DEVICE real round_to(normkit_dtype type, real value) {
-    if (type == NORMKIT_BF16)
-        return __bfloat162float(IS_F64 ? __double2bfloat16(value)
-                                       : __float2bfloat16(static_cast<float>(value)));
-    if (type == NORMKIT_F16)
-        return __half2float(IS_F64 ? __double2half(value)
-                                   : __float2half(static_cast<float>(value)));
-    return type == NORMKIT_F32 ? static_cast<float>(value) : value;
+// What a pass over the elements was compiled for.
+struct variant {
+    normkit_dtype parameter_type; // or 0 for any
+    bool silu;
+};
+
+template <typename Tile, typename Pass>
+DEVICE void with_variant(const Tile &t, Pass pass) {
+    constexpr bool TYPED = Tile::DENSE && Tile::BY_POSITION && Tile::LINES == 1;
+    const normkit_dtype type = t.job.schedule.parameter_type;
+    if (Tile::ACTIVATES && t.job.call.activation == NORMKIT_SILU)
+        pass(variant{{}, true});
+    else if (TYPED && (type == DTYPE<stored> || !(IS_HALF || Tile::HAS_FUSIONS)))
+        pass(variant{DTYPE<stored>, false});
+    else if (TYPED && Tile::WIDENS && type == NORMKIT_BF16)
+        pass(variant{NORMKIT_BF16, false});
+    else
+        pass(variant{TYPED && !Tile::HAS_FUSIONS ? DTYPE<real> : normkit_dtype{}, false});
 }
 
-DEVICE real activate(const gpu_call &call, real z) {
-    if (call.activation == NORMKIT_SILU)
-        return z / (1 + exp(-z));
-    if (call.activation == NORMKIT_RELU)
-        return z < 0 ? 0 : z;
-    return call.activation && z < 0 ? z * static_cast<real>(call.negative_slope) : z;
+// ---- Rounding. 16-bit packs meet no other type than their own. ----
+
+DEVICE real as_bf16(real value) {
+    return __bfloat162float(IS_F64 ? __double2bfloat16(value)
+                                   : __float2bfloat16(static_cast<float>(value)));
+}
+
+DEVICE real as_f16(real value) {
+    return __half2float(IS_F64 ? __double2half(value) : __float2half(static_cast<float>(value)));
+}
+
+// `type` may be 0. All candidates are worked out first, so that choosing takes no branch.
+DEVICE real round_to(normkit_dtype type, real value) {
+    const real f16 = DTYPE<stored> == NORMKIT_BF16 ? value : as_f16(value),
+               bf16 = DTYPE<stored> == NORMKIT_F16 ? value : as_bf16(value),
+               f32 = static_cast<float>(value);
+    value = type == NORMKIT_F32 ? f32 : value;
+    value = type == NORMKIT_F16 ? f16 : value;
+    return type == NORMKIT_BF16 ? bf16 : value;
+}
+
+DEVICE bool narrows(normkit_dtype type) {
+    return type && type != NORMKIT_F64 && type != DTYPE<real>;
+}
+
+template <typename Tile>
+DEVICE void round_tile(const Tile &t, typename Tile::packs &x, normkit_dtype type) {
+    const auto pass = [&](normkit_dtype known) {
+        t.each_word(nothing{}, [&](int step, int word) {
+            x[step].set_word(word, [&](int lane) { return round_to(known, x[step][lane]); });
+        });
+    };
+    if (IS_F64)
+        pass(type);
+    else if (!IS_HALF && narrows(type))
+        with_half_type(type, pass);
+}
+
+// ---- Activations ----
+
+// The hardware's approximations are off by far less than a 16-bit result's last digit.
+DEVICE real exponential(real z) { return IS_HALF ? __expf(static_cast<float>(z)) : exp(z); }
+DEVICE real quotient(real a, real b) {
+    return IS_HALF ? __fdividef(static_cast<float>(a), static_cast<float>(b)) : a / b;
+}
+
+// What the activations other than SiLU make of a value on their negative side.
+DEVICE real leak(const gpu_call &call, real value) {
+    const real leaked = value * (call.activation ? static_cast<real>(call.negative_slope) : 1);
+    return call.activation == NORMKIT_RELU ? 0 : leaked;
+}
+
+DEVICE real activate(const gpu_call &call, variant v, real z) {
+    if (v.silu)
+        return quotient(z, 1 + exponential(-z));
+    const real leaked = leak(call, z);
+    return z < 0 ? leaked : z;
 }
 
 // The gradient of the activation's input z, from that of its output.
-DEVICE real pass_gradient(const gpu_call &call, real z, real dy) {
-    if (call.activation == NORMKIT_SILU) {
+DEVICE real pass_gradient(const gpu_call &call, variant v, real z, real dy) {
+    if (v.silu) {
         constexpr real SATURATED = f64_or_f32(600, 60);
         z = fmin(fmax(z, -SATURATED), SATURATED);
-        const real odds = exp(-z), sigmoid = 1 / (1 + odds);
+        const real odds = exponential(-z), sigmoid = quotient(1, 1 + odds);
         return dy * (sigmoid * fma(z * odds, sigmoid, real{1}));
     }
-    if (!call.activation || z > 0)
-        return dy;
-    return call.activation == NORMKIT_RELU ? 0 : dy * static_cast<real>(call.negative_slope);
+    const real leaked = leak(call, dy);
+    return z > 0 ? dy : leaked;
 }
+
+// ---- Passes ----
 
 // The sum may replace x or the residual, so a second launch reads it instead.
 template <typename Tile>
@@ -50,11 +112,9 @@ DEVICE void load_sum(const Tile &t, typename Tile::packs &x) {
     typename Tile::packs residual;
     t.load(ADDEND, residual);
     t.each_word(nothing{}, [&](int step, int word) {
-        x[step].set_word(word, [&](int lane) {
-            const real sum = x[step][lane] + residual[step][lane];
-            return IS_HALF ? sum : round_to(call.sum_type, sum);
-        });
+        x[step].set_word(word, [&](int lane) { return x[step][lane] + residual[step][lane]; });
     });
+    round_tile(t, x, call.sum_type);
     if (call.sum.data)
         t.store_copy(SUM, x);
 }
@@ -63,9 +123,7 @@ DEVICE void load_sum(const Tile &t, typename Tile::packs &x) {
 template <typename Tile>
 DEVICE void recover_normals(const Tile &t, typename Tile::packs &y) {
     const real largest = sqrt(static_cast<real>(t.job.call.positions));
-    typename Tile::by_position weight(t, WEIGHT), bias(t, BIAS);
-    weight.load();
-    bias.load();
+    by_position weight(t, WEIGHT), bias(t, BIAS);
     const auto enter = [&](int step) {
         weight.enter(step);
         bias.enter(step);
@@ -73,8 +131,8 @@ DEVICE void recover_normals(const Tile &t, typename Tile::packs &y) {
     t.each_word(enter, [&](int step, int word) {
         y[step].set_word(word, [&](int lane) {
             const real w = weight.at(step, lane),
-                       quotient = (y[step][lane] - bias.at(step, lane)) / w;
-            return RECOVERED_NORMAL(quotient, w, largest);
+                       normal = (y[step][lane] - bias.at(step, lane)) / w;
+            return RECOVERED_NORMAL(normal, w, largest);
         });
     });
 }

@@ -14,8 +14,6 @@ struct nothing {
     DEVICE void operator()(int step) const {}
 };
 
-enum parameter { WEIGHT, BIAS };
-
 template <bool BACKWARD, bool ROW_WALK, bool PARAMETERS_BY_POSITION, form FORM, bool PACKED>
 struct tile {
     static constexpr bool HAS_FUSIONS = FORM != PLAIN, DENSE = FORM != GATHERING;
@@ -24,7 +22,7 @@ struct tile {
     static constexpr bool ACTIVATES = HAS_FUSIONS && !BY_POSITION;
     static constexpr bool WIDENS = HAS_FUSIONS && std::is_same_v<stored, float>;
     static constexpr int LANES = PACKED ? PACK_BYTES / sizeof(stored) : 1;
-    static constexpr int STEPS = PACKS_PER_THREAD(BACKWARD, IN_ROWS &&BY_POSITION, LANES);
+    static constexpr int STEPS = PACKS_PER_THREAD(BACKWARD, LANES);
     // Lane i of a pack has line i % LINES and position i % SPOTS, from the pack's first.
     static constexpr int LINES = IN_ROWS ? 1 : LANES, SPOTS = LANES / LINES;
     static constexpr int THREADS = IN_ROWS ? MOST_ROW_THREADS : MOST_THREADS;
@@ -38,7 +36,7 @@ struct tile {
     unsigned chunk, run;  // the block's: it takes one chunk of a run of tiles
     unsigned sample = 0;  // whose scale and shift the run has
     index line, position; // the thread's first
-    int room;             // how many of the chunk's positions lie at or past the thread's first
+    int room;             // its steps lie within so many positions from there
 
     DEVICE explicit tile(const gpu_job &job_) : job(job_) {
         const gpu_schedule &schedule = job.schedule;
@@ -58,8 +56,13 @@ struct tile {
                    static_cast<index>(run - sample * own_runs) * run_tiles() * tile_lines() +
                    team() * LINES;
         }
-        position = chunk_start() + rank_in_team() * SPOTS;
-        room = count() - rank_in_team() * SPOTS;
+        // Neighbours in a spread row share out the steps that one thread would have had.
+        const int spread = IN_ROWS ? schedule.spread : 0,
+                  reach = (STEPS >> spread) * step_positions(),
+                  first = (rank_in_team() >> spread) * SPOTS +
+                          (rank_in_team() & ((1 << spread) - 1)) * reach;
+        position = chunk_start() + first;
+        room = count() - first < reach ? count() - first : reach;
     }
 
     DEVICE int run_tiles() const {
@@ -74,8 +77,8 @@ struct tile {
     }
     static DEVICE int team_size() { return static_cast<int>(IN_ROWS ? blockDim.x : blockDim.y); }
     static DEVICE int tile_lines() { return teams() * LINES; }
-    static DEVICE int step_positions() { return team_size() * SPOTS; }
-    static DEVICE int chunk_positions() { return step_positions() * STEPS; }
+    DEVICE int step_positions() const { return job.schedule.step_positions; }
+    DEVICE int chunk_positions() const { return step_positions() * STEPS; }
 
     // Threads without a line or a position stay, to take part in the sums.
     DEVICE bool has_lines() const { return line < end_line(); }
@@ -175,8 +178,10 @@ struct tile {
         } else if constexpr (WIDENS) {
             each_address(which, line, 2,
                          [&](int step, const char *at) { fetch_halves(at, to[step]); });
-            UNROLLED_FOR (packed &values : to)
-                widen_halves(type_of(which), values);
+            with_half_type(type_of(which), [&](normkit_dtype type) {
+                UNROLLED_FOR (packed &values : to)
+                    widen_halves(type, values);
+            });
         }
     }
 
@@ -189,8 +194,10 @@ struct tile {
             each_address(which, line, sizeof(stored),
                          [&](int step, char *at) { from[step].store(at); });
         } else if constexpr (WIDENS) {
-            each_address(which, line, 2,
-                         [&](int step, char *at) { store_halves(type_of(which), at, from[step]); });
+            with_half_type(type_of(which), [&](normkit_dtype type) {
+                each_address(which, line, 2,
+                             [&](int step, char *at) { store_halves(type, at, from[step]); });
+            });
         }
     }
 
@@ -209,28 +216,48 @@ struct tile {
 
     // ---- Passes over the elements, line by line, to hold one line's numbers at a time ----
 
-    // Calls `add(step, lane, sums)` for each element, after `enter(step)`, and returns the sums of
-    // the thread's own line.
-    template <int N, typename Enter, typename Add>
-    DEVICE array<real, N> sum(Enter enter, Add add) const {
-        array<real, N> sums;
-        UNROLLED_FOR (int i = 0; i < LINES; i++) {
-            sums = {};
-            UNROLLED_FOR (int step = 0; step < STEPS; step++) {
-                if (LINES == 1 && !has(step))
-                    break;
-                if (LINES > 1 && !has(step)) // which takes no branch
-                    continue;
-                enter(step);
-                array<real, N> of_pack = {}; // keeps the chains of additions short
-                UNROLLED_FOR (int spot = 0; spot < SPOTS; spot++)
-                    add(step, i + spot, (SPOTS > 1 ? of_pack : sums).at);
-                UNROLLED_FOR (int term = 0; SPOTS > 1 && term < N; term++)
-                    sums.at[term] += of_pack.at[term];
+    // A row's packs are added in one binary tree: first a thread's steps, and then the threads. So
+    // the sums are the same however far the row is spread.
+    template <int N, int FIRST = 0, int COUNT = STEPS, typename Enter, typename Add>
+    DEVICE array<real, N> sum_steps(Enter enter, Add add) const {
+        array<real, N> sums = {};
+        if constexpr (COUNT == 1) {
+            enter(FIRST);
+            UNROLLED_FOR (int spot = 0; spot < SPOTS; spot++)
+                add(FIRST, spot, sums.at);
+        } else {
+            sums = sum_steps<N, FIRST, COUNT / 2>(enter, add);
+            if (has(FIRST + COUNT / 2)) {
+                const auto more = sum_steps<N, FIRST + COUNT / 2, COUNT / 2>(enter, add);
+                UNROLLED_FOR (int term = 0; term < N; term++)
+                    sums.at[term] += more.at[term];
             }
-            if constexpr (LINES > 1)
-                post_lane<LINES>(sums.at, i);
         }
+        return sums;
+    }
+
+    // Calls `add(step, lane, sums)` for each element, after `enter(step)`. `sum_team` comes next.
+    template <int N, typename Enter, typename Add>
+    DEVICE array<real, N> sum_own(Enter enter, Add add) const {
+        array<real, N> sums = {};
+        if (IN_ROWS && has(0))
+            sums = sum_steps<N>(enter, add);
+        UNROLLED_FOR (int lane = 0; !IN_ROWS && lane < LINES; lane++) {
+            sums = {};
+            UNROLLED_FOR (int step = 0; step < STEPS; step++)
+                if (has(step)) {
+                    enter(step);
+                    add(step, lane, sums.at);
+                }
+            if constexpr (LINES > 1)
+                post_lane<LINES>(sums.at, lane);
+        }
+        return sums;
+    }
+
+    // Returns the sums of the thread's own line.
+    template <int N>
+    static DEVICE array<real, N> sum_team(array<real, N> sums) {
         if constexpr (IN_ROWS)
             sum_across(sums.at);
         else if constexpr (LINES > 1)
@@ -238,6 +265,11 @@ struct tile {
         else
             sum_down(sums.at);
         return sums;
+    }
+
+    template <int N, typename Add>
+    DEVICE array<real, N> sum(Add add) const {
+        return sum_team(sum_own<N>(nothing{}, add));
     }
 
     // Calls `visit(step, word)` for each word, after `enter(step)`.
@@ -264,99 +296,14 @@ struct tile {
     // Keeps the compiler from holding the addresses of so many operands from pass to pass.
     DEVICE void forget_addresses() {
 #ifdef __CUDA_ARCH__
-        if constexpr (LAYER_FUSIONS && DENSE)
-            asm volatile("" : "+r"(position), "+r"(sample));
-        else if constexpr (LAYER_FUSIONS)
-            asm volatile("" : "+l"(position), "+r"(sample));
+        if constexpr (LAYER_FUSIONS)
+            asm volatile("" : "+r"(sample));
+        if constexpr (BY_POSITION && DENSE)
+            asm volatile("" : "+r"(position));
+        else if constexpr (BY_POSITION)
+            asm volatile("" : "+l"(position));
 #endif
     }
-
-    // ---- Weights and biases ----
-
-    // Adding -0 changes nothing, not even the sign of a zero.
-    static DEVICE real if_absent(parameter which) { return which == WEIGHT ? 1 : -real{0}; }
-    DEVICE const gpu_vector &source(parameter which) const {
-        return which == WEIGHT ? job.call.weight : job.call.bias;
-    }
-
-    DEVICE real of_own_line(parameter which) const {
-        if (BY_POSITION || !source(which).data)
-            return if_absent(which);
-        return read<real>(DENSE, source(which), channel_of(DENSE, job, own_line()));
-    }
-
-    // In the plain form weights and biases share a type, and `use` is compiled for each.
-    template <typename Use>
-    DEVICE void with_parameter_type(Use use) const {
-        const gpu_vector &either = job.call.weight.data ? job.call.weight : job.call.bias;
-        if (!HAS_FUSIONS && BY_POSITION && IS_HALF && (!either.data || either.type != NORMKIT_F32))
-            use(DTYPE<stored>);
-        else
-            use(DTYPE<real>);
-    }
-
-    // They are first needed when all else is ready, and are asked for one step at a time.
-    DEVICE void prefetch_parameters() const {
-        constexpr int LINE_ELEMENTS = 32;
-        if constexpr (DENSE && BY_POSITION)
-            ROLLED_FOR (int at = rank_in_team() * LINE_ELEMENTS; at < count() && team() == 0;
-                        at += team_size() * LINE_ELEMENTS) {
-                prefetch_element(job.call.weight, chunk_start() + at);
-                prefetch_element(job.call.bias, chunk_start() + at);
-            }
-    }
-
-    // A zero-centred weight and the sample's scale and shift go into the parameters.
-    DEVICE array<real, SPOTS> of_step(parameter which, int step, normkit_dtype plain_type) const {
-        const gpu_call &call = job.call;
-        const auto of = [&](const gpu_vector &v, int64_t offset, real absent = 0) {
-            if constexpr (DENSE)
-                return read_dense<SPOTS>(v.data, offset,
-                                         HAS_FUSIONS && v.data ? v.type : plain_type,
-                                         position_at(step), absent);
-            else
-                return read_strided<SPOTS>(v, offset, position_at(step), absent);
-        };
-        auto values = of(source(which), 0, if_absent(which));
-        if (LAYER_FUSIONS && which == WEIGHT && call.zero_centred)
-            UNROLLED_FOR (real &value : values.at)
-                value += 1;
-        if (LAYER_FUSIONS && call.scale.first.data) {
-            const auto scale = of(call.scale.first, sample * call.scale.stride);
-            UNROLLED_FOR (int i = 0; i < SPOTS; i++)
-                values.at[i] = fma(values.at[i], scale.at[i], values.at[i]);
-        }
-        if (LAYER_FUSIONS && which == BIAS && call.shift.first.data) {
-            const auto shift = of(call.shift.first, sample * call.shift.stride);
-            UNROLLED_FOR (int i = 0; i < SPOTS; i++)
-                values.at[i] += shift.at[i];
-        }
-        return values;
-    }
-
-    // Holds those of all steps where there is room and each is used again, or else of one step.
-    class by_position {
-        static constexpr int HELD = LINES > 1 || (BACKWARD && !HAS_FUSIONS) ? STEPS : 1;
-        const tile &t;
-        parameter which;
-        normkit_dtype plain_type = DTYPE<real>;
-        array<real, SPOTS> values[HELD] = {};
-
-      public:
-        DEVICE by_position(const tile &t_, parameter which_) : t(t_), which(which_) {}
-        DEVICE void load(normkit_dtype type = DTYPE<real>) {
-            plain_type = type;
-            UNROLLED_FOR (int step = 0; BY_POSITION && HELD > 1 && step < HELD; step++) {
-                if (t.has_position(step))
-                    values[step] = t.of_step(which, step, type);
-            }
-        }
-        DEVICE void enter(int step) {
-            if constexpr (BY_POSITION && HELD == 1)
-                values[0] = t.of_step(which, step, plain_type);
-        }
-        DEVICE real at(int step, int lane) const { return values[step % HELD].at[lane % SPOTS]; }
-    };
 };
 
 } // namespace

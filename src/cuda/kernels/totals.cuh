@@ -54,7 +54,9 @@ DEVICE void tally_partials(const gpu_job &job, int64_t parameter, tally (&tallie
         UNROLLED_FOR (int i = 0; i < AT_ONCE; i++)
             UNROLLED_FOR (int total = 0; total < TOTALS; total++) {
                 const int64_t row = first + i * blockDim.y;
-                sums[i][total] = row < rows ? partial<T>(job, row, total, parameter) : 0;
+                sums[i][total] = row < rows && job.call.totals[total].data
+                                     ? partial<T>(job, row, total, parameter)
+                                     : 0;
             }
         UNROLLED_FOR (int i = 0; i < AT_ONCE; i++)
             UNROLLED_FOR (int total = 0; total < TOTALS; total++)

@@ -67,9 +67,7 @@ DEVICE array<real, N> read_dense(const char *data, int64_t offset, normkit_dtype
                                  int64_t first, real if_absent) {
     array<real, N> values;
     if (IS_HALF && type != DTYPE<real>) {
-        pack<N> narrow;
-        UNROLLED_FOR (int word = 0; word < narrow.WORDS; word++)
-            narrow.set_word(word, [&](int) { return if_absent; });
+        auto narrow = pack<N>::filled(if_absent);
         if (data)
             narrow = pack<N>::load(data + offset + first * sizeof(stored));
         UNROLLED_FOR (int i = 0; i < N; i++)

@@ -21,6 +21,7 @@
 using std::exp, std::fabs, std::fma, std::fmax, std::fmin, std::sqrt;
 
 inline double rsqrt(double a) { return static_cast<double>(1 / sqrtl(a)); }
+inline float __expf(float a) { return exp2f(a * 0x1.715476p0F); }
 inline float __fdividef(float a, float b) { return a / b; }
 inline uint32_t __umulhi(uint32_t a, uint32_t b) {
     return static_cast<uint32_t>(uint64_t{a} * b >> 32);
