@@ -291,7 +291,7 @@ normkit_status normkit_find_geometry(const struct request *r, struct geometry *g
     const bool wide_y = !r->backward && view_of(r, OP_Y)->dtype == NORMKIT_F64;
     g->arithmetic = ref.x->dtype == NORMKIT_F64 || wide_y ? NORMKIT_F64 : NORMKIT_F32;
     g->modulated = false;
-    g->samples = 1;
+    g->samples = g->groups = g->repeats = 1;
     g->sample_lines = g->lines;
     FOR_EACH_OPERAND (operand, r->operands & ~BIT(r->input)) {
         TRY(describe_operand(&ref, operand, view_of(r, operand), g));
@@ -300,6 +300,18 @@ normkit_status normkit_find_geometry(const struct request *r, struct geometry *g
     g->sum_type = find_sum_type(g);
     g->source = find_source(r, g);
     return check_source(&ref, g);
+}
+
+void normkit_join_groups(struct geometry *g) {
+    FOR_EACH_OPERAND (operand, g->operands & operands_like_x())
+        normkit_move_inwards(&g->layouts[operand], g->members);
+    g->by_position = true;
+    g->walk = ROWS;
+    g->groups = g->parameters / g->members;
+    g->repeats = g->positions;
+    g->position_run = g->positions *= g->members;
+    g->line_run = g->sample_lines = g->lines = g->statistics;
+    g->members = 1;
 }
 
 normkit_status normkit_find_merge_geometry(const normkit_tensor *parts,

@@ -43,6 +43,9 @@ struct geometry {
     int64_t position_run; // and so do positions, as the pixels of one plane do
     // With scale and shift, the samples and each one's lines. Otherwise 1, and all lines.
     int64_t samples, sample_lines;
+    // By position, so many neighbouring lines have different parameters, and so many neighbouring
+    // positions the same. Both are 1 unless a line is a group of channels.
+    int64_t groups, repeats;
 
     double momentum, negative_slope;
     bool accumulates, unbiased, zero_centred, modulated;
@@ -87,6 +90,14 @@ static inline bool has_batch_totals(const struct geometry *g) {
 static inline bool works_from_saved(const struct geometry *g) {
     return g->activation && !is_f64(g);
 }
+
+// By position, the parameters of a sample's `groups` lines, with their repeats.
+static inline int64_t parameter_positions(const struct geometry *g) {
+    return g->groups * g->positions;
+}
+
+// Sees a GroupNorm by position instead: a line is a whole group of a sample.
+void normkit_join_groups(struct geometry *g);
 
 // For the operands of a batch across processes. It has no data if the call has no such operand.
 struct table normkit_table_of(const struct geometry *g, const struct addresses *at,

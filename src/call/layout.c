@@ -1,6 +1,7 @@
 #include "layout.h"
 
 #include <stdlib.h>
+#include <string.h>
 
 #include "error.h"
 
@@ -103,4 +104,21 @@ normkit_status normkit_check_distinct(const char *name, const normkit_tensor *te
                           normkit_shape_text(tensor->rank, tensor->strides).text);
     }
     return NORMKIT_OK;
+}
+
+void normkit_move_inwards(struct layout *layout, int64_t extent) {
+    struct axis *last = &layout->at[layout->inner_rank - 1], *outer = last + 1;
+    const struct axis moved = {extent, outer->stride};
+    *outer = (struct axis){outer->extent / extent, outer->stride * extent};
+    if (outer->extent == 1 && layout->outer_rank > 1)
+        memmove(outer, outer + 1, (size_t)--layout->outer_rank * sizeof *outer);
+    if (last->extent == 1) {
+        *last = moved;
+    } else if (moved.stride == last->stride * last->extent) {
+        last->extent *= extent;
+    } else {
+        memmove(outer + 1, outer, (size_t)layout->outer_rank * sizeof *outer);
+        *outer = moved;
+        layout->inner_rank++;
+    }
 }

@@ -52,6 +52,9 @@ static inline int64_t axes_run(struct axes axes, int64_t index) {
 normkit_status normkit_make_layout(const char *name, const normkit_tensor *tensor, uint32_t outer,
                                    struct layout *layout);
 
+// Makes so many neighbouring outer indices, which divide the first outer axis, the last inner axis.
+void normkit_move_inwards(struct layout *layout, int64_t extent);
+
 // For an output, which must not overlap itself.
 normkit_status normkit_check_distinct(const char *name, const normkit_tensor *tensor);
 

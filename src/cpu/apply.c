@@ -9,17 +9,23 @@ static void open_all(struct worker *w, struct area area, struct tile *tile) {
     normkit_open_output(w, area, tile);
 }
 
-static struct row_totals row_totals_at(const struct worker *w, const struct totals *totals,
-                                       struct area area) {
-    if (w->order->short_sample)
-        return normkit_open_samples(w, area);
+static struct row_totals chunk_totals_at(const struct worker *w, const struct totals *totals,
+                                         struct area area) {
     const int64_t skipped = area.positions.first - totals->window.first;
     const int64_t bytes = skipped * dtype_size(w->g->arithmetic);
     return (struct row_totals){
         totals->sums.data ? records_from(totals->sums, skipped) : totals->sums,
         {(char *)totals->pending[0] + bytes, (char *)totals->pending[1] + bytes},
+        area.positions.count * w->g->groups,
         area.lines.first - totals->chunk.first,
-        totals->chunk.count};
+        totals->chunk.count,
+        w->order->lines_per_carry};
+}
+
+static struct row_totals row_totals_at(const struct worker *w, const struct totals *totals,
+                                       struct area area) {
+    return w->order->short_sample ? normkit_open_samples(w, area)
+                                  : chunk_totals_at(w, totals, area);
 }
 
 static void differentiate(const struct worker *w, struct area area, const struct tile *tile,
@@ -30,7 +36,7 @@ static void differentiate(const struct worker *w, struct area area, const struct
         const struct row_totals own = row_totals_at(w, totals, area);
         loops->differentiate(tile, &own);
         if (w->order->short_sample)
-            normkit_close_samples(w, area, totals);
+            normkit_close_samples(w, area, chunk_totals_at(w, totals, area));
         return;
     }
     if (sums) // first, since dx may replace dy
@@ -94,7 +100,7 @@ int64_t normkit_run_whole_rows(struct worker *w, struct range band, struct facto
             tile.factors = factors_from(g, *factors, area.lines.first - band.first);
             done.lines.count = w->line_loops->differentiate_rows(&tile, &job, &own);
             if (w->order->short_sample && done.lines.count > 0)
-                normkit_close_samples(w, done, totals);
+                normkit_close_samples(w, done, chunk_totals_at(w, totals, done));
         } else {
             done.lines.count = normalize_tile(w, area.lines, &tile, job);
         }

@@ -24,6 +24,8 @@ size_t normkit_cpu_plan(struct plan *plan, int64_t threads) {
     plan->few_rows = normkit_is_few_rows(g);
     if (is_empty(g))
         return 0;
+    if (prefers_joined_groups(g))
+        normkit_join_groups(&plan->geometry);
     normkit_find_order(g, &plan->order);
     // A few rows get one worker: if they fall back to the driver, the other shares have returned.
     normkit_find_schedule(g, &plan->order, plan->few_rows ? 1 : threads, &plan->schedule);

@@ -7,6 +7,9 @@ enum {
     // Enough for as many cores, and few enough to merge quickly.
     MOST_PARTS = 64,
     MOST_CHUNKS = 64,
+    // Threads cannot share few parameters by windows, but may have more chunks of them.
+    FEW_PARAMETERS = 512,
+    MOST_SMALL_CHUNKS = 192,
 
     // A part must repay its guess and its merge.
     PART_VALUES = 16384,  // of one statistic, in a row walk
@@ -36,6 +39,9 @@ enum {
 
     COLUMN_BAND_BYTES = 128 << 10, // stays in L2 between the passes
     NARROWEST_COLUMN_BAND = 64,
+    // Lines side by side should fill a register, and have enough values to repay a tile.
+    NARROWEST_RUN = 8,
+    SMALLEST_RUN = 256,
 };
 
 // A column walk's rows should be whole vectors, and several of them if enough rows remain.
@@ -51,6 +57,9 @@ static bool wants_more_copies(const struct geometry *g, int64_t copies) {
 static void choose_walk(const struct geometry *g, struct order *o) {
     o->walk = g->walk == ROWS && !prefers_columns(g) ? ROWS : COLUMNS;
     o->pixels = o->walk != g->walk && !g->by_position ? g->position_run : 1;
+    const bool gathers = g->by_position &&
+                         (g->line_run < NARROWEST_RUN || g->line_run * g->positions < SMALLEST_RUN);
+    o->line_run = gathers ? g->sample_lines : g->line_run;
     o->copies = 1;
     if (g->walk == COLUMNS && !g->by_position && g->line_run < 2 * WIDEST_VECTOR)
         while (wants_more_copies(g, o->copies))
@@ -95,12 +104,13 @@ static void cut_column_parts(const struct geometry *g, struct order *o) {
 
 static int64_t chunks_repaid(const struct geometry *g, const struct order *o, int64_t most_useful) {
     const int64_t repaid = least(most_useful, o->sample_lines * g->positions / CHUNK_ELEMENTS);
-    return power_of_two_below(clamp(repaid, 1, MOST_CHUNKS));
+    const int64_t limit = g->parameters <= FEW_PARAMETERS ? MOST_SMALL_CHUNKS : MOST_CHUNKS;
+    return repaid >= limit ? limit : power_of_two_below(most(repaid, 1));
 }
 
 // Threads share very long rows by their windows too, and each chunk's totals are as long.
 static int64_t rows_in_chunk(const struct geometry *g, const struct order *o) {
-    const int64_t small = o->sample_lines / ROWS_PER_CHUNK;
+    const int64_t small = o->sample_lines / g->groups / ROWS_PER_CHUNK;
     const int64_t wanted = g->positions > o->longest_sum ? FEW_CHUNKS : most(small / 2, FEW_CHUNKS);
     const int64_t chunks = chunks_repaid(g, o, least(small, wanted));
     // A round number, so that bands of many sizes divide it.
@@ -120,6 +130,7 @@ static void cut_samples(const struct geometry *g, struct order *o) {
     // Rows by position always add to totals, wanted or not: that is cheaper than a second loop.
     o->sums_totals = (writes_totals(g) && !has_batch_totals(g)) ||
                      (g->backward && g->by_position && o->walk == ROWS);
+    o->lines_per_carry = TERMS_PER_CARRY * g->groups * most(o->short_sample, 1);
     o->band_lines = 0;
     o->chunk_size = 1;
     if (!o->sums_totals)
@@ -133,10 +144,12 @@ static void cut_samples(const struct geometry *g, struct order *o) {
     } else {
         const int64_t fitting = COLUMN_BAND_BYTES / (g->positions * dtype_size(g->arithmetic));
         const int64_t bands =
-            divide_up(g->line_run, clamp(fitting, NARROWEST_COLUMN_BAND, WIDEST_SUM));
-        o->band_lines = least(round_up(divide_up(g->line_run, bands), WIDEST_VECTOR), g->line_run);
+            divide_up(o->line_run, clamp(fitting, NARROWEST_COLUMN_BAND, WIDEST_SUM));
+        o->band_lines = least(round_up(divide_up(o->line_run, bands), WIDEST_VECTOR), o->line_run);
+        if (o->line_run > g->line_run)
+            o->band_lines = least(gathered_lines(g), o->line_run);
         o->chunk_size =
-            divide_up(g->sample_lines / g->line_run * divide_up(g->line_run, o->band_lines),
+            divide_up(g->sample_lines / o->line_run * divide_up(o->line_run, o->band_lines),
                       chunks_repaid(g, o, g->sample_lines / VALUES_PER_TOTAL));
     }
 }

@@ -11,6 +11,8 @@ enum { WIDEST_VECTOR = 32 }; // in elements; cuts fall on its multiples where th
 struct order {
     enum walk walk; // the geometry's, unless rows would be too short
 
+    // A column walk takes so many lines as one run. Short runs by position are gathered into one.
+    int64_t line_run;
     // A column walk gives a line several columns where that fills the vectors. A row of its tiles
     // is then `copies` positions of all lines, or the `pixels` positions of one small plane each.
     int64_t copies, pixels;
@@ -29,7 +31,8 @@ struct order {
 
     // Totals are summed over each chunk of samples or lines, and the chunks are merged in order.
     bool sums_totals;
-    int64_t chunk_size; // by line in samples, by position in lines; in a column walk, in bands
+    int64_t chunk_size;      // by line in samples, by position in lines; in a column walk, in bands
+    int64_t lines_per_carry; // by position in a row walk, where totals are pending at first
     int64_t band_lines; // in a column walk by position, which sums across its lines; otherwise 0
 };
 
@@ -39,8 +42,23 @@ static inline bool prefers_columns(const struct geometry *g) {
     enum { FEWEST_FEATURES = 5, MOST_PIXELS = 32 };
     const int64_t length = g->position_run;
     if (g->by_position)
-        return length < FEWEST_FEATURES && g->centred && !g->modulated;
+        return length < FEWEST_FEATURES && g->centred && !g->modulated && g->parameters == length;
     return length > 1 && length <= MOST_PIXELS && g->positions >= 2 * length * length;
+}
+
+// A channel of a few pixels would not repay its own sums and factors.
+static inline bool prefers_joined_groups(const struct geometry *g) {
+    enum { MOST_PIXELS = 32, MOST_VALUES = 32768, LONGEST_GROUP = 8192 };
+    return g->members > 1 && !g->activation && (g->walk == ROWS || g->positions == 1) &&
+           g->positions <= MOST_PIXELS && g->parameters * g->positions <= MOST_VALUES &&
+           g->members * g->positions <= LONGEST_GROUP;
+}
+
+// How many lines of short runs are gathered at a time. Their copies stay in L1.
+static inline int64_t gathered_lines(const struct geometry *g) {
+    enum { BYTES = 8 << 10, FEWEST = 16, MOST = 256 };
+    return power_of_two_below(
+        clamp(BYTES / (g->positions * dtype_size(g->arithmetic)), FEWEST, MOST));
 }
 
 static inline bool sums_by_position(const struct geometry *g, const struct order *order) {

@@ -16,7 +16,7 @@ static bool fits_walk(const struct geometry *g, const struct order *o, enum oper
     if (o->short_sample && line.extent % o->short_sample != 0)
         return false;
     if (o->walk == COLUMNS && o->pixels == 1)
-        return line.stride == size && line.extent % g->line_run == 0 &&
+        return line.stride == size && line.extent % o->line_run == 0 &&
                (o->copies == 1 || position.stride == g->line_run * size);
     const bool needs_packing = o->pixels > 1 || (o->joins_members && operand == g->input);
     if (needs_packing && !(line.stride == g->position_run * size && line.extent % g->line_run == 0))
@@ -114,7 +114,7 @@ static void cut_rows(const struct geometry *g, const struct order *o, bool trans
         s->grouping = WHOLE_ROWS;
     int64_t lines = least(lines_in_row_band(g, o, s, transposed), TUNED(most_band_lines));
     if (s->workers > 1 && !sums_by_position(g, o))
-        lines = least(lines, g->lines / (TUNED(chunks_per_worker) * s->workers));
+        lines = least(lines, g->lines / (TUNED(chunks_per_worker) * s->workers * o->chunk_size));
     lines = most(lines, g->backward && g->by_position ? 2 : 1);
     const bool in_chunks = sums_by_position(g, o) && o->chunk_size < s->run_lines;
     const int64_t grain = most(o->short_sample, 1), grains = most(lines / grain, 1);
@@ -134,6 +134,8 @@ static int64_t lines_in_column_band(const struct geometry *g, const struct order
     const int64_t run = s->run_lines;
     if (o->copies > 1 || o->band_lines)
         return o->copies > 1 ? run : o->band_lines;
+    if (o->line_run > g->line_run)
+        return least(gathered_lines(g), run);
     int64_t widest = WIDEST_SUM / o->pixels;
     if (g->by_position)
         widest = clamp(TUNED(row_band_bytes) / 2 / (g->positions * dtype_size(s->tile_type)),
@@ -207,7 +209,8 @@ static bool prefers_steps(const struct geometry *g, const struct order *o,
         return o->parts > 1;
     if (o->parts > 1)
         return s->chunks % workers != 0 || shares_by_samples(g, o, s);
-    return sums_by_position(g, o) && 2 * s->chunks <= workers && bytes >= 2 * TUNED(window_bytes) &&
+    return sums_by_position(g, o) && !has_groups(g) && 2 * s->chunks <= workers &&
+           bytes >= 2 * TUNED(window_bytes) &&
            o->chunk_size * g->positions >= 2 * TUNED(window_elements);
 }
 
@@ -218,11 +221,12 @@ static void share_work(const struct geometry *g, const struct order *o, struct s
     s->window_positions = g->positions;
     if (prefers_steps(g, o, s) || (by_position && g->positions > o->longest_sum)) {
         s->grouping = BY_STEP;
-        cut_windows(g, o, s);
+        if (!has_groups(g)) // whose windows would not be ranges of the parameters
+            cut_windows(g, o, s);
     }
     s->workers =
         least(s->workers, s->chunks * most(s->windows, s->grouping == BY_STEP ? o->parts : 1));
-    s->totals_window = by_position ? s->window_positions : s->band_lines;
+    s->totals_window = by_position ? g->groups * s->window_positions : s->band_lines;
 }
 
 // ---- The loops ----
@@ -247,6 +251,8 @@ static int64_t choose_strip(const struct geometry *g, const struct order *o,
     if (o->walk == COLUMNS)
         return row_bytes(g, o, s) <= TUNED(narrow_bytes) ? TUNED(narrow_strip)
                                                          : TUNED(column_strip);
+    if (has_parameter_offsets(g, o))
+        return 1;
     if (s->tile_positions <= TUNED(short_row) / (s->streamed ? 3 : 1))
         return s->streamed ? TUNED(narrow_strip) : TUNED(short_strip);
     return 1;
@@ -273,8 +279,9 @@ static void choose_loops(const struct geometry *g, const struct order *o, struct
     s->batch_rows = power_of_two_below(clamp(batch / bytes, g->backward ? 2 : 1, LARGEST_BATCH));
     if (o->short_sample)
         s->batch_rows = most(s->batch_rows / o->short_sample, 1) * o->short_sample;
-    s->pipelines = s->grouping == WHOLE_ROWS && !g->backward && !round_to && !o->short_sample &&
-                   g->lines >= 2 * s->batch_rows && g->positions >= TUNED(shortest_pipelined) &&
+    s->pipelines = s->grouping == WHOLE_ROWS && !g->backward && !round_to &&
+                   !has_parameter_offsets(g, o) && g->lines >= 2 * s->batch_rows &&
+                   g->positions >= TUNED(shortest_pipelined) &&
                    (s->tile_type != NORMKIT_BF16 || g->positions <= TUNED(longest_paired));
     s->output_ahead = divide_up(TUNED(output_ahead), bytes);
     if (o->walk == COLUMNS) // the hardware does not foresee a walk down strips
@@ -293,20 +300,24 @@ static void choose_conversions(const struct geometry *g, const struct order *o,
     const bool reads_bias = g->backward ? from_output(g) || o->short_sample : !is_plain(g);
     FOR_EACH_OPERAND (parameter, BIT(OP_WEIGHT) | (reads_bias ? BIT(OP_BIAS) : 0))
         if (!has(g, parameter) || !is_dense(g, parameter, g->arithmetic) || g->modulated ||
-            g->zero_centred || from_output(g))
+            g->zero_centred || from_output(g) || g->repeats > 1)
             s->converted |= BIT(parameter);
     const bool reused = s->bands > 1 && s->grouping != BY_STEP;
     s->parameter_window =
-        most(s->tile_positions, reused ? least(g->positions, TUNED(parameter_window)) : 0);
+        has_groups(g)
+            ? parameter_positions(g)
+            : most(s->tile_positions, reused ? least(g->positions, TUNED(parameter_window)) : 0);
 }
 
 void normkit_find_schedule(const struct geometry *g, const struct order *o, int64_t threads,
                            struct schedule *s) {
     s->grouping = BY_BAND;
-    s->workers =
-        threads == 1 ? 1 : clamp(g->lines * g->positions / TUNED(worker_elements), 1, threads);
-    s->run_lines = g->by_position && o->walk == ROWS ? o->sample_lines : g->line_run;
+    const int64_t work = g->lines * most(g->positions, TUNED(line_elements));
+    s->workers = threads == 1 ? 1 : clamp(work / TUNED(worker_elements), 1, threads);
+    s->run_lines = g->by_position && o->walk == ROWS ? o->sample_lines : o->line_run;
     const bool transposed = choose_staging(g, o, s);
+    // A transposing copy goes down the rows, which must not lie a power of two apart.
+    s->stage_padding = transposed && g->by_position && o->walk == ROWS ? CACHE_LINE : 0;
     if (o->walk == ROWS)
         cut_rows(g, o, transposed, s);
     else

@@ -7,7 +7,8 @@
 
 // tuning.c has the values and their reasons. A test changes each, and demands the same bits.
 struct tuning {
-    int64_t worker_elements, merge_elements, window_elements, window_bytes, chunks_per_worker;
+    int64_t worker_elements, line_elements, merge_elements, window_elements, window_bytes,
+        chunks_per_worker;
     int64_t row_band_bytes, tile_bytes, stage_bytes, most_band_lines, transposed_lines;
     int64_t forward_batch_bytes, backward_batch_bytes, few_rows_elements;
     int64_t shortest_pipelined, longest_paired;
@@ -39,6 +40,7 @@ struct schedule {
     // Loops need one type and adjacent elements. Other operands are staged: copied tile by tile.
     normkit_dtype tile_type;
     operand_set staged;
+    int64_t stage_padding;             // bytes after each row of a copy
     enum operand output;               // that the loops write; any other is a copy of it
     operand_set streamed;              // outputs that would not stay in cache anyway
     int64_t batch_rows;                // of WHOLE_ROWS
@@ -57,6 +59,13 @@ void normkit_find_schedule(const struct geometry *g, const struct order *order, 
 // By position, the loop that sums dweight writes dx even if nobody wants it.
 static inline bool discards_dx(const struct geometry *g) {
     return g->backward && g->by_position && !has(g, OP_DX);
+}
+
+static inline bool has_groups(const struct geometry *g) { return g->groups * g->repeats > 1; }
+
+// Whether a tile's rows differ in their parameters by position.
+static inline bool has_parameter_offsets(const struct geometry *g, const struct order *order) {
+    return g->groups > 1 || order->short_sample;
 }
 
 // RMSNorm as models use it has loops of its own.

@@ -52,7 +52,8 @@ INLINE void place_stage(bool needed, struct arena *arena, int64_t bytes, struct 
 INLINE void place_staging(const struct plan *plan, struct arena *arena, struct staging *staging) {
     const struct geometry *g = &plan->geometry;
     const struct schedule *s = &plan->schedule;
-    const int64_t tile = s->tile_lines * s->tile_positions * dtype_size(s->tile_type);
+    const int64_t tile =
+        s->tile_lines * (s->tile_positions * dtype_size(s->tile_type) + s->stage_padding);
     const bool adds = has(g, OP_RESIDUAL);
     place_stage(adds || s->staged & BIT(g->input), arena, tile, &staging->input);
     place_stage(s->staged & (BIT(OP_DY) | BIT(OP_RESIDUAL)), arena, tile, &staging->other);
@@ -67,6 +68,9 @@ INLINE void place_staging(const struct plan *plan, struct arena *arena, struct s
     const bool pairs = s->pipelines && s->tile_type == NORMKIT_BF16;
     staging->paired =
         take_if(pairs, arena, 2 * round_up(g->positions, WIDEST_VECTOR) * (int64_t)sizeof(float));
+    staging->unrepeated = take_if(g->repeats > 1, arena, window / g->repeats);
+    staging->parameter_offsets = take_if(has_parameter_offsets(g, &plan->order), arena,
+                                         (s->tile_lines + g->groups) * (int64_t)sizeof(int32_t));
     if (!g->modulated)
         return;
     const int64_t lines = plan->order.short_sample;
@@ -85,7 +89,7 @@ INLINE void place_totals(const struct plan *plan, struct arena *arena, struct to
     const struct order *o = &plan->order;
     const int64_t window = o->sums_totals ? plan->schedule.totals_window : 0;
     totals->sums = take_sums(g, arena, totals_of(g), keeps_totals_pending(g, o) ? 0 : window);
-    if (!o->sums_totals || !g->by_position || o->walk != ROWS || o->short_sample)
+    if (!o->sums_totals || !g->by_position || o->walk != ROWS)
         return;
     const int64_t bytes = pitch_for(window) * dtype_size(g->arithmetic);
     char *pending = take(arena, totals_of(g) * bytes);

@@ -82,22 +82,45 @@ static void measure_prescaled(struct worker *w, struct range band, const char *p
             records_from(w->statistics, some.first));
 }
 
+// A NaN among the sums may come from an overflow, which a prescale cures, or from x itself. Looking
+// for that one takes less time than measuring all of its neighbours again.
+static bool holds_nan(const struct worker *w, int64_t first_line) {
+    enum { AT_ONCE = 128 };
+    const struct geometry *g = w->g;
+    double values[AT_ONCE];
+    for (int64_t first = 0; first < g->positions; first += AT_ONCE)
+        for (int64_t line = first_line; line < first_line + g->members; line++) {
+            const struct range positions = {first, least(AT_ONCE, g->positions - first)};
+            normkit_read_vector(w->loops, vector_of(g, w->at, has(g, OP_SUM) ? OP_SUM : OP_X, line),
+                                positions, 0, NORMKIT_F64, values);
+            for (int64_t i = 0; i < positions.count; i++)
+                if (isnan(values[i]))
+                    return true;
+        }
+    return false;
+}
+
 // Leaves the statistics as those of x * prescale.
 static void choose_prescales(struct worker *w, struct range band, bool measured, void *prescales) {
     const struct geometry *g = w->g;
     const int64_t count = statistics_of(g, band).count;
     double *mean = field(w->statistics, MEAN), *low = field(w->statistics, MEAN_LOW);
     double *variance = field(w->statistics, VARIANCE), *rstd = field(w->statistics, EXACT_RSTD);
+    bool scales = false;
     for (int64_t i = 0; i < count; i++) {
+        const bool hopeless =
+            measured && isnan(variance[i]) && holds_nan(w, band.first + i * g->members);
         const double prescale =
-            measured ? prescale_for_measured(mean[i] + low[i], variance[i], rstd[i], is_f64(g))
-                     : prescale_for_given(mean[i], rstd[i], is_f64(g));
+            hopeless   ? 1
+            : measured ? prescale_for_measured(mean[i] + low[i], variance[i], rstd[i], is_f64(g))
+                       : prescale_for_given(mean[i], rstd[i], is_f64(g));
         set_real(g, prescales, i, prescale);
         mean[i] *= prescale;
         low[i] *= prescale;
         rstd[i] /= prescale;
+        scales |= prescale != 1;
     }
-    if (!measured)
+    if (!measured || !scales)
         return;
     measure_prescaled(w, band, prescales);
     for (int64_t i = 0; i < count; i++) {

@@ -101,14 +101,14 @@ int64_t normkit_run_whole_rows(struct worker *w, struct range band, struct facto
 // Short samples sum their own totals, tile by tile. The first of these gives the loop zeros for
 // that. The second writes their dscale and dshift, and adds to the chunk's totals.
 struct row_totals normkit_open_samples(const struct worker *w, struct area area);
-void normkit_close_samples(const struct worker *w, struct area area, const struct totals *totals);
+void normkit_close_samples(const struct worker *w, struct area area, struct row_totals chunk);
 
 // ---- totals.c ----
 
 // Whether a chunk of rows is so short that its totals need never be carried.
 static inline bool keeps_totals_pending(const struct geometry *g, const struct order *order) {
-    return g->by_position && order->walk == ROWS && order->chunk_size <= LINES_PER_CARRY &&
-           !g->accumulates && !order->short_sample;
+    return g->by_position && order->walk == ROWS && order->chunk_size <= order->lines_per_carry &&
+           !g->accumulates && g->repeats == 1;
 }
 
 // Whether dscale and dshift are made in the merge, from each sample's own sets.

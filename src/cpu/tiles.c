@@ -70,7 +70,9 @@ INLINE struct matrix in_place(const struct worker *w, enum operand operand, stru
 }
 
 static struct matrix in_stage(const struct worker *w, char *memory, struct area area) {
-    return (struct matrix){memory, count_columns(w, area) * dtype_size(w->schedule->tile_type), 0};
+    const struct schedule *s = w->schedule;
+    return (struct matrix){memory,
+                           count_columns(w, area) * dtype_size(s->tile_type) + s->stage_padding, 0};
 }
 
 void normkit_copy(const struct worker *w, enum operand operand, enum direction direction,
@@ -193,7 +195,7 @@ void normkit_open_tile(struct worker *w, struct area area, struct tile *tile) {
     tile->rows = count_rows(w, area);
     tile->columns = count_columns(w, area);
     tile->formula = &w->schedule->formula;
-    tile->sample_rows = 0;
+    tile->parameter_offsets = NULL;
     if (from_output(w->g) || has(w->g, OP_RESIDUAL))
         open_fused_input(w, area, tile);
     else

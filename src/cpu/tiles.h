@@ -31,7 +31,9 @@ struct staging {
     // Converted parameters by position, for a window of them.
     struct range window;
     char *weight, *bias;
-    char *paired; // room for the same two in the order of bf16 pairs
+    char *paired;               // room for the same two in the order of bf16 pairs
+    char *unrepeated;           // room for either, before each is repeated
+    int32_t *parameter_offsets; // for a tile's rows, from any group on; see `struct tile`
     // Tables with a row for each of a tile's samples, and which samples and positions they hold.
     char *scales, *sample_weight, *sample_bias, *sample_totals[TOTALS];
     struct area modulated; // its `lines` count samples

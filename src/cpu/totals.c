@@ -72,7 +72,10 @@ void normkit_finish_chunk(const struct worker *w, const struct totals *totals, i
                           void *set_totals) {
     const struct geometry *g = w->g;
     const struct operands call = {g, w->at, w->loops};
-    const struct range window = totals->window;
+    const struct range window = has_groups(g) ? (struct range){0, g->parameters} : totals->window;
+    if (g->repeats > 1)
+        w->line_loops->join(totals->sums, totals->sums, TOTALS,
+                            (struct repeat){g->parameters, g->repeats, 1});
     const bool is_pending = !totals->sums.data;
     const normkit_dtype type = is_pending ? g->arithmetic : NORMKIT_F64;
     for (int total = 0; total < totals_of(g); total++) {

@@ -4,6 +4,7 @@
 struct tuning normkit_tuning = {
     // ---- Threads ----
     .worker_elements = 16384, // fewer are done sooner than a thread wakes
+    .line_elements = 32,      // a shorter line takes as long as one of this length
     .merge_elements = 32768,  // the same for the steps that merge parts and chunks
     .window_elements = 65536, // fewer do not repay a second reading of rows, by another core
     .window_bytes = 4096,     // in narrower pieces of a row, threads prefetch each other's output
@@ -14,7 +15,7 @@ struct tuning normkit_tuning = {
     .tile_bytes = 64 << 10,      // enough to hide the cost of calling a loop
     .stage_bytes = 32 << 10,     // of copied rows: fewer would stay in L1, but cost more calls
     .most_band_lines = 256,      // bounds the memory for each line's numbers
-    .transposed_lines = 16,      // a transposing copy should use whole cache lines
+    .transposed_lines = 32,      // a transposing copy should use pairs of cache lines
     .parameter_window = 32768,   // converted once, where that is enough for all rows
 
     // ---- Whole rows ----

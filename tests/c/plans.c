@@ -23,7 +23,9 @@ struct plan_facts facts_of_plan(normkit_norm norm, const normkit_forward_args *f
     (void)snprintf(facts.path, sizeof facts.path, "%s%s%s%s%s%s%s%s%s, %s",
                    o->walk == ROWS ? "rows" : "columns", s->formula.form & PLAIN ? ", plain" : "",
                    o->copies > 1 ? ", copies" : "", o->pixels > 1 ? ", small planes" : "",
-                   o->joins_members ? ", joined members" : "",
+                   o->joins_members             ? ", joined members"
+                   : has_groups(&plan.geometry) ? ", joined groups"
+                                                : "",
                    o->short_sample ? ", short samples" : "", s->staged ? ", staged" : "",
                    s->streamed ? ", streamed" : "", s->pipelines ? ", pipelined" : "",
                    plan.few_rows ? "few rows" : groupings[s->grouping]);

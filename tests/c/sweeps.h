@@ -25,6 +25,8 @@ static const struct problem walks[] = {
     {BATCH, SHAPE(1100, 35)},
     {BATCH, SHAPE(260, 5, 2, 3)},
     {GROUP, SHAPE(3, 600), .groups = 12},
+    {GROUP, SHAPE(4, 12, 2, 3), .groups = 4},
+    {LAYER, SHAPE(9, 20, 3), .axes = NORMKIT_AXIS(1)},
 };
 
 enum { MODULATION = SCALE | SHIFT };

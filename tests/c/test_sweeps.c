@@ -52,6 +52,32 @@ TEST(channels_per_group) {
     print_worst_errors();
 }
 
+// Each group of a sample is then a row, with parameters and totals of its own.
+TEST(groups_of_small_planes_in_many_samples) {
+    static const int64_t shapes[][4] = {// samples, groups, members and pixels
+                                        {700, 3, 2, 1},  {150, 5, 4, 4}, {70, 32, 8, 1},
+                                        {200, 1, 7, 9},  {5, 7, 40, 32}, {66, 2, 3, 33},
+                                        {2, 300, 3, 25}, {3, 2, 256, 32}};
+    for (int i = 0; i < COUNT(shapes); i++)
+        for (int form = 0; form < 2; form++) {
+            const int64_t *n = shapes[i];
+            verify((struct problem){GROUP, SHAPE(n[0], n[1] * n[2], n[3]), .groups = n[1],
+                                    .type = types[(i + form) % COUNT(types)],
+                                    .layout = form && i % 2 ? PADDED : PACKED,
+                                    .distribution = form ? MIXED_SCALES : RECTIFIED,
+                                    .options = form ? ACCUMULATE | WITH_ADDEND : 0});
+        }
+    print_worst_errors();
+}
+
+TEST(a_middle_axis_with_a_short_one_inside) {
+    for (int64_t inner = 2; inner <= 17; inner++)
+        verify((struct problem){inner % 3 ? LAYER : RMS, SHAPE(45, inner < 8 ? 70 : 9, inner),
+                                .axes = NORMKIT_AXIS(1), .type = types[inner % COUNT(types)],
+                                .out_type = types[inner / 2 % 3]});
+    print_worst_errors();
+}
+
 TEST(small_planes_in_many_samples) {
     static const int64_t planes[] = {2, 7, 16, 32, 33};
     for (int i = 0; i < COUNT(planes); i++)

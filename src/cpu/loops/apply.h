@@ -16,10 +16,14 @@ INLINE void apply_strip(struct apply_job job, struct lanes l[TWO_ROWS], enum hei
     const int sums = sums_totals(job.form) ? count_totals(job.form) : 0;
     const int numbers = job.type == STORAGE ? n : VEC_LANES; // pairs come in whole vectors
     vec totals[TOTALS] = {vec_splat(0), vec_splat(0)};
+    real *pending[TOTALS] = {NULL, NULL};
+    UNROLLED_FOR (int i = 0; i < TOTALS; i++)
+        if (i < sums)
+            pending[i] = (real *)((char *)job.pending[i] + job.offset);
     if (sums > 0)
-        totals[0] = load_reals(job.pending[0], column, numbers);
+        totals[0] = load_reals(pending[0], column, numbers);
     if (sums > 1)
-        totals[1] = load_reals(job.pending[1], column, numbers);
+        totals[1] = load_reals(pending[1], column, numbers);
     fetch_for_columns(job, l, column, numbers);
     do {
         if (height == STRIP)
@@ -31,9 +35,9 @@ INLINE void apply_strip(struct apply_job job, struct lanes l[TWO_ROWS], enum hei
         store(job, find_output(job, l + 1, row + 1, column, n, totals), row + 1, column, n);
     }
     if (sums > 0)
-        vec_store(REAL_TYPE, (real *)job.pending[0] + column, totals[0], numbers);
+        vec_store(REAL_TYPE, pending[0] + column, totals[0], numbers);
     if (sums > 1)
-        vec_store(REAL_TYPE, (real *)job.pending[1] + column, totals[1], numbers);
+        vec_store(REAL_TYPE, pending[1] + column, totals[1], numbers);
 }
 
 // A tile's rows, or some of them. If it `streams`, they are whole cache lines.
@@ -60,6 +64,8 @@ INLINE void apply_rows(struct apply_job job, enum height height, struct range ro
         const int64_t end = least(row + strip, end_of(rows));
         struct lanes l[TWO_ROWS] = {0};
         vec tail = vec_splat(0);
+        if ((job.form & (BY_POSITION | BY_COLUMNS)) == BY_POSITION)
+            job.offset = parameter_offset(job.tile, row);
         if (height != STRIP)
             fetch_for_row(job, l, row);
         if (height == TWO_ROWS)
@@ -90,17 +96,16 @@ INLINE normkit_dtype type_for(unsigned form) {
     const struct piece piece = *given_piece;                                                       \
     struct tile tile = *given;                                                                     \
     tile.formula = &formula;                                                                       \
-    struct apply_job job = {                                                                       \
-        &tile, form, type, false, formula.inference, BACKWARD && tile.addend.data, piece.pending}
+    struct apply_job job =                                                                         \
+        {&tile,         form, type, false, formula.inference, BACKWARD && tile.addend.data,        \
+         piece.pending, 0}
 
-// A strip shares what is loaded for a column, and keeps the loop over short rows tight. Two rows
-// share the loads and stores of dweight, where there are registers for both. The loops with a
-// fusion are large, and have only one way.
+// A strip shares what is loaded for a column, so its rows have the same parameters. It keeps the
+// loop over short rows tight. Two rows share the loads and stores of dweight, where there are
+// registers for both. The loops with a fusion are large, and have only one way.
 INLINE void apply_form(const struct tile *given, const struct piece *given_piece, unsigned form) {
     DECLARE_JOB(form, type_for(form));
     const bool only_strips = IS_WIDE && form & BY_COLUMNS;
-    const bool is_short =
-        IS_WIDE ? formula.strip_rows > 1 : tile.columns <= (form & BY_COLUMNS ? 4 : 2) * VEC_LANES;
     struct range rows = piece.rows;
     if (!(form & BY_POSITION)) // by line, a call with dx_addend takes apply_any
         job.adds = false;
@@ -110,13 +115,16 @@ INLINE void apply_form(const struct tile *given, const struct piece *given_piece
         return;
     }
     job.infers &= activates(form);
+    const bool is_short = formula.strip_rows == 1
+                              ? steps_back(job, ONE_ROW) && tile.columns < VEC_LANES
+                              : IS_WIDE || tile.columns <= (form & BY_COLUMNS ? 4 : 2) * VEC_LANES;
     if (piece.streams) {
         job.streams = true;
         apply_rows(job, only_strips ? STRIP : ONE_ROW, rows, only_strips ? formula.strip_rows : 1);
     } else if (only_strips || (is_light(form) && is_short)) {
         apply_rows(job, STRIP, rows, formula.strip_rows);
     } else {
-        if (BACKWARD && IS_WIDE && is_light(form) && sums_totals(form)) {
+        if (BACKWARD && IS_WIDE && is_light(form) && sums_totals(form) && !tile.parameter_offsets) {
             apply_rows(job, TWO_ROWS, (struct range){rows.first, rows.count & -2}, 2);
             rows = (struct range){rows.first + (rows.count & -2), rows.count & 1};
         }
@@ -149,10 +157,12 @@ SPECIALIZED(DEFINE)
 static void apply_any(const struct tile *given, const struct piece *given_piece) {
     DECLARE_JOB(form_of(given), STORAGE);
     struct lanes l[TWO_ROWS] = {0};
-    for (int64_t row = piece.rows.first; row < end_of(piece.rows); row += formula.strip_rows)
+    for (int64_t row = piece.rows.first; row < end_of(piece.rows); row += formula.strip_rows) {
+        job.offset = parameter_offset(&tile, row);
         ROLLED_FOR (int64_t column = 0; column < tile.columns; column += VEC_LANES)
             apply_strip(job, l, STRIP, row, least(row + formula.strip_rows, end_of(piece.rows)),
                         column, (int)least(tile.columns - column, VEC_LANES));
+    }
 }
 
 // ---- Pieces ----
@@ -212,32 +222,11 @@ static NOINLINE void stream_rows(const struct tile *tile, const struct piece *al
     }
 }
 
-INLINE void apply_all(const struct tile *tile, const struct piece *all) {
-    if (tile->stream)
-        stream_rows(tile, all);
-    else
-        apply_piece(tile, all);
-}
-
-static NOINLINE void apply_by_sample(struct tile tile, struct piece piece) {
-    const int64_t end = end_of(piece.rows);
-    for (piece.rows.count = tile.sample_rows;; piece.rows.first += tile.sample_rows) {
-        apply_all(&tile, &piece);
-        if (end_of(piece.rows) == end)
-            return;
-        tile.weight += tile.sample_stride;
-        if (!BACKWARD)
-            tile.bias += tile.sample_stride;
-        for (int i = 0; BACKWARD && i < TOTALS; i++)
-            piece.pending[i] = (char *)piece.pending[i] + tile.sample_stride;
-    }
-}
-
 static void apply(const struct tile *tile, struct range rows, void *const pending[TOTALS]) {
     const struct piece all = {
         rows, false, {pending ? pending[0] : NULL, pending ? pending[1] : NULL}};
-    if (UNLIKELY(tile->sample_rows))
-        apply_by_sample(*tile, all);
+    if (tile->stream)
+        stream_rows(tile, &all);
     else
-        apply_all(tile, &all);
+        apply_piece(tile, &all);
 }

@@ -24,4 +24,19 @@ INLINE void carry(struct records sums, int which, const real *values, int64_t co
             SIMD_F64 ? add_exactly(high[i], values[i] + low[i], &low[i]) : high[i] + values[i];
 }
 
+// Totals are carried at fixed lines of their chunk, so that its cuts into tiles do not matter. This
+// returns the tile's row before which the next carry is due, which may lie past its end.
+INLINE int64_t next_carry(const struct row_totals *totals, int64_t row) {
+    const int64_t each = totals->lines_per_carry, line = totals->lines_before + row;
+    return least(divide_up(line + 1, each) * each, totals->lines) - totals->lines_before;
+}
+
+INLINE void carry_totals(const struct row_totals *totals, int count, int64_t row) {
+    for (int i = 0; i < count && totals->sums.data; i++) {
+        carry(totals->sums, i, totals->pending[i], totals->count,
+              totals->lines_before + row <= totals->lines_per_carry);
+        memset(totals->pending[i], 0, (size_t)totals->count * sizeof(real));
+    }
+}
+
 #endif

@@ -11,17 +11,81 @@ INLINE void copy_vector(bool widens, char *stored, char *packed, int n) {
         vec_store(STORAGE, stored, load_reals(packed, 0, n), n);
 }
 
-INLINE void copy_rows(bool widens, struct block block, char *packed, int64_t pitch) {
-    for (int64_t row = 0; row < block.rows;
-         row++, block.data += block.row_stride, packed += pitch) {
-        int64_t at = 0;
-        for (; at + VEC_LANES <= block.columns; at += VEC_LANES)
-            copy_vector(widens, block.data + at * ELEMENT, packed + at * (int64_t)sizeof(real),
-                        VEC_LANES);
-        if (at < block.columns)
-            copy_vector(widens, block.data + at * ELEMENT, packed + at * (int64_t)sizeof(real),
-                        (int)block.columns & (VEC_LANES - 1));
+INLINE void copy_row(bool widens, char *stored, char *packed, int64_t count) {
+    int64_t at = 0;
+    for (; at + VEC_LANES <= count; at += VEC_LANES)
+        copy_vector(widens, stored + at * ELEMENT, packed + at * (int64_t)sizeof(real), VEC_LANES);
+    if (at < count)
+        copy_vector(widens, stored + at * ELEMENT, packed + at * (int64_t)sizeof(real),
+                    (int)count & (VEC_LANES - 1));
+}
+
+// ---- Short rows, for which partial vectors would be slow ----
+
+INLINE void move_pieces(struct matrix from, struct matrix to, int64_t rows, size_t piece,
+                        size_t last) {
+    ROLLED_FOR (; rows > 0; rows--, from.data += from.stride, to.data += to.stride) {
+        memcpy(to.data, from.data, piece);
+        if (last > 0)
+            memcpy(to.data + last, from.data + last, piece);
     }
+}
+
+// Each goes as one piece, or as two that overlap.
+INLINE void move_rows_of(struct matrix from, struct matrix to, int64_t rows, size_t bytes,
+                         size_t piece) {
+    if (bytes == piece)
+        move_pieces(from, to, rows, piece, 0);
+    else
+        move_pieces(from, to, rows, piece, bytes - piece);
+}
+
+enum { SHORT_ROW = 64 / sizeof(real) };
+
+static NOINLINE void move_short_rows(struct matrix from, struct matrix to, int64_t rows,
+                                     size_t bytes) {
+    if (bytes >= 32)
+        move_rows_of(from, to, rows, bytes, 32);
+    else if (bytes >= 16)
+        move_rows_of(from, to, rows, bytes, 16);
+    else if (bytes >= 8)
+        move_rows_of(from, to, rows, bytes, 8);
+    else
+        move_rows_of(from, to, rows, bytes, 4);
+}
+
+// Narrow elements are brought together, and converted as whole vectors.
+INLINE void copy_short_rows(bool widens, struct block block, char *packed, int64_t pitch) {
+    enum { ROWS = 32 };
+    const int64_t bytes = block.columns * ELEMENT, reals = block.columns * (int64_t)sizeof(real);
+    struct matrix stored = {block.data, block.row_stride, 0}, wide = {packed, pitch, 0};
+    if (!IS_NARROW) {
+        move_short_rows(widens ? stored : wide, widens ? wide : stored, block.rows, (size_t)bytes);
+        return;
+    }
+    char narrow_room[ROWS * SHORT_ROW * ELEMENT], wide_room[ROWS * SHORT_ROW * sizeof(real)];
+    const struct matrix narrows = {narrow_room, bytes, 0}, wides = {wide_room, reals, 0};
+    for (int64_t left = block.rows; left > 0; left -= ROWS) {
+        const int64_t rows = least(left, ROWS);
+        move_short_rows(widens ? stored : wide, widens ? narrows : wides, rows,
+                        (size_t)(widens ? bytes : reals));
+        copy_row(widens, narrow_room, wide_room, rows * block.columns);
+        move_short_rows(widens ? wides : narrows, widens ? wide : stored, rows,
+                        (size_t)(widens ? reals : bytes));
+        stored.data += rows * stored.stride;
+        wide.data += rows * wide.stride;
+    }
+}
+
+// ---- Rows ----
+
+INLINE void copy_rows(bool widens, struct block block, char *packed, int64_t pitch) {
+    if (block.rows > 4 && block.columns > 1 && block.columns < SHORT_ROW) {
+        copy_short_rows(widens, block, packed, pitch);
+        return;
+    }
+    for (int64_t row = 0; row < block.rows; row++, block.data += block.row_stride, packed += pitch)
+        copy_row(widens, block.data, packed, block.columns);
 }
 
 // ---- Transposed ----

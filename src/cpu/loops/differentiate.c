@@ -29,21 +29,16 @@ INLINE vec find_output(struct apply_job job, const struct lanes *l, int64_t row,
     return is_folded(job.form) ? vec_add(dx, addend) : vec_fma(dx, l->rstd, addend);
 }
 
-// Totals are carried at fixed lines of their chunk, so that its cuts into tiles do not matter.
 void LOOPS_NAME(differentiate, VARIANT)(const struct tile *tile, const struct row_totals *totals) {
     if (!totals || !totals->sums.data) {
         apply(tile, (struct range){0, tile->rows}, totals ? totals->pending : NULL);
         return;
     }
     for (int64_t row = 0, end = 0; row < tile->rows; row = end) {
-        const int64_t line = totals->lines_before + row;
-        const int64_t due = least((line | (LINES_PER_CARRY - 1)) + 1, totals->lines);
-        end = least(due - totals->lines_before, tile->rows);
+        const int64_t due = next_carry(totals, row);
+        end = least(due, tile->rows);
         apply(tile, (struct range){row, end - row}, totals->pending);
-        const int sums = count_totals(tile->formula->form);
-        for (int i = 0; i < sums && totals->lines_before + end == due; i++) {
-            carry(totals->sums, i, totals->pending[i], tile->columns, due <= LINES_PER_CARRY);
-            memset(totals->pending[i], 0, (size_t)tile->columns * sizeof(real));
-        }
+        if (end == due)
+            carry_totals(totals, count_totals(tile->formula->form), due);
     }
 }

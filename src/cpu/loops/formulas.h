@@ -12,6 +12,7 @@ struct apply_job {
     normkit_dtype type;         // STORAGE, or BF16_PAIRS
     bool streams, infers, adds; // the last says that there is a dx_addend
     void *const *pending;       // of dweight and dbias
+    int64_t offset;             // of the row's parameters and totals
 };
 
 // Whether the loop adds to dweight and dbias as it goes.
@@ -61,9 +62,9 @@ INLINE void fetch_factors(struct apply_job job, struct lanes *l, int64_t row, in
 INLINE void fetch_parameters(struct apply_job job, struct lanes *l, int64_t row, int64_t column,
                              int n) {
     if (job.form & BY_POSITION)
-        l->weight = fetch_parameter(job.tile->weight, job.form, row, column, n);
+        l->weight = fetch_parameter(job.tile->weight + job.offset, job.form, row, column, n);
     if (job.form & BY_POSITION && !(job.form & PLAIN) && !BACKWARD)
-        l->bias = fetch_parameter(job.tile->bias, job.form, row, column, n);
+        l->bias = fetch_parameter(job.tile->bias + job.offset, job.form, row, column, n);
 }
 
 INLINE void fetch_for_row(struct apply_job job, struct lanes *l, int64_t row) {

@@ -16,7 +16,7 @@ static void recover(const struct tile *tile, int64_t positions) {
             FOR_EACH_LINE (i, columns)
                 x[i] = recover_normal(x[i], weight[row], bias[row], largest);
         } else {
-            const int64_t own = sample_offset(tile, row) / (int64_t)sizeof(real);
+            const int64_t own = parameter_offset(tile, row) / (int64_t)sizeof(real);
             FOR_EACH_LINE (i, columns)
                 x[i] = recover_normal(x[i], weight[own + i], bias[own + i], largest);
         }
@@ -28,46 +28,65 @@ static void add_one(void *values, int64_t count) {
         ((real *)values)[i] += 1;
 }
 
-// Without a scale it multiplies nothing, since 0 times an infinite bias would be NaN.
-INLINE real scaled(real value, const real *scale, int64_t i) {
-    return scale ? SCALAR(fma)(value, scale[i], value) : value;
+// ---- Modulation ----
+
+INLINE char *row_of(struct matrix matrix, int64_t row) { return matrix.data + row * matrix.stride; }
+INLINE real get(const char *row, int64_t i) {
+    return element_load(REAL_TYPE, row + i * (int64_t)sizeof(real));
+}
+INLINE void put(char *row, int64_t i, real value) {
+    element_store(REAL_TYPE, row + i * (int64_t)sizeof(real), value);
 }
 
-INLINE void modulate_sample(const struct modulation *job, int64_t at, const real *scale,
-                            bool shifts) {
+// Without a scale it multiplies nothing, since 0 times an infinite bias would be NaN.
+INLINE void modulate_as(const struct modulation *job, int which, bool scales, bool shifts) {
+    const real *values = which == 0 ? job->weight : job->bias;
     const int64_t count = job->count;
-    const real *weight = job->weight, *bias = job->bias;
-    real *own_weight = (real *)job->tables[0] + at, *own_bias = (real *)job->tables[1] + at;
-    FOR_EACH_LINE (i, count)
-        own_weight[i] = scaled(weight[i], scale, i);
-    if (bias && shifts) {
-        FOR_EACH_LINE (i, count)
-            own_bias[i] += scaled(bias[i], scale, i);
-    } else if (bias) {
-        FOR_EACH_LINE (i, count)
-            own_bias[i] = scaled(bias[i], scale, i);
+    for (int64_t sample = 0; sample < job->samples; sample++) {
+        const char *scale = scales ? row_of(job->scales, sample) : NULL;
+        const char *shift = shifts ? row_of(job->shifts, sample) : NULL;
+        char *own = row_of(job->to[which], sample);
+        FOR_EACH_LINE (i, count) {
+            const real value =
+                scales ? SCALAR(fma)(values[i], get(scale, i), values[i]) : values[i];
+            put(own, i, shifts ? value + get(shift, i) : value);
+        }
     }
 }
 
-static void modulate(const struct modulation *job, bool scales, bool shifts) {
-    const real *all = scales ? job->scales : NULL;
-    for (int64_t at = 0; at < job->samples * job->count; at += job->count)
-        if (all)
-            modulate_sample(job, at, all + at, shifts);
+static void modulate(const struct modulation *job) {
+    for (int which = 0; which < (job->bias ? 2 : 1); which++) {
+        const bool scales = job->scales.data, shifts = which == 1 && job->shifts.data;
+        if (scales && shifts)
+            modulate_as(job, 1, true, true);
+        else if (scales)
+            modulate_as(job, which, true, false);
+        else if (shifts)
+            modulate_as(job, 1, false, true);
         else
-            modulate_sample(job, at, NULL, shifts);
+            modulate_as(job, which, false, false);
+    }
 }
 
-static void demodulate(const struct modulation *job, struct records sums) {
+// The formulas are those of math/totals.h, in the arithmetic type.
+static void demodulate(const struct modulation *job, const struct row_totals *totals) {
     const int64_t count = job->count;
     const real *weight = job->weight, *bias = job->bias;
-    for (int64_t at = 0; at < job->samples * count; at += count) {
-        const real *scale = (const real *)job->scales + at, *dy = (real *)job->tables[1] + at;
-        real *product = (real *)job->tables[0] + at;
+    real *dweight = totals->pending[0], *dbias = totals->pending[1];
+    for (int64_t sample = 0, due = next_carry(totals, 0); sample < job->samples; sample++) {
+        const char *scale = row_of(job->scales, sample);
+        const char *products = row_of(job->from[0], sample), *dys = row_of(job->from[1], sample);
+        char *dscale = row_of(job->to[0], sample), *dshift = row_of(job->to[1], sample);
         FOR_EACH_LINE (i, count) {
-            add_to(sums, 0, i, modulated_term(product[i], scale[i]));
-            add_to(sums, 1, i, modulated_term(dy[i], scale[i]));
-            product[i] = (real)modulated_dscale(product[i], dy[i], weight[i], bias[i]);
+            const real product = get(products, i), dy = get(dys, i), own = get(scale, i);
+            dweight[i] += SCALAR(fma)(product, own, product);
+            dbias[i] += SCALAR(fma)(dy, own, dy);
+            put(dscale, i, SCALAR(fma)(weight[i], product, bias[i] * dy));
+            put(dshift, i, dy);
+        }
+        if (sample + 1 == due) {
+            carry_totals(totals, TOTALS, due);
+            due = next_carry(totals, due);
         }
     }
 }

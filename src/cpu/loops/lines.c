@@ -42,9 +42,10 @@ static void join(struct records into, struct records from, int fields, struct re
         const double *sums = field(from, which);
         for (int64_t half = r.copies / 2; half > 0; half /= 2)
             tally(from, which, sums + half * entries, half * entries, false);
-        tally(into, which, sums, r.count, true);
-        if (r.adjacent == 1)
+        if (r.adjacent == 1) {
+            tally(into, which, sums, r.count, true);
             continue;
+        }
         for (int64_t i = 0; i < r.count; i++, sums += r.adjacent) {
             // Two, so that each addition need not wait for the one before it.
             struct tally even = {0, 0}, odd = {0, 0};
@@ -55,6 +56,8 @@ static void join(struct records into, struct records from, int fields, struct re
             }
             tally_add(&even, j < r.adjacent ? sums[j] : 0, SIMD_F64);
             field(into, which)[i] = even.sum + (odd.sum + (even.lost + odd.lost));
+            if (SIMD_F64)
+                field(into, LOW_PART(which))[i] = 0;
         }
     }
 }

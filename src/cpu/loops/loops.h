@@ -102,24 +102,24 @@ struct tile {
     struct matrix x, dy, addend, out; // addend.data may be NULL
     struct factors factors;           // from the first line on
     const char *weight, *bias;        // by position, from the first position on
-    // If not 0, the tile has several samples of so many rows. Their parameters, and their pending
-    // totals, then lie `sample_stride` bytes apart.
-    int64_t sample_rows, sample_stride;
+    // Where rows have parameters of their own, as tokens or groups do, the distance in bytes to
+    // each row's. It is also that to its pending totals. Otherwise NULL.
+    const int32_t *parameter_offsets;
     const struct formula *formula;
     bool stream; // write `out` past the cache
 };
 
-static inline int64_t sample_offset(const struct tile *tile, int64_t row) {
-    return tile->sample_rows ? row / tile->sample_rows * tile->sample_stride : 0;
+static inline int64_t parameter_offset(const struct tile *tile, int64_t row) {
+    return UNLIKELY(tile->parameter_offsets) ? tile->parameter_offsets[row] : 0;
 }
 
 enum {
     WIDEST_SUM = 512,    // the most columns that may be summed down
     LONGEST_SUM = 65536, // the most bytes of the arithmetic type that may be summed along a row
     // Sums down columns move to doubles after this many rows, and dweight and dbias of rows after
-    // this many lines. Tiles must not be cut between.
+    // this many terms. Tiles must not be cut between.
     ROWS_PER_CARRY = 32,
-    LINES_PER_CARRY = 64,
+    TERMS_PER_CARRY = 64,
     CACHE_LINE = 64,
 };
 
@@ -145,7 +145,9 @@ static inline int count_totals(unsigned form) { return form & PLAIN ? 1 : TOTALS
 struct row_totals {
     struct records sums;   // without data if the chunk is so short that `pending` holds it all
     void *pending[TOTALS]; // zeros, or the sums since the last carry
+    int64_t count;         // of each
     int64_t lines_before, lines; // in the chunk: before the tile, and in all
+    int64_t lines_per_carry;
 };
 
 // A strided block of elements. Distances are in bytes.
@@ -222,12 +224,12 @@ struct weighing {
     bool adds_offset; // the statistics are not x's own, so their offset is right as it is
 };
 
-// A row of `count` numbers for each of some samples, in each of the tables.
+// Each matrix has a row of `count` reals for each of some samples, at any alignment.
 struct modulation {
     int64_t samples, count;
-    const void *weight, *bias; // one row for all
-    const void *scales;
-    void *tables[TOTALS];
+    const void *weight, *bias;    // one row for all
+    struct matrix scales, shifts; // either may have no data
+    struct matrix from[TOTALS], to[TOTALS];
 };
 
 // All steps for a tile of whole rows, a batch at a time while it is in L1.
@@ -243,7 +245,8 @@ struct whole_rows {
 };
 
 struct line_loops {
-    // Adds up the sums of each owner's entries.
+    // Adds up the sums of each owner's entries. If it has several adjacent ones, `into` may be
+    // `from`.
     void (*join)(struct records into, struct records from, int fields, struct repeat);
     void (*spread)(void *to, const void *from, struct repeat);
     // Adds `values` to a field of sums, or if `first` overwrites it.
@@ -283,12 +286,11 @@ struct line_loops {
     // Turns a tile's x, which is a copy of y in the arithmetic type, into the normalized values.
     void (*recover)(const struct tile *, int64_t positions);
     void (*add_one)(void *values, int64_t count);
-    // Writes each sample's own weight and, unless `bias` is NULL, its bias. The second table holds
-    // the shifts before that, if there are any.
-    void (*modulate)(const struct modulation *, bool scales, bool shifts);
+    // Writes each sample's own weight and, unless `bias` is NULL, its bias.
+    void (*modulate)(const struct modulation *);
     // Turns each sample's own totals into its dscale and dshift, and adds its terms of dweight and
-    // dbias to `sums`.
-    void (*demodulate)(const struct modulation *, struct records sums);
+    // dbias to the chunk's, whose `lines` count samples. It needs a bias and scales.
+    void (*demodulate)(const struct modulation *, const struct row_totals *);
     // For any block, element by element.
     copy_loop *widen, *narrow;
 };

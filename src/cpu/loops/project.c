@@ -42,28 +42,8 @@ INLINE struct sides load_sides(const struct tile *tile, unsigned form, enum term
     return (struct sides){g, normal};
 }
 
-INLINE void project(const struct tile *tile, enum terms terms, struct records sums, bool first) {
-    sum_tile(tile, form_of(tile) & ~(terms == PROJECTIONS ? (unsigned)ROUNDS : 0), terms, sums,
-             first);
-}
-
-static NOINLINE void project_by_sample(const struct tile *tile, struct records sums, bool first) {
-    struct tile own = *tile;
-    own.rows = tile->sample_rows;
-    for (int64_t row = 0, offset = 0; row < tile->rows;
-         row += own.rows, offset += tile->sample_stride) {
-        own.x.data = address(tile->x, row, 0);
-        own.dy.data = address(tile->dy, row, 0);
-        own.factors.data = tile->factors.data + row * (int64_t)sizeof(real);
-        own.weight = tile->weight + offset;
-        project(&own, PROJECTIONS, records_from(sums, row), first);
-    }
-}
-
 void LOOPS_NAME(project, VARIANT)(const struct tile *tile, enum terms terms, struct records sums,
                                   bool first) {
-    if (UNLIKELY(tile->sample_rows))
-        project_by_sample(tile, sums, first);
-    else
-        project(tile, terms, sums, first);
+    sum_tile(tile, form_of(tile) & ~(terms == PROJECTIONS ? (unsigned)ROUNDS : 0), terms, sums,
+             first);
 }

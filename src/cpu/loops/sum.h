@@ -12,7 +12,10 @@ static NOINLINE void load_any_sides(const struct tile *tile, unsigned form, enum
     *sides = load_sides(tile, form, terms, row, column, n);
 }
 
-INLINE void start_row(struct sum_job job, int64_t row) {}
+INLINE void start_row(struct sum_job job, int64_t row) {
+    if (job.terms == PROJECTIONS && job.form & BY_POSITION && UNLIKELY(job.tile->parameter_offsets))
+        job.tile->weight = job.weight + job.tile->parameter_offsets[row];
+}
 
 INLINE struct sides sides_at(struct sum_job job, int64_t row, int64_t column, int n) {
     if (SIMD_SPECIALIZES && job.specialized)
@@ -28,13 +31,15 @@ INLINE struct sides sides_at(struct sum_job job, int64_t row, int64_t column, in
         const struct formula formula = *given->formula;                                            \
         struct tile tile = *given;                                                                 \
         tile.formula = &formula;                                                                   \
-        sum_##walk((struct sum_job){&tile, its_form, its_terms, true, true, NULL}, sums, first);   \
+        sum_##walk((struct sum_job){&tile, its_form, its_terms, true, true, tile.weight, NULL},    \
+                   sums, first);                                                                   \
     }
 SPECIALIZED(DEFINE)
 
-static NOINLINE void sum_any(const struct tile *tile, unsigned form, enum terms terms,
+static NOINLINE void sum_any(const struct tile *given, unsigned form, enum terms terms,
                              struct records sums, bool first) {
-    const struct sum_job job = {tile, form, terms, false, true, NULL};
+    struct tile tile = *given;
+    const struct sum_job job = {&tile, form, terms, false, true, tile.weight, NULL};
     if (form & BY_COLUMNS && terms != POSITION_TOTALS)
         sum_columns(job, sums, first);
     else

@@ -15,10 +15,11 @@ struct sides {
 
 // All but the pointers are constants in a specialized loop.
 struct sum_job {
-    const struct tile *tile;
+    struct tile *tile; // the loop's own copy
     unsigned form;
     enum terms terms;
     bool specialized, prefetches;
+    const char *weight;      // the tile's, before a row's offset
     struct writing *writing; // what usual_rows.c does beside the sums
 };
 

@@ -75,7 +75,7 @@ INLINE void write_and_sum_as(unsigned form, const struct tile *given, struct rec
     struct writing writing;
     struct tile next = writing.tile = *given;
     next.x.data = address(next.x, next.rows, 0);
-    sum_rows((struct sum_job){&next, form, POWERS, true, true, &writing}, sums, true);
+    sum_rows((struct sum_job){&next, form, POWERS, true, true, NULL, &writing}, sums, true);
 }
 
 static void arrange_parameters(struct tile *tile, void *room) {
@@ -128,7 +128,7 @@ INLINE bool normalize_row_as(unsigned form, struct one_row *row) {
     tile.columns = row->length;
     tile.x = (struct matrix){(char *)row->x, 0, 0};
     reg sums[SUM_FIELDS][REG_LANES];
-    sum_few_rows((struct sum_job){&tile, form, POWERS, true, false, NULL}, 0, 1, sums);
+    sum_few_rows((struct sum_job){&tile, form, POWERS, true, false, NULL, NULL}, 0, 1, sums);
 
     const double values = (double)row->length, per_value = 1 / values;
     const struct moments m = {0, centred ? total_of(sums[SUM][0]) : 0, total_of(sums[SQUARES][0]),

@@ -129,10 +129,8 @@ static int64_t normalize_rows(const struct tile *tile, const struct whole_rows *
         own.rows = lines.count;
         move_matrix(&own.x, &tile->x, row);
         move_matrix(&own.out, &tile->out, row);
-        if (UNLIKELY(tile->sample_rows)) {
-            own.weight = tile->weight + sample_offset(tile, row);
-            own.bias = tile->bias + sample_offset(tile, row);
-        }
+        if (tile->parameter_offsets)
+            own.parameter_offsets = tile->parameter_offsets + row;
         batch.mean = job->mean + row;
         batch.rstd = job->rstd + row;
         if (!is_summed)
@@ -171,11 +169,8 @@ static int64_t differentiate_rows(const struct tile *tile, const struct whole_ro
         move_matrix(&own.out, &tile->out, row);
         if (tile->addend.data)
             move_matrix(&own.addend, &tile->addend, row);
-        if (UNLIKELY(tile->sample_rows)) {
-            own.weight = tile->weight + sample_offset(tile, row);
-            for (int i = 0; i < TOTALS; i++)
-                own_totals.pending[i] = (char *)totals->pending[i] + sample_offset(tile, row);
-        }
+        if (tile->parameter_offsets)
+            own.parameter_offsets = tile->parameter_offsets + row;
         own_totals.lines_before = totals->lines_before + row;
         job->loops->project(&own, PROJECTIONS, sums_of(&batch), true);
         if (!set_slopes(own.factors, sums_of(&batch), own.rows, per_value, job->centred,
