@@ -12,7 +12,19 @@ import torch
 import normkit.torch
 from normkit._bench import keep_freed_memory
 
-from . import accuracy, baseline, chart, contestants, cores, fusions, kernels, native, small, timing
+from . import (
+    accuracy,
+    baseline,
+    chart,
+    cliffs,
+    contestants,
+    cores,
+    fusions,
+    kernels,
+    native,
+    small,
+    timing,
+)
 from .workloads import DTYPES, FUSIONS, SUITES, SWEEPS, USUAL_DTYPES, cases
 
 
@@ -104,7 +116,9 @@ def parse_options() -> argparse.Namespace:
     parser.add_argument(
         "--quick", action="store_true", help="only against the baseline; adds the sweeps"
     )
-    parser.add_argument("--tables", nargs="+", choices=[*usual, *SWEEPS, "cores"])
+    parser.add_argument(
+        "--tables", nargs="+", choices=[*usual, *SWEEPS, "cores", "cliffs", "extents"]
+    )
     parser.add_argument("--only", default="", metavar="REGEX", help="the cases to run")
     parser.add_argument("--dtypes", nargs="+", choices=DTYPES, default=USUAL_DTYPES)
     parser.add_argument("--more-peers", nargs="+", choices=("ONNX-RT", "compiled"), default=[])
@@ -152,6 +166,9 @@ def main() -> None:
         elif table == "cores":
             workloads = [workload for suite in SUITES.values() for workload in suite]
             cores.compare(options.library, cases(workloads, options.only, options.dtypes))
+        elif table in ("cliffs", "extents"):
+            pairs = cliffs.KNOWN if table == "cliffs" else cliffs.extents()
+            cliffs.compare(pairs, options.only, options.rounds)
         elif table == "accuracy":
             accuracy.compare(library, peers)
         else:

@@ -7,9 +7,9 @@ enum {
     // Enough for as many cores, and few enough to merge quickly.
     MOST_PARTS = 64,
     MOST_CHUNKS = 64,
-    // Threads cannot share few parameters by windows, but may have more chunks of them.
+    // Threads cannot share few parameters by windows, so a large call has more chunks of them.
     FEW_PARAMETERS = 512,
-    MOST_SMALL_CHUNKS = 192,
+    MANY_CHUNKS = 192,
 
     // A part must repay its guess and its merge.
     PART_VALUES = 16384,  // of one statistic, in a row walk
@@ -103,9 +103,10 @@ static void cut_column_parts(const struct geometry *g, struct order *o) {
 }
 
 static int64_t chunks_repaid(const struct geometry *g, const struct order *o, int64_t most_useful) {
-    const int64_t repaid = least(most_useful, o->sample_lines * g->positions / CHUNK_ELEMENTS);
-    const int64_t limit = g->parameters <= FEW_PARAMETERS ? MOST_SMALL_CHUNKS : MOST_CHUNKS;
-    return repaid >= limit ? limit : power_of_two_below(most(repaid, 1));
+    const int64_t fitting = o->sample_lines * g->positions / CHUNK_ELEMENTS;
+    if (g->parameters <= FEW_PARAMETERS && least(most_useful, fitting / 4) >= MANY_CHUNKS)
+        return MANY_CHUNKS;
+    return power_of_two_below(clamp(least(most_useful, fitting), 1, MOST_CHUNKS));
 }
 
 // Threads share very long rows by their windows too, and each chunk's totals are as long.

@@ -130,7 +130,7 @@ INLINE void sum_chains(struct sum_job job, int64_t row, int64_t chained, struct 
         result->at[sum][i] = sums.at[sum][i];
 }
 
-INLINE void sum_end(struct sum_job job, int64_t row, int64_t chained,
+INLINE void sum_end(struct sum_job job, int64_t row, int64_t chained, bool has_rest,
                     const struct half_sums *chains, reg totals[SUM_FIELDS]) {
     const int64_t columns = job.tile->columns, whole = columns & -END_SPAN;
     struct row_sums sums;
@@ -140,7 +140,7 @@ INLINE void sum_end(struct sum_job job, int64_t row, int64_t chained,
             sums.at[sum][i] = chains->at[sum][i];
     }
     add_spans(job, true, &sums, row, chained, whole);
-    if (whole < columns)
+    if (has_rest)
         add_span(job, true, &sums, row, whole, (int)columns & (END_SPAN - 1));
     fold_regs(&sums, totals);
 }
@@ -185,24 +185,36 @@ static NOINLINE void carry_rows(const reg *regs, int count, int fields, struct r
         carry_lanes(regs, count, REG_LANES, fields, sums, first);
 }
 
-// The chains and the ends have separate loops, which keeps that over short rows tight.
-INLINE void sum_few_rows(struct sum_job job, int64_t row, int count,
-                         reg regs[SUM_FIELDS][REG_LANES]) {
-    const int64_t chained = chained_columns(job.tile->columns);
-    const int with_chains = chained > 0 ? count : 0;
-    struct half_sums chains[REG_LANES];
-    ROLLED_FOR (int i = 0; i < with_chains; i++) {
-        start_row(job, row + i);
-        sum_chains(job, row + i, chained, &chains[i]);
-    }
+INLINE void sum_ends(struct sum_job job, int64_t row, int count, int64_t chained, bool has_rest,
+                     const struct half_sums *chains, reg regs[SUM_FIELDS][REG_LANES]) {
     ROLLED_FOR (int i = 0; i < count; i++) {
         reg totals[SUM_FIELDS];
         start_row(job, row + i);
-        sum_end(job, row + i, chained, &chains[i], totals);
+        sum_end(job, row + i, chained, has_rest, &chains[i], totals);
         FOR_EACH_SUM (sum)
             if (sum < count_sums(job.form, job.terms))
                 regs[sum][i] = totals[sum];
     }
+}
+
+// The chains and the ends have separate loops, which keeps that over short rows tight.
+INLINE void sum_few_rows(struct sum_job job, int64_t row, int count,
+                         reg regs[SUM_FIELDS][REG_LANES]) {
+    const int64_t chained = chained_columns(job.tile->columns);
+    const bool has_rest = job.tile->columns % END_SPAN != 0;
+    struct half_sums chains[REG_LANES];
+    // The shortest usual rows of features should not test for offsets one by one.
+    if (job.specialized && job.form & BY_POSITION && chained == 0 && !has_rest &&
+        !job.tile->parameter_offsets) {
+        sum_ends(job, row, count, 0, false, chains, regs);
+        return;
+    }
+    const int with_chains = chained > 0 ? count : 0;
+    ROLLED_FOR (int i = 0; i < with_chains; i++) {
+        start_row(job, row + i);
+        sum_chains(job, row + i, chained, &chains[i]);
+    }
+    sum_ends(job, row, count, chained, has_rest, chains, regs);
 }
 
 // Rows go a register's worth at a time and share the shuffles of their last additions, whose
