@@ -11,7 +11,7 @@ struct tuning {
         chunks_per_worker;
     int64_t row_band_bytes, tile_bytes, stage_bytes, most_band_lines, transposed_lines;
     int64_t forward_batch_bytes, backward_batch_bytes, few_rows_elements;
-    int64_t shortest_pipelined, longest_paired;
+    int64_t shortest_pipelined, crowded_bytes, longest_paired;
     int64_t short_row, short_strip, narrow_bytes, narrow_strip, column_strip;
     int64_t parameter_window, output_ahead, stream_ahead, ragged_stream_bytes;
 };
