@@ -279,7 +279,8 @@ static void choose_loops(const struct geometry *g, const struct order *o, struct
     s->batch_rows = power_of_two_below(clamp(batch / bytes, g->backward ? 2 : 1, LARGEST_BATCH));
     if (o->short_sample)
         s->batch_rows = most(s->batch_rows / o->short_sample, 1) * o->short_sample;
-    const bool overfills = dtype_size(s->tile_type) > 2 && !s->streamed && bytes > TUNED(crowded_bytes) && bytes <= 2 * TUNED(crowded_bytes);
+    const bool overfills = dtype_size(s->tile_type) > 2 && !s->streamed &&
+                           bytes > TUNED(crowded_bytes) && bytes <= 2 * TUNED(crowded_bytes);
     s->pipelines = s->grouping == WHOLE_ROWS && !overfills && !g->backward && !round_to &&
                    !has_parameter_offsets(g, o) && g->lines >= 2 * s->batch_rows &&
                    g->positions >= TUNED(shortest_pipelined) &&

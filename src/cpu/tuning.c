@@ -23,7 +23,7 @@ struct tuning normkit_tuning = {
     .backward_batch_bytes = 16384,
     .few_rows_elements = 16384, // up to this, a call may skip the driver
     .shortest_pipelined = 32,   // elements; shorter rows gain nothing
-    .crowded_bytes = 6144,    // rows of reals from this to twice this fit L1 only one by one
+    .crowded_bytes = 6144,      // rows of reals from this to twice this fit L1 only one by one
     .longest_paired = 6144,     // bounds the copies of the parameters that bf16 needs for that
 
     // ---- Strips ----
