@@ -1,4 +1,4 @@
-// The numbers that the GPU's schedule was tuned to, on an H100. They are the same for every GPU, so
+// The numbers that shape the GPU's schedule, chosen for an H100. They are the same for every GPU, so
 // that all give the same bits. Only the benchmark changes them, to look for better ones.
 #ifndef NORMKIT_GPU_TUNING_H
 #define NORMKIT_GPU_TUNING_H
