@@ -68,6 +68,7 @@ static void schedule_rows(struct job_with_axes *given, int64_t width, bool backw
                               .parameters = width,
                               .position_run = width,
                               .samples = 1,
+                              .groups = 1,
                               .sample_lines = rows,
                               .x.type = NORMKIT_BF16};
     given->lists[0] = (struct axis){width, dtype_size(NORMKIT_BF16)};

@@ -139,8 +139,8 @@ typedef enum normkit_backend {
 // On a CPU, scratch memory is at most 4 MiB a thread plus a quarter of x's size, and usually far
 // less: a forward LayerNorm of packed f32 rows and parameters takes under 128 KiB a thread.
 // GroupNorm adds 320 bytes a thread for each channel of a group, and a modulated backward 16 for
-// each element of scale, unless its samples are tokens or other short runs of rows. Calls use up to
-// 50 KiB of stack, and so fit a thread that has 64.
+// each element of scale, unless its samples are tokens or other short runs of rows. group_size adds
+// 128 a thread for each feature. Calls use up to 50 KiB of stack, and so fit a thread that has 64.
 typedef struct normkit_context {
     size_t size;                       // sizeof(normkit_context)
     normkit_parallel_for parallel_for; // NULL: the calling thread does all the work
@@ -224,11 +224,12 @@ static inline normkit_context normkit_make_pool_context(normkit_pool *pool) {
 
 // ---- Arguments ----
 //
-// Shapes. y, residual, sum, dy, dx, dx_addend and dresidual have x's shape. The others are shaped
-// as follows, give or take axes of extent 1, or are flat with as many elements.
+// Shapes. y, residual, sum, gate, shortcut, their gradients, dx and dx_addend have x's shape. The
+// others are as follows, give or take axes of extent 1, or are flat with as many elements.
 //
 //                      `axes` names               weight, bias, running_*    mean, rstd
 //     layer, rms       the axes to normalize      those axes                 the other axes
+//       with group_size                                                      those, then the groups
 //     group            the channel axis           (channels)                 (samples, groups)
 //     instance         the channel axis           (channels)                 (samples, channels)
 //     batch            the channel axis           (channels)                 (channels)
@@ -237,9 +238,9 @@ static inline normkit_context normkit_make_pool_context(normkit_pool *pool) {
 // image may be given as (N, H, W, C) with NORMKIT_AXIS(3), or as (N, C, H, W) with its strides.
 //
 // Overlap. An output of x's shape may be the very same view as an input of that shape: y as x, sum
-// as residual, dx as dy. Otherwise no output may share memory with itself or another operand, nor
-// may the workspace, and the call checks that. Slices of one buffer may interleave, as two blocks
-// of columns do.
+// as residual, dx as dy; but not sum as gate, nor dgate or dshortcut as dx_addend. Otherwise no
+// output may share memory with itself or another operand, nor may the workspace, and the call
+// checks that. Slices of one buffer may interleave, as two blocks of columns do.
 //
 // A statistic of no values has mean 0 and variance 0, and leaves running statistics as they were.
 
@@ -258,25 +259,41 @@ typedef enum normkit_flags {
     // unless it has that operand or its flag. Any call without the operand may set the flag.
     NORMKIT_NO_BIAS = 1 << 4,
     NORMKIT_NO_SHIFT = 1 << 5,
+    // Layer and RMS: the gate multiplies the norm's input, as in Mamba-2, and not its output.
+    NORMKIT_GATE_FIRST = 1 << 6,
+    // RMS: divide by the length instead. rstd is 1 / max(sqrt(sum(x * x)), eps), as in PyTorch's
+    // `normalize`; or with the second flag in place of the first, 1 / sqrt(sum(x * x) + eps).
+    NORMKIT_L2 = 1 << 7,
+    NORMKIT_L2_EPS_UNDER_ROOT = 1 << 8,
 } normkit_flags;
 
 // Fusions do a neighbour's work in the norm's own pass over memory. Any of a norm's may be
-// combined. Backward must be given the same inputs and options as forward, but may omit round_to.
+// combined. Backward must be given the same inputs and options as forward.
 //
-//     layer, rms                s = x + residual, rounded to sum's type
-//                               n = (s - mean) * rstd, rounded to round_to
-//                               y = (n * weight + bias) * (1 + scale) + shift
-//     group, instance, batch    y = activation((x - mean) * rstd * weight + bias)
+//                                                     layer, rms    group    instance, batch
+//     s = x + residual, rounded to sum's type             yes
+//     s = s * gate_activation(gate), if gate is first     yes
+//     n = (s - mean) * rstd                               yes        yes           yes
+//     n = n rounded to round_to                           yes
+//     z = n * weight + bias                               yes        yes           yes
+//     z = z * (1 + scale) + shift                         yes        yes
+//     z = z + shortcut                                               yes           yes
+//     y = activation(z)                                   yes        yes           yes
+//     y = y * gate_activation(gate), unless it is first   yes
 //
 // scale, shift and their gradients have an axis of samples, and then weight's shape. Gradients
-// pass through the roundings unchanged. Backward finds an activation's input to the bit if dy has
-// y's type, and dx has x's.
+// pass through the roundings unchanged.
+//
+// The last three lines are the epilogue. With one, backward finds z again, so mean and rstd must be
+// f64. It does so to the bit if dy has y's type, and dx has x's. Without one, it may omit round_to.
 
 typedef enum normkit_activation {
     NORMKIT_NO_ACTIVATION = 0,
     NORMKIT_RELU = 1,
     NORMKIT_LEAKY_RELU = 2, // multiplies negative values by negative_slope
     NORMKIT_SILU = 3,       // z / (1 + exp(-z))
+    NORMKIT_GELU = 4,       // z * (1 + erf(z / sqrt(2))) / 2
+    NORMKIT_SIGMOID = 5,    // 1 / (1 + exp(-z))
 } normkit_activation;
 
 typedef struct normkit_forward_args {
@@ -305,10 +322,17 @@ typedef struct normkit_forward_args {
     normkit_tensor scale;
     normkit_tensor shift;
     int32_t round_to;   // a normkit_dtype, or 0
-    int32_t activation; // a normkit_activation. With one, mean and rstd must be f64.
+    int32_t activation; // a normkit_activation
     double negative_slope;
 
     normkit_tensor moments; // optional input or output; see "BatchNorm across processes"
+
+    normkit_tensor gate;
+    normkit_tensor shortcut;
+    // Layer and RMS: if not 0, each run of so many features has a statistic of its own, as a head
+    // does. It must divide the last normalized axis. weight still spans all features.
+    int64_t group_size;
+    int64_t gate_activation; // NORMKIT_SILU or NORMKIT_SIGMOID; 0 means the former
 } normkit_forward_args;
 
 typedef struct normkit_backward_args {
@@ -332,8 +356,8 @@ typedef struct normkit_backward_args {
     normkit_tensor running_mean;
     normkit_tensor running_var;
 
-    // Fusions, as in forward. bias is needed with an activation, dscale or y, and shift with y.
-    // If forward had none, say so with NORMKIT_NO_BIAS or NORMKIT_NO_SHIFT.
+    // Fusions, as in forward. bias is needed with an epilogue, dscale or y; and shift with y, or
+    // with an epilogue after modulation. If forward had none, set NORMKIT_NO_BIAS or _NO_SHIFT.
     normkit_tensor bias;
     normkit_tensor scale;
     normkit_tensor shift;
@@ -346,12 +370,20 @@ typedef struct normkit_backward_args {
 
     // Layer and RMS: forward's output, given in place of x, so that x need not be kept. It needs
     // rstd, and no mean. Gradients are as accurate as (y - bias) / weight, so keep x instead if a
-    // weight may be 0, or tiny beside its bias.
+    // weight may be 0, or tiny beside its bias. It cannot undo a gate or an activation.
     normkit_tensor y;
 
     // Optional; see "BatchNorm across processes".
     normkit_tensor moments;
     normkit_tensor gradient_sums; // the output of one step, and an input of the next
+
+    // More fusions, as in forward.
+    normkit_tensor gate;
+    normkit_tensor shortcut;
+    normkit_tensor dgate;     // optional output
+    normkit_tensor dshortcut; // optional output
+    int64_t group_size;
+    int64_t gate_activation;
 } normkit_backward_args;
 
 #ifdef __cplusplus
@@ -448,6 +480,7 @@ typedef struct normkit_addresses {
     const void *x, *y, *weight, *bias, *mean, *rstd, *running_mean, *running_var;
     const void *residual, *sum, *scale, *shift, *moments;
     const void *dy, *dx, *dx_addend, *dweight, *dbias, *dresidual, *dscale, *dshift, *gradient_sums;
+    const void *gate, *shortcut, *dgate, *dshortcut;
 } normkit_addresses;
 
 // These make all of a call's checks that need no address. Of an operand's `data` they note only

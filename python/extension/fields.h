@@ -4,7 +4,7 @@
 
 #include "normkit.h"
 
-enum { MOST_OPERANDS = 20 };
+enum { MOST_OPERANDS = 24 };
 
 struct field {
     const char *name;

@@ -5,9 +5,9 @@
 enum { ELEMENTS_TO_RELEASE_GIL = 1 << 14 };
 
 #define READ_OPTIONS(options, args, momentum)                                                      \
-    PyArg_ParseTuple(options, "dIILdiid", &(args)->eps, &(args)->axes, &(args)->flags,             \
+    PyArg_ParseTuple(options, "dIILdiidLL", &(args)->eps, &(args)->axes, &(args)->flags,           \
                      &(args)->groups, momentum, &(args)->round_to, &(args)->activation,            \
-                     &(args)->negative_slope)
+                     &(args)->negative_slope, &(args)->group_size, &(args)->gate_activation)
 
 bool start_request(struct request *request, PyObject *function, bool backward, PyObject *options) {
     const long number = PyLong_AsLong(function);

@@ -21,6 +21,7 @@ from ._channel_norms import (
     instance_norm,
     instance_norm_backward,
 )
+from ._l2_norm import l2_norm, l2_norm_backward
 from ._layer_norms import layer_norm, layer_norm_backward, rms_norm, rms_norm_backward
 from ._runtime import Info, get_num_threads, info, set_num_threads
 
@@ -39,6 +40,8 @@ __all__ = [
     "info",
     "instance_norm",
     "instance_norm_backward",
+    "l2_norm",
+    "l2_norm_backward",
     "layer_norm",
     "layer_norm_backward",
     "rms_norm",

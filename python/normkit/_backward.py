@@ -24,6 +24,7 @@ class Unstated(enum.Enum):
 
 
 UNSTATED = Unstated.UNSTATED
+LIKE_X = "dgate", "dshortcut"
 
 
 def backward(
@@ -34,7 +35,10 @@ def backward(
     gradients: dict[str, Output | None],
     **addends: Input | Unstated | None,
 ) -> tuple[Array, ...]:
-    """Returns dx and `gradients`, creating those that are None. `addends` are bias and shift."""
+    """Returns dx and `gradients`, creating those that are None. `addends` are bias and shift.
+
+    The gradient of a gate or shortcut, if there is one, comes last.
+    """
     call.read_data("dy", dy)
     call.read(**{name: value for name, value in addends.items() if value is not UNSTATED})
     forward = recall(call.array("rstd")) or recall(call.array("mean"))
@@ -51,6 +55,8 @@ def backward(
         name: call.write(name, name, new_gradient(call, name) if given is None else given)
         for name, given in gradients.items()
     }
+    if accumulate and any(gradients.get(name) is not None for name in LIKE_X):
+        raise ValueError("accumulate is True, but dgate and dshortcut can only be overwritten")
     if accumulate:
         call.flags |= ACCUMULATE
     if accumulate and out is not None:
@@ -59,10 +65,13 @@ def backward(
         call.operands["dx_addend"] = call.operands["dx"]
     if "y" in call.operands:
         check_recoverable(call)
-    check_room(call, [name for name, given in gradients.items() if given is not None])
+    sums = {name: given for name, given in gradients.items() if name not in LIKE_X}
+    check_room(call, [name for name, given in sums.items() if given is not None])
     call.run(backward=True)
     return dx, *(
-        results[name] if given is not None else narrowed(results[name], differentiated(call, name))
+        results[name]
+        if given is not None or name in LIKE_X
+        else narrowed(results[name], differentiated(call, name))
         for name, given in gradients.items()
     )
 
@@ -71,16 +80,16 @@ def backward(
 
 
 def check_against(forward: Forward, call: Call) -> None:
-    if call.norm != forward.norm:
+    theirs, ours = forward.settings["function"], call.settings["function"]
+    if theirs != ours:
         raise ValueError(
-            f"the statistics are those of {forward.norm.name.lower()}_norm, "
-            f"but this is the backward of {call.norm.name.lower()}_norm"
+            f"the statistics are those of {theirs}, but this is the backward of {ours}"
         )
     is_whole = call.x.shape == forward.shape  # a reshaped x numbers its axes in another way
     for name, value in forward.settings.items():
         if call.settings[name] != value and (is_whole or not name.endswith("axis")):
             raise ValueError(f"{name} is {call.settings[name]!r}, but forward's was {value!r}")
-    for name in ("weight", "scale"):
+    for name in ("weight", "scale", "gate", "shortcut"):
         if name in forward.operands and name not in call.operands:
             raise ValueError(f"{name} is required, since forward had one")
     if call.x.size == math.prod(forward.shape):
@@ -118,13 +127,14 @@ def check_addend(
     """Most gradients do not depend on the bias or the shift. Where they do, it must be known."""
     if "y" in call.operands:
         reason = "from_output"
-    elif name == "bias" and (call.activation or finds_dscale):
-        reason = "activation" if call.activation else "scale"
+    elif call.name_epilogue() or (name == "bias" and finds_dscale):
+        reason = call.name_epilogue() or "scale"
     else:
         return
     if forward and name in forward.operands and name not in call.operands:
         raise ValueError(f"{name} is required with {reason}, since forward had one")
-    if not forward and value is UNSTATED:
+    is_likely = name == "bias" or "y" in call.operands or finds_dscale
+    if not forward and value is UNSTATED and is_likely:
         raise ValueError(
             f"{name} is required with {reason}: pass forward's, or {name}=None if it had none"
         )
@@ -177,7 +187,18 @@ def differentiated(call: Call, gradient: str) -> Array | None:
     return call.array(gradient[1:] if gradient in ("dscale", "dshift") else "weight")
 
 
+def wanted_gradients(**pairs: tuple[object, Output | None]) -> dict[str, Output | None]:
+    """Takes each gradient's operand and array, and keeps those that the result has."""
+    return {
+        name: out
+        for name, (of, out) in pairs.items()
+        if out is not None or (of is not None and of is not UNSTATED)
+    }
+
+
 def new_gradient(call: Call, name: str) -> Array:
+    if name in LIKE_X:
+        return np.empty_like(call.x, call.operands[name[1:]][0].dtype)
     like, by_sample = differentiated(call, name), name in ("dscale", "dshift")
     shape = like.shape if like is not None and by_sample else call.parameter_shape
     dtype = call.arithmetic_dtype() if like is None or like.dtype == np.float16 else like.dtype
@@ -206,7 +227,7 @@ def check_room(call: Call, given: Iterable[str]) -> None:
     if not wide:
         return
     trial = copy.copy(call)
-    unwanted = {"dx", "dx_addend", "dresidual", "dweight", "dbias", "dscale", "dshift"}
+    unwanted = {"dx", "dx_addend", "dresidual", "dweight", "dbias", "dscale", "dshift", *LIKE_X}
     trial.operands = {name: call.operands[name] for name in call.operands.keys() - unwanted}
     for name, array in wide.items():
         trial.write(name, name, array)

@@ -7,7 +7,18 @@ from numpy.typing import DTypeLike
 
 from . import _core, _runtime, _statistics
 from ._arrays import Array, Input, Output, as_input, as_output
-from ._options import DTYPE_CODES, Norm, Options, as_index, as_real
+from ._options import (
+    DTYPE_CODES,
+    GATE_FIRST,
+    Activation,
+    Norm,
+    Options,
+    activation_options,
+    as_index,
+    as_real,
+)
+
+FUNCTIONS = {norm: f"{norm.name.lower()}_norm" for norm in Norm}
 
 
 def dtype_code(name: str, dtype: np.dtype[Any]) -> int:
@@ -30,8 +41,10 @@ class Call:
     def __init__(self, norm: Norm, x: Input, eps: float, x_name: str = "x") -> None:
         self.norm, self.eps = norm, as_real("eps", eps)
         self.axes = self.flags = self.groups = self.round_to = self.activation = 0
+        self.group_size = self.gate_activation = 0
         self.momentum = self.negative_slope = 0.0
-        self.settings: dict[str, object] = {}  # that forward and backward must agree on
+        # Forward and backward must agree on these.
+        self.settings: dict[str, object] = {"function": FUNCTIONS[norm]}
         self.names: dict[str, str] = {}  # of the arguments that the library calls otherwise
         self.operands: dict[str, tuple[Array, int]] = {}
         self.x = self.read_data(x_name, x)
@@ -59,6 +72,19 @@ class Call:
                 array = as_input(name, value)
                 self.read_data(name, array.astype(float) if array.dtype.kind in "biu" else array)
 
+    def activate(self, activation: Activation, negative_slope: float) -> None:
+        slope = as_real("negative_slope", negative_slope)
+        self.activation, self.negative_slope = activation_options(activation, slope)
+        self.settings |= {"activation": activation, "negative_slope": self.negative_slope}
+
+    def name_epilogue(self) -> str | None:
+        """The first keyword that acts after the weight and bias."""
+        if self.activation:
+            return "activation"
+        if "gate" in self.operands and not self.flags & GATE_FIRST:
+            return "gate"
+        return "shortcut" if "shortcut" in self.operands else None
+
     def write(self, field: str, name: str, value: Output) -> Array:
         array = as_output(name, value)
         self.names[field] = name
@@ -73,13 +99,22 @@ class Call:
         return self.write(field, "out", np.empty_like(self.x) if out is None else out)
 
     def arithmetic_dtype(self) -> DTypeLike:
-        like_x = self.operands.keys() & {"x", "y", "residual", "sum", "dx"}
+        like_x = self.operands.keys() & {"x", "y", "residual", "sum", "dx", "gate", "shortcut"}
         is_double = any(self.operands[field][0].dtype == np.float64 for field in like_x)
         return np.float64 if is_double else np.float32
 
     def run(self, backward: bool) -> None:
         fusions = self.round_to, self.activation, self.negative_slope
-        options = Options(self.eps, self.axes, self.flags, self.groups, self.momentum, *fusions)
+        options = Options(
+            self.eps,
+            self.axes,
+            self.flags,
+            self.groups,
+            self.momentum,
+            *fusions,
+            self.group_size,
+            self.gate_activation,
+        )
         try:
             _core.run(self.norm, backward, _runtime.pool, self.operands, options)
         except ValueError as error:
@@ -94,7 +129,7 @@ class Call:
         return (y, *more) if more else y
 
     def run_with_statistics(self) -> list[Array]:
-        dtype = np.float64 if self.activation else self.arithmetic_dtype()
+        dtype = np.float64 if self.name_epilogue() else self.arithmetic_dtype()
         statistics = [
             self.write(name, name, _statistics.new_statistics(self.statistic_shape, dtype))
             for name in (("rstd",) if self.norm == Norm.RMS else ("mean", "rstd"))
@@ -103,7 +138,7 @@ class Call:
         self.run(backward=False)
         samples |= self.sample("y", "sum")
         forward = _statistics.Forward(
-            self.norm, self.eps, self.x.shape, self.settings, frozenset(self.operands), samples
+            self.eps, self.x.shape, self.settings, frozenset(self.operands), samples
         )
         for each in statistics:
             _statistics.remember(each, forward)

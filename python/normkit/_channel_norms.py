@@ -1,34 +1,40 @@
 """GroupNorm, InstanceNorm and BatchNorm. Samples lie along axis 0.
 
-Each can apply an `activation` to its result: "relu", "leaky_relu" or "silu". Backward then needs
-the same activation and forward's `bias`, or `bias=None`, and the statistics are float64.
+Each can add a `shortcut` of x's shape to its result, and then apply an `activation`: "relu",
+"leaky_relu", "silu", "gelu" or "sigmoid". Backward then needs the same, and forward's `bias` or
+`bias=None`, and the statistics are float64. The shortcut's gradient comes last in its result.
 """
 
 from typing import Any, Literal, TypedDict, Unpack, overload
 
 from ._arrays import Array, Input, Output
-from ._backward import UNSTATED, Unstated, backward
+from ._backward import UNSTATED, Unstated, backward, wanted_gradients
 from ._call import Call
 from ._options import (
     BIASED_RUNNING_VAR,
     INFERENCE,
     Activation,
     Norm,
-    activation_options,
     as_index,
     as_real,
 )
 
 
-class GroupOptions(TypedDict, total=False):
+class ChannelOptions(TypedDict, total=False):
     channel_axis: int
     eps: float
     out: Output | None
     activation: Activation
     negative_slope: float
+    shortcut: Input | None
 
 
-class TrackingOptions(GroupOptions, total=False):
+class GroupOptions(ChannelOptions, total=False):
+    scale: Input | None
+    shift: Input | None
+
+
+class TrackingOptions(ChannelOptions, total=False):
     running_mean: Output | None
     running_var: Output | None
     training: bool
@@ -50,10 +56,10 @@ class ChannelCall(Call):
         per_sample = min(max(groups, 0), channels or groups) if norm == Norm.GROUP else channels
         self.statistic_shape = (channels,) if norm == Norm.BATCH else (samples, per_sample)
 
-    def activate(self, activation: Activation, negative_slope: float) -> None:
-        slope = as_real("negative_slope", negative_slope)
-        self.activation, self.negative_slope = activation_options(activation, slope)
-        self.settings |= {"activation": activation, "negative_slope": self.negative_slope}
+    def finish(self, shortcut: Input | None, activation: Activation, negative_slope: float) -> None:
+        if shortcut is not None:
+            self.read_data("shortcut", shortcut)
+        self.activate(activation, negative_slope)
 
     def use_running(self, mean: Input | None, var: Input | None, training: bool) -> None:
         if not training:
@@ -81,17 +87,6 @@ class ChannelCall(Call):
             if training and running is not None:
                 self.write(name, name, running)
 
-    def backward(
-        self,
-        dy: Input,
-        out: Output | None,
-        accumulate: bool,
-        bias: Input | Unstated | None,
-        **gradients: Output | None,
-    ) -> tuple[Array, Array, Array]:
-        dx, dweight, dbias = backward(self, dy, out, accumulate, gradients, bias=bias)
-        return dx, dweight, dbias
-
 
 @overload
 def group_norm(
@@ -125,15 +120,21 @@ def group_norm(
     return_stats: bool = False,
     activation: Activation = None,
     negative_slope: float = 0.01,
+    shortcut: Input | None = None,
+    scale: Input | None = None,
+    shift: Input | None = None,
 ) -> Any:
     """Normalizes each sample over each of `groups` runs of neighbouring channels.
 
     weight and bias have an element for each channel. With `return_stats` the result is
     (y, mean, rstd), where the statistics have the shape (samples, groups).
+
+    scale and shift are (samples, channels), and make the result y * (1 + scale) + shift, before any
+    shortcut or activation.
     """
     call = ChannelCall(Norm.GROUP, x, channel_axis, eps, groups)
-    call.read(weight=weight, bias=bias)
-    call.activate(activation, negative_slope)
+    call.read(weight=weight, bias=bias, scale=scale, shift=shift)
+    call.finish(shortcut, activation, negative_slope)
     return call.forward(out, return_stats)
 
 
@@ -154,12 +155,25 @@ def group_norm_backward(
     bias: Input | Unstated | None = UNSTATED,
     activation: Activation = None,
     negative_slope: float = 0.01,
-) -> tuple[Array, Array, Array]:
-    """Returns (dx, dweight, dbias) for `group_norm`, with or without its statistics."""
+    shortcut: Input | None = None,
+    dshortcut: Output | None = None,
+    scale: Input | None = None,
+    shift: Input | Unstated | None = UNSTATED,
+    dscale: Output | None = None,
+    dshift: Output | None = None,
+) -> tuple[Array, ...]:
+    """Returns (dx, dweight, dbias) for `group_norm`, with or without its statistics.
+
+    dscale, dshift and dshortcut follow, for those that are given.
+    """
     call = ChannelCall(Norm.GROUP, x, channel_axis, eps, groups)
-    call.read(weight=weight, mean=mean, rstd=rstd)
-    call.activate(activation, negative_slope)
-    return call.backward(dy, out, accumulate, bias, dweight=dweight, dbias=dbias)
+    call.read(weight=weight, mean=mean, rstd=rstd, scale=scale)
+    call.finish(shortcut, activation, negative_slope)
+    gradients = {"dweight": dweight, "dbias": dbias}
+    gradients |= wanted_gradients(
+        dscale=(scale, dscale), dshift=(shift, dshift), dshortcut=(shortcut, dshortcut)
+    )
+    return backward(call, dy, out, accumulate, gradients, bias=bias, shift=shift)
 
 
 @overload
@@ -196,6 +210,7 @@ def instance_norm(
     return_stats: bool = False,
     activation: Activation = None,
     negative_slope: float = 0.01,
+    shortcut: Input | None = None,
 ) -> Any:
     """Normalizes each channel of each sample.
 
@@ -205,7 +220,7 @@ def instance_norm(
     """
     call = ChannelCall(Norm.INSTANCE, x, channel_axis, eps)
     call.read(weight=weight, bias=bias)
-    call.activate(activation, negative_slope)
+    call.finish(shortcut, activation, negative_slope)
     call.track(running_mean, running_var, training, momentum, unbiased)
     return call.forward(out, return_stats)
 
@@ -229,16 +244,20 @@ def instance_norm_backward(
     bias: Input | Unstated | None = UNSTATED,
     activation: Activation = None,
     negative_slope: float = 0.01,
-) -> tuple[Array, Array, Array]:
+    shortcut: Input | None = None,
+    dshortcut: Output | None = None,
+) -> tuple[Array, ...]:
     """Returns (dx, dweight, dbias) for `instance_norm`.
 
     mean and rstd are optional in training. The running statistics go with `training=False`.
     """
     call = ChannelCall(Norm.INSTANCE, x, channel_axis, eps)
     call.read(weight=weight, mean=mean, rstd=rstd)
-    call.activate(activation, negative_slope)
+    call.finish(shortcut, activation, negative_slope)
     call.use_running(running_mean, running_var, training)
-    return call.backward(dy, out, accumulate, bias, dweight=dweight, dbias=dbias)
+    gradients = {"dweight": dweight, "dbias": dbias}
+    gradients |= wanted_gradients(dshortcut=(shortcut, dshortcut))
+    return backward(call, dy, out, accumulate, gradients, bias=bias)
 
 
 @overload
@@ -275,6 +294,7 @@ def batch_norm(
     return_stats: bool = False,
     activation: Activation = None,
     negative_slope: float = 0.01,
+    shortcut: Input | None = None,
 ) -> Any:
     """Normalizes each channel over all samples.
 
@@ -288,7 +308,7 @@ def batch_norm(
     """
     call = ChannelCall(Norm.BATCH, x, channel_axis, eps)
     call.read(weight=weight, bias=bias)
-    call.activate(activation, negative_slope)
+    call.finish(shortcut, activation, negative_slope)
     call.track(running_mean, running_var, training, momentum, unbiased)
     return call.forward(out, return_stats)
 
@@ -312,13 +332,17 @@ def batch_norm_backward(
     bias: Input | Unstated | None = UNSTATED,
     activation: Activation = None,
     negative_slope: float = 0.01,
-) -> tuple[Array, Array, Array]:
+    shortcut: Input | None = None,
+    dshortcut: Output | None = None,
+) -> tuple[Array, ...]:
     """Returns (dx, dweight, dbias) for `batch_norm`.
 
     mean and rstd are optional in training. The running statistics go with `training=False`.
     """
     call = ChannelCall(Norm.BATCH, x, channel_axis, eps)
     call.read(weight=weight, mean=mean, rstd=rstd)
-    call.activate(activation, negative_slope)
+    call.finish(shortcut, activation, negative_slope)
     call.use_running(running_mean, running_var, training)
-    return call.backward(dy, out, accumulate, bias, dweight=dweight, dbias=dbias)
+    gradients = {"dweight": dweight, "dbias": dbias}
+    gradients |= wanted_gradients(dshortcut=(shortcut, dshortcut))
+    return backward(call, dy, out, accumulate, gradients, bias=bias)

@@ -7,9 +7,18 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from ._arrays import Array, Input, Output
-from ._backward import UNSTATED, Unstated, backward
+from ._backward import UNSTATED, Unstated, backward, wanted_gradients
 from ._call import Call, dtype_code
-from ._options import ZERO_CENTERED, Norm
+from ._options import (
+    GATE_FIRST,
+    ZERO_CENTERED,
+    Activation,
+    GateActivation,
+    Norm,
+    as_index,
+    count_groups,
+    gate_code,
+)
 
 Axes = int | Sequence[int]
 
@@ -25,6 +34,12 @@ class LayerOptions(TypedDict, total=False):
     shift: Input | None
     zero_centered: bool
     round_to: DTypeLike | None
+    gate: Input | None
+    gate_first: bool
+    gate_activation: GateActivation
+    group_size: int | None
+    activation: Activation
+    negative_slope: float
 
 
 class LayerCall(Call):
@@ -43,6 +58,19 @@ class LayerCall(Call):
         self.flags |= ZERO_CENTERED if zero_centered else 0
         self.settings["zero_centered"] = bool(zero_centered)
         self.round_to = 0 if round_to is None else dtype_code("round_to", np.dtype(round_to))
+
+    def use_gate(self, gate: Input | None, first: bool, activation: GateActivation) -> None:
+        self.gate_activation = gate_code(activation)
+        self.settings |= {"gate_first": bool(first), "gate_activation": activation}
+        if gate is not None:
+            self.read_data("gate", gate)
+            self.flags |= GATE_FIRST if first else 0
+
+    def use_groups(self, size: int | None) -> None:
+        self.settings["group_size"] = size
+        if size is not None:
+            self.group_size = as_index("group_size", size)
+            self.statistic_shape += (count_groups(self.parameter_shape, self.group_size),)
 
     def add(
         self, residual: Input | None, returns: bool, dtype: DTypeLike | None, out: Output | None
@@ -70,17 +98,6 @@ class LayerCall(Call):
             self.operands["dx_addend"], self.names["dx_addend"] = self.operands.pop("dsum"), "dsum"
         if dresidual is not None:
             self.write("dresidual", "dresidual", dresidual)
-
-
-def modulation_gradients(
-    scale: object, shift: object, dscale: Output | None, dshift: Output | None
-) -> dict[str, Output | None]:
-    """Those that the result has."""
-    return {
-        name: out
-        for name, of, out in (("dscale", scale, dscale), ("dshift", shift, dshift))
-        if out is not None or (of is not None and of is not UNSTATED)
-    }
 
 
 @overload
@@ -130,6 +147,12 @@ def layer_norm(
     shift: Input | None = None,
     zero_centered: bool = False,
     round_to: DTypeLike | None = None,
+    gate: Input | None = None,
+    gate_first: bool = False,
+    gate_activation: GateActivation = "silu",
+    group_size: int | None = None,
+    activation: Activation = None,
+    negative_slope: float = 0.01,
 ) -> Any:
     """Returns (x - mean) / sqrt(variance + eps) * weight + bias, with statistics over `axis`.
 
@@ -145,10 +168,18 @@ def layer_norm(
                    and then weight's shape.
     zero_centered  multiplies by 1 + weight.
     round_to       is a type that the normalized value is rounded to before the weight.
+    activation     comes next: "relu", "leaky_relu" with `negative_slope`, "silu", "gelu" or
+                   "sigmoid".
+    gate           has x's shape. Its `gate_activation`, "silu" or "sigmoid", multiplies the result;
+                   or with `gate_first`, the norm's input.
+    group_size     gives each run of so many features its own statistic, along one more axis.
     """
     call = LayerCall(Norm.LAYER, x, axis, eps)
     call.read(weight=weight, bias=bias, scale=scale, shift=shift)
     call.fuse(zero_centered, round_to)
+    call.use_gate(gate, gate_first, gate_activation)
+    call.use_groups(group_size)
+    call.activate(activation, negative_slope)
     return call.forward(out, return_stats, *call.add(residual, return_sum, sum_dtype, sum_out))
 
 
@@ -175,25 +206,37 @@ def layer_norm_backward(
     zero_centered: bool = False,
     round_to: DTypeLike | None = None,
     from_output: bool = False,
+    gate: Input | None = None,
+    gate_first: bool = False,
+    gate_activation: GateActivation = "silu",
+    group_size: int | None = None,
+    activation: Activation = None,
+    negative_slope: float = 0.01,
+    dgate: Output | None = None,
 ) -> tuple[Array, ...]:
     """Returns (dx, dweight, dbias) for `layer_norm`, with or without its statistics.
 
-    dscale and dshift follow, for those that are given. After a residual, x is the sum, `dsum` is
-    the sum's own gradient, and dx is that of both addends. `dresidual` takes a copy of dx in its
-    own type.
+    dscale, dshift and dgate follow, for those that are given. After a residual, x is the sum,
+    `dsum` is the sum's own gradient, and dx is that of both addends. `dresidual` takes a copy of dx
+    in its own type.
 
     With `from_output`, x is forward's y, and `rstd` is needed. The gradients are then as accurate
     as (y - bias) / weight, and the call is refused if that keeps under half of y's digits.
 
-    `scale` needs forward's `bias`, and `from_output` its `bias` and `shift`. None says that it had
-    none, and so do its own statistics.
+    `scale` needs forward's `bias`. `from_output`, an activation and a gate that comes last need its
+    `bias` and `shift`. None says that it had none, and so do its own statistics.
     """
     call = LayerCall(Norm.LAYER, x, axis, eps, "y" if from_output else "x")
     call.read(weight=weight, mean=mean, rstd=rstd, scale=scale)
     call.fuse(zero_centered, round_to)
+    call.use_gate(gate, gate_first, gate_activation)
+    call.use_groups(group_size)
+    call.activate(activation, negative_slope)
     call.pass_through_sum(dsum, dresidual)
     gradients = {"dweight": dweight, "dbias": dbias}
-    gradients |= modulation_gradients(scale, shift, dscale, dshift)
+    gradients |= wanted_gradients(
+        dscale=(scale, dscale), dshift=(shift, dshift), dgate=(gate, dgate)
+    )
     return backward(call, dy, out, accumulate, gradients, bias=bias, shift=shift)
 
 
@@ -240,6 +283,12 @@ def rms_norm(
     shift: Input | None = None,
     zero_centered: bool = False,
     round_to: DTypeLike | None = None,
+    gate: Input | None = None,
+    gate_first: bool = False,
+    gate_activation: GateActivation = "silu",
+    group_size: int | None = None,
+    activation: Activation = None,
+    negative_slope: float = 0.01,
 ) -> Any:
     """Returns x / sqrt(mean(x ** 2) + eps) * weight, with the mean over `axis`.
 
@@ -249,6 +298,9 @@ def rms_norm(
     call = LayerCall(Norm.RMS, x, axis, eps)
     call.read(weight=weight, scale=scale, shift=shift)
     call.fuse(zero_centered, round_to)
+    call.use_gate(gate, gate_first, gate_activation)
+    call.use_groups(group_size)
+    call.activate(activation, negative_slope)
     return call.forward(out, return_stats, *call.add(residual, return_sum, sum_dtype, sum_out))
 
 
@@ -272,11 +324,23 @@ def rms_norm_backward(
     zero_centered: bool = False,
     round_to: DTypeLike | None = None,
     from_output: bool = False,
+    gate: Input | None = None,
+    gate_first: bool = False,
+    gate_activation: GateActivation = "silu",
+    group_size: int | None = None,
+    activation: Activation = None,
+    negative_slope: float = 0.01,
+    dgate: Output | None = None,
 ) -> tuple[Array, ...]:
     """Returns (dx, dweight) for `rms_norm`. The options are those of `layer_norm_backward`."""
     call = LayerCall(Norm.RMS, x, axis, eps, "y" if from_output else "x")
     call.read(weight=weight, rstd=rstd, scale=scale)
     call.fuse(zero_centered, round_to)
+    call.use_gate(gate, gate_first, gate_activation)
+    call.use_groups(group_size)
+    call.activate(activation, negative_slope)
     call.pass_through_sum(dsum, dresidual)
-    gradients = {"dweight": dweight} | modulation_gradients(scale, shift, dscale, dshift)
+    gradients = {"dweight": dweight} | wanted_gradients(
+        dscale=(scale, dscale), dshift=(shift, dshift), dgate=(gate, dgate)
+    )
     return backward(call, dy, out, accumulate, gradients, shift=shift)

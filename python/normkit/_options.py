@@ -1,17 +1,20 @@
 """The C library's numbers for norms, types and options, and the checks of plain values."""
 
 import enum
+import math
 import numbers
 import operator
+from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
 #: By name, so that neither ml_dtypes nor PyTorch need be imported.
 DTYPE_CODES = {"float32": 1, "float16": 2, "bfloat16": 3, "float64": 4}
 ACCUMULATE, INFERENCE, BIASED_RUNNING_VAR, ZERO_CENTERED = 1, 2, 4, 8
-NO_BIAS, NO_SHIFT = 16, 32
+NO_BIAS, NO_SHIFT, GATE_FIRST, L2, L2_EPS_UNDER_ROOT = 16, 32, 64, 128, 256
 
-Activation = Literal["relu", "leaky_relu", "silu"] | None
-ACTIVATIONS: tuple[Activation, ...] = (None, "relu", "leaky_relu", "silu")
+Activation = Literal["relu", "leaky_relu", "silu", "gelu", "sigmoid"] | None
+ACTIVATIONS: tuple[Activation, ...] = (None, "relu", "leaky_relu", "silu", "gelu", "sigmoid")
+GateActivation = Literal["silu", "sigmoid"]
 
 
 class Norm(enum.IntEnum):
@@ -34,6 +37,8 @@ class Options(NamedTuple):
     round_to: int = 0
     activation: int = 0
     negative_slope: float = 0.0
+    group_size: int = 0
+    gate_activation: int = 0
 
 
 def as_index(name: str, value: int) -> int:
@@ -56,3 +61,21 @@ def activation_options(activation: Activation, negative_slope: float) -> tuple[i
     if activation not in ACTIVATIONS:
         raise ValueError(f"activation is {activation!r}, but must be one of {ACTIVATIONS}")
     return ACTIVATIONS.index(activation), negative_slope if activation == "leaky_relu" else 0.0
+
+
+def gate_code(gate_activation: GateActivation) -> int:
+    if gate_activation not in ("silu", "sigmoid"):
+        raise ValueError(f"gate_activation is {gate_activation!r}, but must be 'silu' or 'sigmoid'")
+    return ACTIVATIONS.index(gate_activation)
+
+
+def count_groups(shape: Sequence[int], group_size: int | None) -> int:
+    """`shape` is that of the normalized axes."""
+    if group_size is None:
+        return 1
+    if group_size < 1 or (shape[-1] % group_size and group_size != math.prod(shape)):
+        raise ValueError(
+            f"group_size is {group_size}, but must be a positive divisor of the last normalized "
+            f"axis, whose extent is {shape[-1]}"
+        )
+    return math.prod(shape) // group_size

@@ -11,7 +11,6 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from ._arrays import Array
-from ._options import Norm
 
 SAMPLE_SIZE = 64
 
@@ -19,7 +18,6 @@ SAMPLE_SIZE = 64
 class Forward(NamedTuple):
     """What backward must agree with."""
 
-    norm: Norm
     eps: float
     shape: tuple[int, ...]
     #: The keywords that change the gradients, with their values.

@@ -72,13 +72,21 @@ static bool overlaps(struct placed a, struct placed b) {
     return !interleaves(a, b) && !interleaves(b, a);
 }
 
+// These outputs may be written before that input has been read.
+static bool comes_too_soon(enum operand output, enum operand input) {
+    return output == OP_SUM
+               ? input == OP_GATE
+               : input == OP_DX_ADDEND && (output == OP_DGATE || output == OP_DSHORTCUT);
+}
+
 // For two operands whose bounds meet.
 static NOINLINE normkit_status check_pair(const struct geometry *g, const struct addresses *at,
                                           enum operand output, enum operand other) {
     const struct placed a = place(&g->layouts[output], at->of[output]);
     const struct placed b = place(&g->layouts[other], at->of[other]);
     const bool may_replace = operand_rules[output].shape == LIKE_X &&
-                             operand_rules[other].shape == LIKE_X && !writes(g, other);
+                             operand_rules[other].shape == LIKE_X && !writes(g, other) &&
+                             !comes_too_soon(output, other);
     if ((may_replace && is_same_view(a, b)) || !overlaps(a, b))
         return NORMKIT_OK;
     return REFUSE(may_replace ? "%s overlaps %s without being the same view" : "%s overlaps %s",

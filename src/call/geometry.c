@@ -67,6 +67,27 @@ static normkit_status see_features(struct reference *ref, uint32_t normalized, s
     return NORMKIT_OK;
 }
 
+// Only the statistics' shape changes for now. The layouts follow when all have been checked.
+static normkit_status see_groups(struct reference *ref, int64_t size, struct geometry *g) {
+    const int64_t last = ref->parameters.extents[ref->parameters.rank - 1];
+    if (size < 1 || (last % size != 0 && size != g->positions))
+        return REFUSE("group_size is %" PRId64 ", but must be a positive divisor of the last "
+                      "normalized axis, whose extent is %" PRId64,
+                      size, last);
+    g->groups = g->positions / size;
+    ref->statistics.extents[ref->statistics.rank++] = g->groups;
+    return NORMKIT_OK;
+}
+
+static void split_groups(struct geometry *g, int64_t size) {
+    g->position_run = g->positions = size;
+    g->line_run = g->statistics = g->lines *= g->groups;
+    g->sample_lines *= g->groups;
+    g->walk = ROWS;
+    FOR_EACH_OPERAND (operand, is_empty(g) ? 0 : g->operands & operands_like_x())
+        normkit_move_outwards(&g->layouts[operand], size);
+}
+
 static normkit_status see_channels(const struct request *r, struct reference *ref, uint32_t channel,
                                    struct geometry *g) {
     const normkit_tensor *x = ref->x;
@@ -204,9 +225,9 @@ static normkit_status describe_operand(const struct reference *ref, enum operand
         return check_vector(ref, name, tensor, &ref->statistics);
     case PER_SAMPLE_PARAMETER:
         TRY(normkit_make_layout(name, tensor, has_sample_axis(ref, tensor), layout));
-        g->modulated = true;
+        g->modulated = g->by_position;
         g->samples = ref->x->shape[0];
-        g->sample_lines = g->lines / most(g->samples, 1);
+        g->sample_lines = g->modulated ? g->lines / most(g->samples, 1) : g->lines;
         return check_sample_vectors(ref, name, tensor);
     default:
         return describe_table(operand, tensor, g->parameters, g);
@@ -229,7 +250,7 @@ static enum source find_source(const struct request *r, const struct geometry *g
     if (has(g, OP_MOMENTS) && !writes(g, OP_MOMENTS))
         return SHARED;
     const bool saved = has(g, OP_RSTD) && (has(g, OP_MEAN) || !g->centred || from_output(g));
-    return g->backward && saved && (!g->activation || works_from_saved(g)) ? SAVED : MEASURED;
+    return g->backward && saved && (!g->has_epilogue || works_from_saved(g)) ? SAVED : MEASURED;
 }
 
 // These operands are required only if they would have elements.
@@ -261,7 +282,9 @@ static void copy_options(const struct request *r, struct geometry *g) {
     g->output = r->backward ? OP_DX : OP_Y;
     g->backward = r->backward;
     g->centred = r->norm != NORMKIT_RMS_NORM;
-    g->eps = r->eps;
+    g->is_l2 = r->flags & (NORMKIT_L2 | NORMKIT_L2_EPS_UNDER_ROOT);
+    g->floor = r->flags & NORMKIT_L2 ? r->eps : 0;
+    g->eps = r->flags & NORMKIT_L2 ? 0 : r->eps;
     g->momentum = r->momentum;
     g->negative_slope = r->negative_slope;
     g->accumulates = r->flags & NORMKIT_ACCUMULATE;
@@ -269,6 +292,11 @@ static void copy_options(const struct request *r, struct geometry *g) {
     g->zero_centred = r->flags & NORMKIT_ZERO_CENTERED && gives(r, OP_WEIGHT);
     g->round_to = from_output(g) ? 0 : (normkit_dtype)r->round_to; // y has been through it
     g->activation = (normkit_activation)r->activation;
+    g->gate_activation = !gives(r, OP_GATE)   ? NORMKIT_NO_ACTIVATION
+                         : r->gate_activation ? (normkit_activation)r->gate_activation
+                                              : NORMKIT_SILU;
+    g->has_epilogue = asks_for_epilogue(r);
+    g->has_prologue = gives(r, OP_GATE) && r->flags & NORMKIT_GATE_FIRST;
 }
 
 static normkit_dtype find_sum_type(const struct geometry *g) {
@@ -293,10 +321,14 @@ normkit_status normkit_find_geometry(const struct request *r, struct geometry *g
     g->modulated = false;
     g->samples = g->groups = g->repeats = 1;
     g->sample_lines = g->lines;
+    if (r->group_size)
+        TRY(see_groups(&ref, r->group_size, g));
     FOR_EACH_OPERAND (operand, r->operands & ~BIT(r->input)) {
         TRY(describe_operand(&ref, operand, view_of(r, operand), g));
         TRY(check_output(operand, view_of(r, operand), g));
     }
+    if (g->groups != 1)
+        split_groups(g, r->group_size);
     g->sum_type = find_sum_type(g);
     g->source = find_source(r, g);
     return check_source(&ref, g);

@@ -41,16 +41,24 @@ struct geometry {
     int64_t lines, positions, members, parameters, statistics;
     int64_t line_run;     // lines come in runs of this many, as the channels of one sample do
     int64_t position_run; // and so do positions, as the pixels of one plane do
-    // With scale and shift, the samples and each one's lines. Otherwise 1, and all lines.
+    // With scale and shift, the samples; else 1. If those go by position, `modulated` is set, and
+    // each has `sample_lines`; else that is all lines.
     int64_t samples, sample_lines;
     // By position, so many neighbouring lines have different parameters, and so many neighbouring
-    // positions the same. Both are 1 unless a line is a group of channels.
+    // positions the same. Both are 1 unless a line is a group of features or channels.
     int64_t groups, repeats;
 
     double momentum, negative_slope;
     bool accumulates, unbiased, zero_centred, modulated;
-    normkit_dtype sum_type, round_to; // 0 if there is no such rounding
-    normkit_activation activation;
+    normkit_dtype sum_type, round_to;               // 0 if there is no such rounding
+    normkit_activation activation, gate_activation; // the latter is 0 without a gate
+    // Something follows the weight and bias: a shortcut, an activation or a gate. Or a gate comes
+    // before the norm.
+    bool has_epilogue, has_prologue;
+    // An L2 norm is RMSNorm without the division by the number of values. If it has a `floor`, that
+    // is the least length, and eps is 0.
+    bool is_l2;
+    double floor;
 
     // Set for the call's operands only. Like x, an operand of its shape has the lines as its outer
     // axes, and the positions as its inner ones. A vector has only inner ones, unless there is one
@@ -85,10 +93,19 @@ static inline bool has_batch_totals(const struct geometry *g) {
     return g->source == SHARED && (!g->backward || reads_gradient_sums(g));
 }
 
-// An activation's backward must find forward's very values from the saved statistics, so forward
+// An epilogue's backward must find forward's very values from the saved statistics, so forward
 // then takes its factors from them too. They are too coarse for f64 data, which is measured again.
 static inline bool works_from_saved(const struct geometry *g) {
-    return g->activation && !is_f64(g);
+    return g->has_epilogue && !is_f64(g);
+}
+
+// The rstd of a statistic whose values are all the same, or of none.
+static inline double rstd_of_constant(const struct geometry *g) {
+    return 1 / (g->floor > 0 ? g->floor : sqrt(g->eps));
+}
+
+static inline bool has_sample_parameters(const struct geometry *g) {
+    return g->operands & (BIT(OP_SCALE) | BIT(OP_SHIFT) | BIT(OP_DSCALE) | BIT(OP_DSHIFT));
 }
 
 // By position, the parameters of a sample's `groups` lines, with their repeats.

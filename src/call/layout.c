@@ -122,3 +122,20 @@ void normkit_move_inwards(struct layout *layout, int64_t extent) {
         layout->inner_rank++;
     }
 }
+
+void normkit_move_outwards(struct layout *layout, int64_t kept) {
+    const struct layout whole = *layout;
+    const int64_t stride = whole.at[0].stride;
+    layout->at[0] = (struct axis){kept, kept > 1 ? stride : dtype_size(whole.type)};
+    layout->inner_rank = 1;
+    layout->outer_rank = 0;
+    for (int i = 0; i < whole.inner_rank + whole.outer_rank; i++) {
+        const struct axis axis =
+            i ? whole.at[i] : (struct axis){whole.at[0].extent / kept, stride * kept};
+        struct axis *last = &layout->at[layout->outer_rank];
+        if (layout->outer_rank > 0 && axis.stride == last->stride * last->extent)
+            last->extent *= axis.extent;
+        else if (axis.extent > 1)
+            layout->at[++layout->outer_rank] = axis;
+    }
+}

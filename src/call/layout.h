@@ -55,6 +55,10 @@ normkit_status normkit_make_layout(const char *name, const normkit_tensor *tenso
 // Makes so many neighbouring outer indices, which divide the first outer axis, the last inner axis.
 void normkit_move_inwards(struct layout *layout, int64_t extent);
 
+// Leaves only the first `kept` inner indices, which divide the first inner axis. The rest of the
+// inner axes become the first outer ones.
+void normkit_move_outwards(struct layout *layout, int64_t kept);
+
 // For an output, which must not overlap itself.
 normkit_status normkit_check_distinct(const char *name, const normkit_tensor *tensor);
 

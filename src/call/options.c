@@ -8,10 +8,13 @@ static bool is_one_of(const struct request *r, enum owners owners) { return owne
 
 static COLD normkit_status refuse_foreign(const char *name, enum owners owners) {
     return REFUSE("%s is given, but %s", name,
-                  owners == CENTRED_NORMS    ? "RMS norm has no mean"
-                  : owners == FEATURE_NORMS  ? "only layer and RMS norm have it"
-                  : owners == TRACKING_NORMS ? "only batch and instance norm have it"
-                                             : "only batch norm has it");
+                  owners == CENTRED_NORMS     ? "RMS norm has no mean"
+                  : owners == FEATURE_NORMS   ? "only layer and RMS norm have it"
+                  : owners == CHANNEL_NORMS   ? "only group, instance and batch norm have it"
+                  : owners == MODULATED_NORMS ? "only layer, RMS and group norm have it"
+                  : owners == RMS_NORM_ONLY   ? "only RMS norm has it"
+                  : owners == TRACKING_NORMS  ? "only batch and instance norm have it"
+                                              : "only batch norm has it");
 }
 
 static normkit_status check_owner(const struct request *r, const char *name, enum owners owners) {
@@ -27,8 +30,7 @@ static const char *either(const struct request *r, enum operand first, enum oper
 
 static normkit_status check_flags(const struct request *r) {
     const uint32_t running = NORMKIT_INFERENCE | NORMKIT_BIASED_RUNNING_VAR;
-    if (r->flags & ~(running | NORMKIT_ACCUMULATE | NORMKIT_ZERO_CENTERED | NORMKIT_NO_BIAS |
-                     NORMKIT_NO_SHIFT))
+    if (r->flags >= 2 * NORMKIT_L2_EPS_UNDER_ROOT)
         return FAIL(NORMKIT_UNSUPPORTED, "flags is 0x%x, with bits that this version does not know",
                     r->flags);
     if (r->flags & NORMKIT_ACCUMULATE && !r->backward)
@@ -42,6 +44,13 @@ static normkit_status check_flags(const struct request *r) {
             "flags refers to running statistics, which only batch and instance norm have");
     if (r->flags & NORMKIT_ZERO_CENTERED)
         TRY(check_owner(r, "NORMKIT_ZERO_CENTERED", FEATURE_NORMS));
+    if (r->flags & NORMKIT_GATE_FIRST)
+        TRY(check_owner(r, "NORMKIT_GATE_FIRST", FEATURE_NORMS));
+    if (r->flags & NORMKIT_L2 && r->flags & NORMKIT_L2_EPS_UNDER_ROOT)
+        return REFUSE(
+            "flags has NORMKIT_L2 and NORMKIT_L2_EPS_UNDER_ROOT, which exclude each other");
+    if (r->flags & (NORMKIT_L2 | NORMKIT_L2_EPS_UNDER_ROOT))
+        TRY(check_owner(r, "an L2 flag", RMS_NORM_ONLY));
     return NORMKIT_OK;
 }
 
@@ -62,19 +71,24 @@ static normkit_status check_statistics(const struct request *r) {
 }
 
 static normkit_status check_activation(const struct request *r) {
-    if (r->activation < 0 || r->activation > NORMKIT_SILU)
+    if (r->activation < 0 || r->activation > NORMKIT_SIGMOID)
         return FAIL(NORMKIT_UNSUPPORTED, "activation is %d, which this version does not know",
                     r->activation);
     if (r->negative_slope != 0 && r->activation != NORMKIT_LEAKY_RELU)
         return REFUSE("negative_slope is set, but only a leaky ReLU has one");
     if (!isfinite(r->negative_slope))
         return REFUSE("negative_slope is %g, but must be finite", r->negative_slope);
-    if (is_one_of(r, FEATURE_NORMS))
-        return REFUSE("activation is set, but only group, instance and batch norm have one");
-    FOR_EACH_OPERAND (saved, r->operands & (BIT(OP_MEAN) | BIT(OP_RSTD)))
+    return NORMKIT_OK;
+}
+
+static normkit_status check_epilogue(const struct request *r) {
+    if (r->input == OP_Y)
+        return REFUSE(
+            "y is given in place of x, but an activation, gate or shortcut cannot be undone");
+    FOR_EACH_OPERAND (saved, asks_for_epilogue(r) ? r->operands & (BIT(OP_MEAN) | BIT(OP_RSTD)) : 0)
         if (view_of(r, saved)->dtype != NORMKIT_F64)
-            return REFUSE("%s must be f64, for backward to find the activation's exact input",
-                          operand_rules[saved].name);
+            return REFUSE("%s must be f64, for backward to find the %s's exact input",
+                          operand_rules[saved].name, r->activation ? "activation" : "epilogue");
     return NORMKIT_OK;
 }
 
@@ -99,12 +113,19 @@ normkit_status normkit_check_companions(const struct request *r) {
         return REFUSE("%s is given, but dx is not", beside_dx);
     if (r->input == OP_Y)
         TRY(check_owner(r, "y", FEATURE_NORMS));
-    if (r->activation || r->input == OP_Y || gives(r, OP_DSCALE))
-        TRY(require_stated(r, OP_BIAS,
-                           r->activation      ? "an activation"
-                           : r->input == OP_Y ? "y"
-                                              : "dscale"));
-    return r->input == OP_Y ? require_stated(r, OP_SHIFT, "y") : NORMKIT_OK;
+    if (gives(r, OP_DGATE) && !gives(r, OP_GATE))
+        return REFUSE("dgate is given, but gate is not");
+    if (gives(r, OP_DSHORTCUT) && !gives(r, OP_SHORTCUT))
+        return REFUSE("dshortcut is given, but shortcut is not");
+    const char *needs_z = r->input == OP_Y        ? "y"
+                          : !asks_for_epilogue(r) ? NULL
+                          : r->activation         ? "an activation"
+                                                  : either(r, OP_GATE, OP_SHORTCUT);
+    if (needs_z || gives(r, OP_DSCALE))
+        TRY(require_stated(r, OP_BIAS, needs_z ? needs_z : "dscale"));
+    const bool may_shift =
+        r->input == OP_Y || gives(r, OP_SCALE) || either(r, OP_DSCALE, OP_DSHIFT);
+    return needs_z && may_shift ? require_stated(r, OP_SHIFT, needs_z) : NORMKIT_OK;
 }
 
 normkit_status normkit_check_options(const struct request *r) {
@@ -123,6 +144,14 @@ normkit_status normkit_check_options(const struct request *r) {
         TRY(check_owner(r, "round_to", FEATURE_NORMS));
     if (r->activation || r->negative_slope != 0)
         TRY(check_activation(r));
+    if (asks_for_epilogue(r) || gives(r, OP_GATE))
+        TRY(check_epilogue(r));
+    if (r->gate_activation && r->gate_activation != NORMKIT_SILU &&
+        r->gate_activation != NORMKIT_SIGMOID)
+        return REFUSE("gate_activation is %lld, but must be NORMKIT_SILU or NORMKIT_SIGMOID",
+                      (long long)r->gate_activation);
+    if (r->group_size)
+        TRY(check_owner(r, "group_size", FEATURE_NORMS));
     if (r->input == OP_Y && gives(r, OP_X))
         return REFUSE("y is given, but so is x, whose place it takes");
     return NORMKIT_OK;

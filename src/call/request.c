@@ -21,7 +21,8 @@ INLINE void find_operands(struct request *request, operand_set required, struct 
 #define SHARED_FIELDS(given)                                                                       \
     .args = (const char *)(given), .axes = (given)->axes, .flags = (given)->flags,                 \
     .groups = (given)->groups, .round_to = (given)->round_to, .activation = (given)->activation,   \
-    .eps = (given)->eps, .negative_slope = (given)->negative_slope
+    .eps = (given)->eps, .negative_slope = (given)->negative_slope,                                \
+    .group_size = (given)->group_size, .gate_activation = (given)->gate_activation
 
 struct request normkit_forward_request(normkit_norm norm, const normkit_forward_args *args,
                                        struct addresses *at) {

@@ -13,7 +13,7 @@ struct request {
     enum operand input;
 
     uint32_t axes, flags;
-    int64_t groups;
+    int64_t groups, group_size, gate_activation;
     int32_t round_to, activation;
     double eps, momentum, negative_slope;
 };
@@ -25,6 +25,11 @@ static inline bool gives(const struct request *request, enum operand operand) {
 static inline const normkit_tensor *view_of(const struct request *request, enum operand operand) {
     return (const normkit_tensor *)(request->args +
                                     operand_rules[operand].in[request->backward].offset);
+}
+
+static inline bool asks_for_epilogue(const struct request *request) {
+    return request->activation || gives(request, OP_SHORTCUT) ||
+           (gives(request, OP_GATE) && !(request->flags & NORMKIT_GATE_FIRST));
 }
 
 // ---- request.c: each also stores the operands' addresses ----

@@ -3,20 +3,24 @@
 
 static void open_all(struct worker *w, struct area area, struct tile *tile) {
     normkit_open_tile(w, area, tile);
+    normkit_open_parameters(w, area, tile);
     if (w->g->backward)
         normkit_open_gradient(w, area, tile);
-    normkit_open_parameters(w, area, tile);
     normkit_open_output(w, area, tile);
 }
 
 static struct row_totals chunk_totals_at(const struct worker *w, const struct totals *totals,
                                          struct area area) {
-    const int64_t skipped = area.positions.first - totals->window.first;
+    const bool joins = area.positions.count == w->g->positions; // the groups' runs of totals
+    const int64_t all = parameter_positions(w->g),
+                  skipped = area.positions.first - totals->window.first;
     const int64_t bytes = skipped * dtype_size(w->g->arithmetic);
     return (struct row_totals){
         totals->sums.data ? records_from(totals->sums, skipped) : totals->sums,
         {(char *)totals->pending[0] + bytes, (char *)totals->pending[1] + bytes},
-        area.positions.count * w->g->groups,
+        joins ? all : area.positions.count,
+        joins ? 1 : w->g->groups,
+        joins ? all : w->g->positions,
         area.lines.first - totals->chunk.first,
         totals->chunk.count,
         w->order->lines_per_carry};
@@ -43,7 +47,7 @@ static void differentiate(const struct worker *w, struct area area, const struct
         loops->project(tile, POSITION_TOTALS,
                        records_from(totals->sums, area.positions.first - totals->window.first),
                        area.lines.first == totals->chunk.first);
-    if (has(w->g, OP_DX))
+    if (has(w->g, OP_DX) || w->g->has_prologue)
         loops->differentiate(tile, NULL);
 }
 
@@ -52,9 +56,9 @@ void normkit_apply(struct worker *w, struct range band, struct range positions,
     factors = normkit_spread_factors(w, factors, band.count);
     FOR_EACH_TILE (w, ((struct area){band, positions}), area) {
         struct tile tile;
-        open_all(w, area, &tile);
         tile.factors =
             factors_from(w->g, factors, (area.lines.first - band.first) * w->order->pixels);
+        open_all(w, area, &tile);
         if (w->g->backward)
             differentiate(w, area, &tile, totals);
         else

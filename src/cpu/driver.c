@@ -70,7 +70,7 @@ static void merge(const struct job *job, struct worker *w, struct results *r, in
 // ---- BY_BAND and WHOLE_ROWS: one pass takes each chunk through all steps ----
 
 static bool applies(const struct plan *plan) {
-    return has(&plan->geometry, plan->geometry.output) ||
+    return plan->geometry.written & operands_like_x() & ~BIT(OP_SUM) ||
            sums_by_position(&plan->geometry, &plan->order);
 }
 

@@ -20,9 +20,9 @@ bool normkit_is_few_rows(const struct geometry *g) {
         g->lines > LARGEST_BATCH || g->lines * g->positions > normkit_tuning.few_rows_elements)
         return false;
     const normkit_dtype type = type_of(g, OP_X);
-    return !g->zero_centred && !g->round_to && !prefers_columns(g) &&
-           g->positions * dtype_size(g->arithmetic) <= LONGEST_SUM && is_dense(g, OP_X, type) &&
-           is_dense(g, OP_Y, type) && g->layouts[OP_X].outer_rank == 1 &&
+    return !g->zero_centred && !g->round_to && !g->activation && !g->is_l2 && g->groups == 1 &&
+           !prefers_columns(g) && g->positions * dtype_size(g->arithmetic) <= LONGEST_SUM &&
+           is_dense(g, OP_X, type) && is_dense(g, OP_Y, type) && g->layouts[OP_X].outer_rank == 1 &&
            g->layouts[OP_Y].outer_rank == 1 && takes_parameters(g);
 }
 

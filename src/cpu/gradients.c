@@ -32,13 +32,16 @@ static struct records find_sums(struct worker *w, struct range band, struct part
     if (reads_gradient_sums(g))
         return read_batch_sums(w, band, f);
     const struct records sums = normkit_project_band(w, band, f, stored);
+    if (g->by_position && g->has_epilogue && g->centred) // whose loops leave the offset out
+        for (int64_t i = 0; i < band.count; i++)
+            field(sums, PRODUCT)[i] += get_real(g, factor(f, OFFSET), i) * field(sums, GRADIENT)[i];
     if (g->by_position)
         return sums;
-    if (g->activation) // its sums have the offset in them already
+    if (g->has_epilogue) // its sums have the offset in them already
         memset(field(sums, NORMAL), 0, (size_t)band.count * sizeof(double));
     w->line_loops->weigh(&(struct weighing){sums, terms, f, band.count, g->members,
                                             1 / values_per_statistic(g),
-                                            keeps_offset(g) && !g->activation});
+                                            keeps_offset(g) && !g->has_epilogue});
     return sums;
 }
 
@@ -104,6 +107,16 @@ static bool set_slopes(const struct worker *w, struct range band, struct records
                                      keeps_offset(g));
 }
 
+// A line that is shorter than the floor is divided by a constant.
+static void drop_floored_slopes(const struct worker *w, struct range band, struct factors f) {
+    const struct geometry *g = w->g;
+    for (int64_t i = 0; i < band.count; i++) {
+        const double prescale = f.extreme ? get_real(g, factor(f, PRESCALE), i) : 1;
+        if (is_floored(get_real(g, factor(f, GAIN), i), 1 / g->floor / prescale, is_f64(g)))
+            set_real(g, factor(f, SLOPE), i, 0);
+    }
+}
+
 void normkit_settle_gradients(struct worker *w, struct range band, struct part_sums stored,
                               struct factors *factors, struct records terms) {
     if (w->g->source == RUNNING) {
@@ -113,5 +126,9 @@ void normkit_settle_gradients(struct worker *w, struct range band, struct part_s
         if (!set_slopes(w, band, sums, *factors))
             set_slopes(w, band, find_damped_sums(w, band, sums, factors, terms), *factors);
     }
+    if (w->g->floor > 0)
+        drop_floored_slopes(w, band, *factors);
+    if (!w->g->by_position && has_sample_parameters(w->g))
+        normkit_demodulate(w, band.first / w->g->parameters, channels_of(w->g, band), terms);
     normkit_fold(w, band, factors);
 }

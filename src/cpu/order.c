@@ -8,7 +8,7 @@ enum {
     MOST_PARTS = 64,
     MOST_CHUNKS = 64,
     // Threads cannot share few parameters by windows, so a large call has more chunks of them.
-    FEW_PARAMETERS = 512,
+    FEW_PARAMETERS = 256,
     MANY_CHUNKS = 192,
 
     // A part must repay its guess and its merge.
@@ -122,11 +122,11 @@ static int64_t rows_in_chunk(const struct geometry *g, const struct order *o) {
 }
 
 static void cut_samples(const struct geometry *g, struct order *o) {
-    const bool is_short = g->modulated && o->walk == ROWS && g->positions <= o->longest_sum &&
-                          g->sample_lines <= SHORT_SAMPLE_LINES &&
+    const bool is_short = g->modulated && g->groups == 1 && o->walk == ROWS &&
+                          g->positions <= o->longest_sum && g->sample_lines <= SHORT_SAMPLE_LINES &&
                           g->sample_lines * g->positions <= SHORT_SAMPLE_VALUES;
     o->short_sample = is_short ? g->sample_lines : 0;
-    o->samples = is_short ? 1 : g->samples;
+    o->samples = is_short || !g->modulated ? 1 : g->samples;
     o->sample_lines = is_short ? g->lines : g->sample_lines;
     // Rows by position always add to totals, wanted or not: that is cheaper than a second loop.
     o->sums_totals = (writes_totals(g) && !has_batch_totals(g)) ||

@@ -24,9 +24,9 @@ static void list_offsets(const struct worker *w) {
     const int64_t count = w->schedule->tile_lines + g->groups,
                   each = most(w->order->short_sample, 1);
     for (int64_t row = 0, owner = 0; row < count;
-         owner = owner + 1 == g->groups && !g->modulated ? 0 : owner + 1)
+         owner = owner + 1 == g->groups && !w->order->short_sample ? 0 : owner + 1)
         for (const int64_t end = least(row + each, count); row < end; row++)
-            w->staging.parameter_offsets[row] = (int32_t)(owner * pitch);
+            w->staging.parameter_offsets[row] = (int64_t)(owner * pitch);
 }
 
 static NOINLINE void convert_window(struct worker *w, int64_t first) {
@@ -53,11 +53,11 @@ static const char *parameter_at(const struct worker *w, enum operand operand, co
 
 // ---- Modulation ----
 
-// An area whose `lines` count samples.
+// An area whose `lines` count samples. With groups, it has all of their parameters.
 static struct area samples_of(const struct worker *w, struct area area) {
     const int64_t lines = w->g->sample_lines;
     return (struct area){{area.lines.first / lines, divide_up(area.lines.count, lines)},
-                         area.positions};
+                         w->g->groups > 1 ? (struct range){0, w->g->parameters} : area.positions};
 }
 
 static int64_t table_pitch(const struct worker *w) {
@@ -99,7 +99,7 @@ static struct modulation modulation_of(const struct worker *w, struct area sampl
 static NOINLINE void modulate(struct worker *w, struct area samples) {
     struct staging *staging = &w->staging;
     struct modulation job = modulation_of(w, samples);
-    if (w->g->backward && !from_output(w->g))
+    if (!finds_z(w->g) && !from_output(w->g))
         job.bias = NULL;
     job.scales = read_sample_rows(w, OP_SCALE, samples, staging->scales);
     if (job.bias)
@@ -130,8 +130,10 @@ void normkit_open_parameters(struct worker *w, struct area area, struct tile *ti
     const struct area samples = samples_of(w, area);
     if (!is_same_area(samples, staging->modulated))
         modulate(w, samples);
-    tile->weight = staging->sample_weight;
-    tile->bias = staging->sample_bias;
+    const int64_t skipped =
+        (area.positions.first - samples.positions.first) * dtype_size(g->arithmetic);
+    tile->weight = staging->sample_weight + skipped;
+    tile->bias = staging->sample_bias + skipped;
 }
 
 // ---- The gradients of short samples ----

@@ -23,8 +23,8 @@ static void sum_area(struct worker *w, struct area whole, enum terms terms, stru
         normkit_open_tile(w, area, &tile);
         tile.factors = factors_from(g, factors, entry);
         if (terms == PROJECTIONS) {
-            normkit_open_gradient(w, area, &tile);
             normkit_open_parameters(w, area, &tile);
+            normkit_open_gradient(w, area, &tile);
         }
         if (joins) { // the members lie back to back, and make one row
             static const struct formula of_rows = {0};

@@ -6,6 +6,8 @@
 
 // ---- Staging ----
 
+static bool has_passes(const struct geometry *g) { return stages_epilogue(g) || g->has_prologue; }
+
 // Whether every tile of the operand is evenly spaced rows of adjacent elements.
 static bool fits_walk(const struct geometry *g, const struct order *o, enum operand operand) {
     const struct layout *layout = &g->layouts[operand];
@@ -49,7 +51,7 @@ static bool choose_staging(const struct geometry *g, const struct order *o, stru
         other_types |= type_of(g, operand) != type ? BIT(operand) : 0;
         narrow |= type_of(g, operand) != g->arithmetic ? BIT(operand) : 0;
     }
-    const bool uniform = !s->staged && !other_types && !has(g, OP_DRESIDUAL) &&
+    const bool uniform = !s->staged && !other_types && !has_passes(g) && !has(g, OP_DRESIDUAL) &&
                          arithmetic_for(type) == g->arithmetic;
     const bool addition_widens_x = has(g, OP_RESIDUAL) && !is_f64(g);
     s->tile_type = uniform ? type : g->arithmetic;
@@ -65,7 +67,7 @@ static bool choose_staging(const struct geometry *g, const struct order *o, stru
 }
 
 static bool copies_tiles(const struct geometry *g, const struct schedule *s) {
-    return s->staged || has(g, OP_RESIDUAL) || discards_dx(g);
+    return s->staged || has(g, OP_RESIDUAL) || has_passes(g) || discards_dx(g);
 }
 
 // ---- Bands and tiles ----
@@ -91,6 +93,8 @@ static int64_t lines_in_row_band(const struct geometry *g, const struct order *o
                   tile = TUNED(tile_bytes);
     if (s->grouping == WHOLE_ROWS)
         return (copies_tiles(g, s) || o->short_sample ? TUNED(stage_bytes) : band) / bytes;
+    if (has_passes(g) && !transposed) // which keep several copies
+        return TUNED(pass_bytes) / bytes;
     if (transposed)
         return most(tile / bytes, least(TUNED(transposed_lines), band / bytes));
     // Forward has only x to keep in cache, and so can spread the cost of settling over more lines.
@@ -110,7 +114,8 @@ static int64_t divisor_within(int64_t number, int64_t limit) {
 static void cut_rows(const struct geometry *g, const struct order *o, bool transposed,
                      struct schedule *s) {
     s->tile_positions = least(least(o->longest_sum, o->part_positions), g->position_run);
-    if (g->by_position && s->tile_positions == g->positions && has(g, g->output) && !transposed)
+    if (g->by_position && s->tile_positions == g->positions && has(g, g->output) && !transposed &&
+        !g->has_epilogue && !g->is_l2 && !g->has_prologue)
         s->grouping = WHOLE_ROWS;
     int64_t lines = least(lines_in_row_band(g, o, s, transposed), TUNED(most_band_lines));
     if (s->workers > 1 && !sums_by_position(g, o))
@@ -161,7 +166,9 @@ static void cut_columns(const struct geometry *g, const struct order *o, struct 
     if (!copies_tiles(g, s) && !g->by_position)
         return;
     // Whole carries, which is what keeps the cut from changing a sum.
-    const int64_t bytes = copies_tiles(g, s) ? TUNED(tile_bytes) * 2 : TUNED(row_band_bytes) * 4;
+    const int64_t bytes = has_passes(g)        ? TUNED(pass_bytes)
+                          : copies_tiles(g, s) ? TUNED(tile_bytes) * 2
+                                               : TUNED(row_band_bytes) * 4;
     const int64_t carries = most(bytes / (ROWS_PER_CARRY * row_bytes(g, o, s)), 1);
     s->tile_positions = least(carries * ROWS_PER_CARRY * o->copies * o->pixels, g->positions);
 }
@@ -238,7 +245,8 @@ static bool should_stream(const struct geometry *g, const struct order *o, const
     const int64_t cache = normkit_features()->cache_bytes;
     // Past these shares of the cache, streaming wins even if the next layer reads the output at
     // once.
-    if (bytes <= cache / 4 * (tensors > 2 ? 2 : 3) || !has(g, operand) || s->staged & BIT(operand))
+    if (bytes <= cache / 4 * (tensors > 2 ? 2 : 3) || !has(g, operand) ||
+        s->staged & BIT(operand) || has_passes(g))
         return false;
     if (operand == OP_SUM) // every pass must find the copy that stays in cache
         return s->grouping == WHOLE_ROWS && s->tile_run == g->lines &&
@@ -262,16 +270,19 @@ static void choose_loops(const struct geometry *g, const struct order *o, struct
     s->streamed = (should_stream(g, o, s, s->output) ? BIT(s->output) : 0) |
                   (should_stream(g, o, s, OP_SUM) ? BIT(OP_SUM) : 0);
     const normkit_dtype round_to = if_narrower(g, g->round_to);
-    const unsigned activation = g->activation == NORMKIT_SILU ? SMOOTH
-                                : g->activation               ? RECTIFIES
-                                                              : 0;
+    // Before a staged epilogue, a channel takes a leaky ReLU with a slope of 1. That changes
+    // nothing, and lets backward find z from the same factors as it does for any activation.
+    const bool is_staged = stages_epilogue(g);
+    const unsigned activation = !g->has_epilogue || g->by_position            ? 0
+                                : g->activation == NORMKIT_SILU && !is_staged ? SMOOTH
+                                                                              : RECTIFIES;
     s->formula = (struct formula){
         .form = (o->walk == COLUMNS ? BY_COLUMNS : 0) | (g->by_position ? BY_POSITION : 0) |
                 (is_plain(g) ? PLAIN : 0) | (round_to ? ROUNDS : 0) | activation,
         .round_to = round_to,
-        .leaks = g->activation == NORMKIT_LEAKY_RELU,
+        .leaks = is_staged || g->activation == NORMKIT_LEAKY_RELU,
         .inference = g->source == RUNNING,
-        .negative_slope = g->negative_slope,
+        .negative_slope = is_staged ? 1 : g->negative_slope,
         .strip_rows = choose_strip(g, o, s)};
 
     const int64_t bytes = row_bytes(g, o, s);
@@ -299,7 +310,7 @@ static void choose_conversions(const struct geometry *g, const struct order *o,
     s->converted = s->parameter_window = 0;
     if (!g->by_position)
         return;
-    const bool reads_bias = g->backward ? from_output(g) || o->short_sample : !is_plain(g);
+    const bool reads_bias = finds_z(g) ? !is_plain(g) : from_output(g) || o->short_sample;
     FOR_EACH_OPERAND (parameter, BIT(OP_WEIGHT) | (reads_bias ? BIT(OP_BIAS) : 0))
         if (!has(g, parameter) || !is_dense(g, parameter, g->arithmetic) || g->modulated ||
             g->zero_centred || from_output(g) || g->repeats > 1)

@@ -9,7 +9,7 @@
 struct tuning {
     int64_t worker_elements, line_elements, merge_elements, window_elements, window_bytes,
         chunks_per_worker;
-    int64_t row_band_bytes, tile_bytes, stage_bytes, most_band_lines, transposed_lines;
+    int64_t row_band_bytes, tile_bytes, stage_bytes, pass_bytes, most_band_lines, transposed_lines;
     int64_t forward_batch_bytes, backward_batch_bytes, few_rows_elements;
     int64_t shortest_pipelined, crowded_bytes, longest_paired;
     int64_t short_row, short_strip, narrow_bytes, narrow_strip, column_strip;
@@ -67,6 +67,15 @@ static inline bool has_groups(const struct geometry *g) { return g->groups * g->
 static inline bool has_parameter_offsets(const struct geometry *g, const struct order *order) {
     return g->groups > 1 || order->short_sample;
 }
+
+// Only a channel's usual activations are forms of the loops. Any other epilogue is a pass over the
+// tile.
+static inline bool stages_epilogue(const struct geometry *g) {
+    return g->has_epilogue &&
+           (g->by_position || has(g, OP_SHORTCUT) || g->activation > NORMKIT_SILU);
+}
+
+static inline bool finds_z(const struct geometry *g) { return !g->backward || g->has_epilogue; }
 
 // RMSNorm as models use it has loops of its own.
 static inline bool is_plain(const struct geometry *g) {

@@ -58,7 +58,12 @@ INLINE void place_staging(const struct plan *plan, struct arena *arena, struct s
     place_stage(adds || s->staged & BIT(g->input), arena, tile, &staging->input);
     place_stage(s->staged & (BIT(OP_DY) | BIT(OP_RESIDUAL)), arena, tile, &staging->other);
     place_stage(s->staged & BIT(OP_DX_ADDEND), arena, tile, &staging->addend);
-    place_stage(discards_dx(g) || s->staged & BIT(s->output), arena, tile, &staging->output);
+    place_stage(discards_dx(g) || s->staged & BIT(s->output) || (g->backward && g->has_prologue),
+                arena, tile, &staging->output);
+    place_stage(s->staged & (BIT(OP_GATE) | BIT(OP_SHORTCUT)), arena, tile, &staging->side);
+    place_stage(g->has_prologue, arena, tile, &staging->gated);
+    place_stage(stages_epilogue(g), arena, tile, &staging->z);
+    staging->dgate = take_if(has(g, OP_DGATE), arena, tile);
     staging->x_to_add = take_if(adds && s->staged & BIT(OP_X), arena, tile);
 
     const int64_t window = s->parameter_window * dtype_size(g->arithmetic);
@@ -70,12 +75,13 @@ INLINE void place_staging(const struct plan *plan, struct arena *arena, struct s
         take_if(pairs, arena, 2 * round_up(g->positions, WIDEST_VECTOR) * (int64_t)sizeof(float));
     staging->unrepeated = take_if(g->repeats > 1, arena, window / g->repeats);
     staging->parameter_offsets = take_if(has_parameter_offsets(g, &plan->order), arena,
-                                         (s->tile_lines + g->groups) * (int64_t)sizeof(int32_t));
+                                         (s->tile_lines + g->groups) * (int64_t)sizeof(int64_t));
     if (!g->modulated)
         return;
     const int64_t lines = plan->order.short_sample;
-    const int64_t table =
-        (lines ? s->tile_lines / lines : 1) * s->tile_positions * dtype_size(g->arithmetic);
+    const int64_t table = (lines ? s->tile_lines / lines : 1) *
+                          (g->groups > 1 ? g->parameters : s->tile_positions) *
+                          dtype_size(g->arithmetic);
     staging->modulated = (struct area){{0, 0}, {0, 0}};
     staging->scales = take(arena, table);
     staging->sample_weight = take(arena, table);

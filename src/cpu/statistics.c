@@ -21,6 +21,11 @@ static void measure(struct worker *w, struct range band, const void *prescales,
     w->line_loops->settle(statistics, normkit_measure_band(w, band, prescales, stored),
                           statistics_of(w->g, band).count, values_per_statistic(w->g), w->g->eps,
                           prescales);
+    double *rstd = field(statistics, EXACT_RSTD);
+    for (int64_t i = 0; w->g->floor > 0 && i < band.count; i++) {
+        const double largest = 1 / w->g->floor / (prescales ? get_real(w->g, prescales, i) : 1);
+        rstd[i] = rstd[i] > largest ? largest : rstd[i];
+    }
 }
 
 static void read_field(const struct worker *w, enum operand operand, struct range range,
@@ -133,7 +138,7 @@ static void choose_prescales(struct worker *w, struct range band, bool measured,
         if (constant) {
             mean[i] /= prescale;
             low[i] /= prescale;
-            rstd[i] = 1 / sqrt(g->eps);
+            rstd[i] = rstd_of_constant(g);
         }
     }
 }
@@ -234,18 +239,39 @@ static void leave_only_rstd(const struct worker *w, struct range band, struct fa
     fill(w, factor(factors, OFFSET), band.count, -0.0);
 }
 
+// The sample's scale and shift go into the weight and bias. Two factors that are set later lend
+// room.
+static NOINLINE void modulate_channels(const struct worker *w, struct range band,
+                                       struct factors f) {
+    const struct geometry *g = w->g;
+    struct modulation job = {.samples = 1,
+                             .count = band.count,
+                             .weight = factor(f, WEIGHT),
+                             .bias = finds_z(g) ? factor(f, BIAS) : NULL,
+                             .scales = {has(g, OP_SCALE) ? factor(f, LEVEL) : NULL, 0, 0},
+                             .shifts = {has(g, OP_SHIFT) ? factor(f, SLOPE) : NULL, 0, 0},
+                             .to = {{factor(f, WEIGHT), 0, 0}, {factor(f, BIAS), 0, 0}}};
+    FOR_EACH_OPERAND (operand, g->operands & (BIT(OP_SCALE) | BIT(OP_SHIFT)))
+        normkit_read_vector(w->loops, vector_of(g, w->at, operand, band.first / g->parameters),
+                            channels_of(g, band), 0, g->arithmetic,
+                            (operand == OP_SCALE ? job.scales : job.shifts).data);
+    w->line_loops->modulate(&job);
+}
+
 static void load_parameters(const struct worker *w, struct range band, struct factors factors) {
     const struct geometry *g = w->g;
     normkit_read_vector(w->loops, vector_of(g, w->at, OP_WEIGHT, 0), channels_of(g, band), 1,
                         g->arithmetic, factor(factors, WEIGHT));
-    if (!g->backward || g->activation)
+    if (finds_z(g))
         normkit_read_vector(w->loops, vector_of(g, w->at, OP_BIAS, 0), channels_of(g, band), -0.0,
                             g->arithmetic, factor(factors, BIAS));
+    if (has_sample_parameters(g))
+        modulate_channels(w, band, factors);
 }
 
 void normkit_fold(const struct worker *w, struct range band, struct factors *factors) {
     const struct geometry *g = w->g;
-    if (!g->by_position && !g->activation &&
+    if (!g->by_position && !g->has_epilogue &&
         !w->line_loops->fold(*factors, band.count, g->backward))
         normkit_allow_extremes(w, factors, band.count);
 }

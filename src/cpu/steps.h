@@ -85,7 +85,7 @@ static inline bool needs_projections(const struct geometry *g, const struct orde
 
 // Whether backward's offset is right as it is, and need not be measured.
 static inline bool keeps_offset(const struct geometry *g) {
-    return g->activation || from_output(g) || g->source > SAVED;
+    return g->has_epilogue || from_output(g) || g->source > SAVED;
 }
 
 // ---- apply.c ----
@@ -133,6 +133,10 @@ void normkit_finish_chunk(const struct worker *w, const struct totals *totals, i
 // Adds to a sample's dscale or dshift, from an array of the arithmetic type.
 void normkit_accumulate(const struct worker *w, struct vector result, struct range range,
                         const char *values);
+// Turns one sample's own sums into its terms of dweight and dbias, and writes its dscale and
+// dshift.
+void normkit_demodulate(const struct worker *w, int64_t sample, struct range parameters,
+                        struct records sums);
 enum { WIDEST_MERGE = 256 };
 void normkit_merge(const struct worker *w, struct range parameters, const void *set_totals);
 
@@ -159,8 +163,9 @@ static inline struct factors factors_from(const struct geometry *g, struct facto
     return factors;
 }
 
+// What a statistic's sums are divided by.
 static inline double values_per_statistic(const struct geometry *g) {
-    return (double)(g->positions * g->members);
+    return g->is_l2 ? 1 : (double)(g->positions * g->members);
 }
 
 static inline struct range statistics_of(const struct geometry *g, struct range band) {

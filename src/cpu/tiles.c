@@ -191,25 +191,115 @@ static NOINLINE void open_fused_input(struct worker *w, struct area area, struct
     }
 }
 
-void normkit_open_tile(struct worker *w, struct area area, struct tile *tile) {
-    tile->rows = count_rows(w, area);
-    tile->columns = count_columns(w, area);
-    tile->formula = &w->schedule->formula;
-    tile->parameter_offsets = NULL;
+INLINE void open_input(struct worker *w, struct area area, struct tile *tile) {
     if (from_output(w->g) || has(w->g, OP_RESIDUAL))
         open_fused_input(w, area, tile);
     else
         tile->x = read_matrix(w, OP_X, area, &w->staging.input);
 }
 
+// ---- The prologue and the epilogue ----
+
+static struct epilogue describe_pass(struct worker *w, struct area area, bool is_prologue) {
+    const struct geometry *g = w->g;
+    struct epilogue job = {.rows = count_rows(w, area),
+                           .columns = count_columns(w, area),
+                           .activation = is_prologue ? NORMKIT_NO_ACTIVATION : g->activation,
+                           .gate_activation = g->gate_activation,
+                           .negative_slope = g->negative_slope};
+    if (has(g, OP_SHORTCUT))
+        job.shortcut = read_matrix(w, OP_SHORTCUT, area, &w->staging.side);
+    if (has(g, OP_GATE) && is_prologue == g->has_prologue) {
+        job.gate = read_matrix(w, OP_GATE, area, &w->staging.side);
+        job.dgate = in_stage(w, w->staging.dgate, area);
+    }
+    return job;
+}
+
+static NOINLINE void run_prologue(struct worker *w, struct area area, struct tile *tile) {
+    struct stage *stage = &w->staging.gated;
+    if (!is_same_area(stage->held, area)) {
+        open_input(w, area, tile);
+        struct epilogue job = describe_pass(w, area, true);
+        job.z = tile->x;
+        job.out = in_stage(w, stage->memory, area);
+        w->loops[w->g->arithmetic].epilogue(&job);
+        stage->held = area;
+    }
+    tile->x = in_stage(w, stage->memory, area);
+}
+
+// Finds z as forward did, and turns it into its gradient, which the loops then take for dy.
+static NOINLINE void undo_epilogue(struct worker *w, struct area area, struct tile *tile) {
+    const struct loops *loops = &w->loops[w->g->arithmetic];
+    struct stage *stage = &w->staging.z;
+    tile->dy = tile->out = in_stage(w, stage->memory, area);
+    if (is_same_area(stage->held, area))
+        return;
+    tile->stream = false;
+    loops->normalize(tile);
+    struct epilogue job = describe_pass(w, area, false);
+    job.z = job.out = tile->out;
+    job.dy = read_matrix(w, OP_DY, area, &w->staging.other);
+    loops->epilogue(&job);
+    stage->held = area;
+}
+
+// Runs forward's epilogue or undoes the prologue. Returns where the result lies.
+static NOINLINE struct matrix finish_output(struct worker *w, struct area area, struct tile tile) {
+    const struct geometry *g = w->g;
+    const enum operand output = w->schedule->output;
+    struct epilogue job = describe_pass(w, area, g->backward);
+    job.z = job.out = tile.out;
+    if (g->backward) {
+        job.dy = tile.out;
+        open_input(w, area, &tile);
+        job.z = tile.x;
+        if (has(g, OP_DX_ADDEND))
+            job.addend = read_matrix(w, OP_DX_ADDEND, area, &w->staging.addend);
+    }
+    if (has(g, output) && !is_staged(w, output)) {
+        job.out = in_place(w, output, area);
+        job.out.ahead = normkit_tuning.output_ahead;
+    }
+    w->loops[g->arithmetic].epilogue(&job);
+    return job.out;
+}
+
+static bool finishes_output(const struct geometry *g) {
+    return g->backward ? g->has_prologue : stages_epilogue(g);
+}
+
+// ---- Inputs ----
+
+void normkit_open_tile(struct worker *w, struct area area, struct tile *tile) {
+    tile->rows = count_rows(w, area);
+    tile->columns = count_columns(w, area);
+    tile->formula = &w->schedule->formula;
+    tile->parameter_offsets = NULL;
+    if (w->g->has_prologue)
+        run_prologue(w, area, tile);
+    else
+        open_input(w, area, tile);
+}
+
 void normkit_open_gradient(struct worker *w, struct area area, struct tile *tile) {
-    tile->dy = read_matrix(w, OP_DY, area, &w->staging.other);
+    if (stages_epilogue(w->g))
+        undo_epilogue(w, area, tile);
+    else
+        tile->dy = read_matrix(w, OP_DY, area, &w->staging.other);
 }
 
 // ---- Outputs ----
 
 void normkit_open_output(struct worker *w, struct area area, struct tile *tile) {
     const struct schedule *s = w->schedule;
+    if (finishes_output(w->g)) {
+        tile->addend = (struct matrix){NULL, 0, 0};
+        tile->out = in_stage(w, (w->g->backward ? w->staging.output : w->staging.z).memory, area);
+        tile->stream = false;
+        return;
+    }
     tile->addend = has(w->g, OP_DX_ADDEND) ? read_matrix(w, OP_DX_ADDEND, area, &w->staging.addend)
                                            : (struct matrix){NULL, 0, 0};
     const bool direct = has(w->g, s->output) && !is_staged(w, s->output);
@@ -223,11 +313,17 @@ void normkit_open_output(struct worker *w, struct area area, struct tile *tile) 
                                   : normkit_tuning.output_ahead;
 }
 
-void normkit_close_output(const struct worker *w, struct area area, const struct tile *tile) {
+void normkit_close_output(struct worker *w, struct area area, const struct tile *tile) {
     const struct schedule *s = w->schedule;
+    const struct matrix out = finishes_output(w->g) ? finish_output(w, area, *tile) : tile->out;
     const operand_set outputs = w->g->written & (BIT(OP_Y) | BIT(OP_DX) | BIT(OP_DRESIDUAL));
     FOR_EACH_OPERAND (operand, outputs & ~(BIT(s->output) & ~s->staged))
-        copy_tile(w, operand, FROM_STAGE, area, tile->out);
+        copy_tile(w, operand, FROM_STAGE, area, out);
+    // These come last, since they may replace an input.
+    if (has(w->g, OP_DGATE))
+        copy_tile(w, OP_DGATE, FROM_STAGE, area, in_stage(w, w->staging.dgate, area));
+    if (has(w->g, OP_DSHORTCUT))
+        copy_tile(w, OP_DSHORTCUT, FROM_STAGE, area, tile->dy);
 }
 
 // ---- Factors ----

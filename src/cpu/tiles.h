@@ -26,14 +26,18 @@ struct stage {
 
 struct staging {
     struct stage input, other, addend, output; // `other` is dy or the residual
-    char *x_to_add;                            // for an x that is staged and then added to
+    // For an epilogue or prologue. `side` is the gate or shortcut, `gated` the norm's input, and
+    // `z` its output or in backward that one's gradient.
+    struct stage side, gated, z;
+    char *dgate;
+    char *x_to_add; // for an x that is staged and then added to
 
     // Converted parameters by position, for a window of them.
     struct range window;
     char *weight, *bias;
     char *paired;               // room for the same two in the order of bf16 pairs
     char *unrepeated;           // room for either, before each is repeated
-    int32_t *parameter_offsets; // for a tile's rows, from any group on; see `struct tile`
+    int64_t *parameter_offsets; // for a tile's rows, from any group on; see `struct tile`
     // Tables with a row for each of a tile's samples, and which samples and positions they hold.
     char *scales, *sample_weight, *sample_bias, *sample_totals[TOTALS];
     struct area modulated; // its `lines` count samples
@@ -46,12 +50,13 @@ bool normkit_next_tile(const struct worker *w, struct area whole, struct area *t
 
 // Sets the tile's shape and x. The caller sets its factors.
 void normkit_open_tile(struct worker *w, struct area area, struct tile *tile);
-// These add dy; the parameters by position; and the output, with dx_addend.
-void normkit_open_gradient(struct worker *w, struct area area, struct tile *tile);
+// These add, in this order: the parameters by position; dy, which needs the factors; and the
+// output, with dx_addend.
 void normkit_open_parameters(struct worker *w, struct area area, struct tile *tile);
+void normkit_open_gradient(struct worker *w, struct area area, struct tile *tile);
 void normkit_open_output(struct worker *w, struct area area, struct tile *tile);
-// Copies a staged output to its place.
-void normkit_close_output(const struct worker *w, struct area area, const struct tile *tile);
+// Takes the output through what remains to be done, and to its place.
+void normkit_close_output(struct worker *w, struct area area, const struct tile *tile);
 
 // Copies an operand's part, to or from rows of the arithmetic type. Unless `lines_down`, the
 // positions are the rows.

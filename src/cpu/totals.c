@@ -129,28 +129,38 @@ static void read_parameter(struct operands call, enum operand operand, int64_t s
 // It keeps more for each parameter than a plain merge, and the stack must stay small.
 enum { WIDEST_MODULATED = WIDEST_MERGE / 2 };
 
+void normkit_demodulate(const struct worker *w, int64_t sample, struct range parameters,
+                        struct records sums) {
+    const struct operands call = {w->g, w->at, w->loops};
+    double values[WIDEST_MODULATED], bias[WIDEST_MODULATED];
+    for (int64_t done = 0; done < parameters.count; done += WIDEST_MODULATED) {
+        const struct range range = {parameters.first + done,
+                                    least(WIDEST_MODULATED, parameters.count - done)};
+        double *product = field(sums, 0) + done, *dy = field(sums, 1) + done;
+        read_parameter(call, OP_WEIGHT, 0, range, values);
+        read_parameter(call, OP_BIAS, 0, range, bias);
+        for (int64_t i = 0; i < range.count; i++)
+            values[i] = modulated_dscale(product[i], dy[i], values[i], bias[i]);
+        update(call, vector_of(w->g, w->at, OP_DSCALE, sample), range, values);
+        update(call, vector_of(w->g, w->at, OP_DSHIFT, sample), range, dy);
+        read_parameter(call, OP_SCALE, sample, range, values);
+        for (int64_t i = 0; i < range.count; i++) {
+            product[i] = modulated_term(product[i], values[i]);
+            dy[i] = modulated_term(dy[i], values[i]);
+        }
+    }
+}
+
 static void merge_samples(const struct worker *w, struct range range, const void *set_totals,
                           struct records sums) {
-    const struct geometry *g = w->g;
-    const struct operands call = {g, w->at, w->loops};
-    const int64_t sets = w->schedule->sets / g->samples;
-    double weight[WIDEST_MODULATED], bias[WIDEST_MODULATED], scale[WIDEST_MODULATED];
-    double terms[WIDEST_MODULATED], memory[2 * TOTALS][WIDEST_MODULATED] = {{0}};
+    const int64_t sets = w->schedule->sets / w->g->samples;
+    double memory[2 * TOTALS][WIDEST_MODULATED];
     const struct records own = {memory[TOTALS], WIDEST_MODULATED};
-    read_parameter(call, OP_WEIGHT, 0, range, weight);
-    read_parameter(call, OP_BIAS, 0, range, bias);
-    for (int64_t sample = 0; sample < g->samples; sample++) {
+    for (int64_t sample = 0; sample < w->g->samples; sample++) {
         add_sets(w, range, set_totals, (struct range){sample * sets, sets}, own);
-        read_parameter(call, OP_SCALE, sample, range, scale);
-        for (int total = 0; total < TOTALS; total++) {
-            for (int64_t i = 0; i < range.count; i++)
-                terms[i] = modulated_term(field(own, total)[i], scale[i]);
-            w->line_loops->tally(sums, total, terms, range.count, sample == 0);
-        }
-        for (int64_t i = 0; i < range.count; i++)
-            terms[i] = modulated_dscale(field(own, 0)[i], field(own, 1)[i], weight[i], bias[i]);
-        update(call, vector_of(g, w->at, OP_DSCALE, sample), range, terms);
-        update(call, vector_of(g, w->at, OP_DSHIFT, sample), range, field(own, 1));
+        normkit_demodulate(w, sample, range, own);
+        for (int total = 0; total < TOTALS; total++)
+            w->line_loops->tally(sums, total, field(own, total), range.count, sample == 0);
     }
 }
 
@@ -182,7 +192,7 @@ static void write_empty_results(struct operands call) {
     const struct geometry *g = call.g;
     if (!g->backward) {
         fill(call, vector_of(g, call.at, OP_MEAN, 0), g->statistics, 0);
-        fill(call, vector_of(g, call.at, OP_RSTD, 0), g->statistics, 1 / sqrt(g->eps));
+        fill(call, vector_of(g, call.at, OP_RSTD, 0), g->statistics, rstd_of_constant(g));
     }
     if (!g->backward || g->accumulates || g->parameters == 0)
         return;

@@ -14,6 +14,7 @@ struct tuning normkit_tuning = {
     .row_band_bytes = 256 << 10, // stays in L2 between two passes, beside the output
     .tile_bytes = 64 << 10,      // enough to hide the cost of calling a loop
     .stage_bytes = 32 << 10,     // of copied rows: fewer would stay in L1, but cost more calls
+    .pass_bytes = 16 << 10,      // of a tile with an epilogue or prologue, which has several copies
     .most_band_lines = 256,      // bounds the memory for each line's numbers
     .transposed_lines = 32,      // a transposing copy should use pairs of cache lines
     .parameter_window = 32768,   // converted once, where that is enough for all rows

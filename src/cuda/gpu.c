@@ -13,10 +13,10 @@ static void keep_only_factors(struct gpu_call *call) {
     call->backward = call->modulated = false;
     call->samples = 1;
     call->sample_lines = call->lines;
-    call->addend.data = call->out.data = call->sum.data = NULL;
+    call->addend.data = call->out.data = call->sum.data = call->dside.data = NULL;
     call->totals[0].data = call->totals[1].data = NULL;
     call->sample_totals[0].first.data = call->sample_totals[1].first.data = NULL;
-    if (!call->activation) // which needs forward's bits, and so its packs: dy has the type of y
+    if (!call->has_epilogue) // which needs forward's bits, and so its packs: dy has the type of y
         call->dy.data = NULL;
 }
 

@@ -89,7 +89,11 @@ void normkit_make_gpu_call(const struct geometry *g, const struct addresses *at,
         .works_from_saved = works_from_saved(g),
         .has_batch_totals = has_batch_totals(g),
         .arithmetic = g->arithmetic,
+        .has_epilogue = g->has_epilogue,
+        .has_prologue = g->has_prologue,
+        .is_l2 = g->is_l2,
         .eps = g->eps,
+        .floor = g->floor,
 
         .lines = g->lines,
         .positions = g->positions,
@@ -100,6 +104,7 @@ void normkit_make_gpu_call(const struct geometry *g, const struct addresses *at,
         .position_run = g->position_run,
         .samples = g->samples,
         .sample_lines = g->sample_lines,
+        .groups = g->groups,
 
         .momentum = g->momentum,
         .negative_slope = g->negative_slope,
@@ -110,6 +115,7 @@ void normkit_make_gpu_call(const struct geometry *g, const struct addresses *at,
         .sum_type = g->sum_type,
         .round_to = g->round_to,
         .activation = g->activation,
+        .gate_activation = g->gate_activation,
     };
     struct placer placer = {g, at, lists}, *p = &placer;
     place_tensor(p, g->input, &call->x);
@@ -117,6 +123,8 @@ void normkit_make_gpu_call(const struct geometry *g, const struct addresses *at,
     place_tensor(p, g->backward ? OP_DX_ADDEND : OP_RESIDUAL, &call->addend);
     place_tensor(p, g->output, &call->out);
     place_tensor(p, g->backward ? OP_DRESIDUAL : OP_SUM, &call->sum);
+    place_tensor(p, g->by_position ? OP_GATE : OP_SHORTCUT, &call->side);
+    place_tensor(p, g->by_position ? OP_DGATE : OP_DSHORTCUT, &call->dside);
     place_vector(p, OP_WEIGHT, &call->weight);
     place_vector(p, OP_BIAS, &call->bias);
     place_sample_vectors(p, OP_SCALE, &call->scale);

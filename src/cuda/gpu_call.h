@@ -41,19 +41,20 @@ struct gpu_call {
     bool measures, inference; // the source of the statistics is MEASURED, or RUNNING
     bool from_output, works_from_saved, has_batch_totals;
     normkit_dtype arithmetic;
-    double eps;
+    bool has_epilogue, has_prologue, is_l2;
+    double eps, floor;
 
     int64_t lines, positions, members, parameters, statistics;
-    int64_t line_run, position_run, samples, sample_lines;
+    int64_t line_run, position_run, samples, sample_lines, groups;
 
     double momentum, negative_slope;
     bool accumulates, unbiased, zero_centred, modulated;
     normkit_dtype sum_type, round_to;
-    normkit_activation activation;
+    normkit_activation activation, gate_activation;
 
     // `x` is y in backward from the output. `addend` is the residual or dx_addend, `out` is y or
-    // dx, and `sum` is the sum or dresidual.
-    struct gpu_tensor x, dy, addend, out, sum;
+    // dx, and `sum` is the sum or dresidual. `side` is the gate or the shortcut.
+    struct gpu_tensor x, dy, addend, out, sum, side, dside;
     struct gpu_vector weight, bias, mean, rstd;
     struct gpu_vector running_mean, running_var; // in inference
     // dweight and dbias, the running statistics in training, or the rows of gradient_sums.
@@ -65,14 +66,16 @@ struct gpu_call {
 };
 
 // Forward and backward share their loads and stores, which therefore know a tensor by its role.
-enum role { X, DY, ADDEND, OUT, SUM, ROLES };
+enum role { X, DY, ADDEND, OUT, SUM, SIDE, DSIDE, ROLES };
 
 EVERYWHERE const struct gpu_tensor *tensor_in(const struct gpu_call *call, enum role role) {
-    return role == X     ? &call->x
-           : role == DY  ? &call->dy
-           : role == OUT ? &call->out
-           : role == SUM ? &call->sum
-                         : &call->addend;
+    return role == X       ? &call->x
+           : role == DY    ? &call->dy
+           : role == OUT   ? &call->out
+           : role == SUM   ? &call->sum
+           : role == SIDE  ? &call->side
+           : role == DSIDE ? &call->dside
+                           : &call->addend;
 }
 
 EVERYWHERE bool has_totals(const struct gpu_call *call) {
@@ -83,8 +86,12 @@ EVERYWHERE bool has_sample_totals(const struct gpu_call *call) {
     return call->sample_totals[0].first.data || call->sample_totals[1].first.data;
 }
 
-// Enough for the lines and positions of each tensor, and for the 12 vectors.
-enum { MOST_GPU_AXES = ROLES * (NORMKIT_MAX_RANK + 1) + 12 * NORMKIT_MAX_RANK };
+EVERYWHERE bool has_modulation(const struct gpu_call *call) {
+    return call->scale.first.data || call->shift.first.data || has_sample_totals(call);
+}
+
+// Enough for the lines and positions of each tensor, and for the 10 vectors that a call can have.
+enum { MOST_GPU_AXES = ROLES * (NORMKIT_MAX_RANK + 1) + 10 * NORMKIT_MAX_RANK };
 
 // Their header is C that nvcc cannot read as C++.
 struct geometry;

@@ -30,6 +30,7 @@ enum { MOST_HELD_DY_SUMS = 16 };
 enum form {
     PLAIN,     // dense operands of the packs' type
     FUSED,     // fusions, and 16-bit operands in packs of f32
+    FULL,      // gates, shortcuts, groups and all other options, only in packs of f32
     GATHERING, // any strides, alignment and types
     FORMS
 };
@@ -65,6 +66,7 @@ struct gpu_schedule {
     bool whole;                        // a tile holds whole statistics
     int64_t chunks, chunk_positions;   // of each line
     double per_value;                  // 1 / the number of a statistic's values
+    double largest_rstd;               // 1 / an L2 norm's floor, or else infinite
     double mean_share, variance_share; // of one statistic in the running ones
     int64_t tiles;                     // across the lines that share their parameters
     // Totals by position stay in registers while a block goes through its tiles.

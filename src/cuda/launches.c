@@ -78,7 +78,7 @@ normkit_status normkit_launch_job(struct job_with_axes *given, struct queue queu
     if (job->records) {
         TRY(launch_tiles(given, queue, REDUCE));
         TRY(launch(given, queue, merge_of(job)));
-        if (call->out.data || sums_positions(call))
+        if (call->out.data || call->dside.data || sums_positions(call))
             TRY(launch_tiles(given, queue, APPLY));
     } else {
         TRY(launch_tiles(given, queue, reduces(call) ? WHOLE : APPLY));

@@ -1,14 +1,17 @@
 // Cuts a call into tiles, and finds the quickest way to each operand.
 #include "schedule.h"
 
+#include <math.h>
+
 #include "math/totals.h"
 #include "tuning.h"
 
 enum {
-    SECTOR_BYTES = 32,          // the least that memory transfers
-    PROCESSORS = 132,           // an H100's SMs
-    MOST_TILES_PER_BLOCK = 256, // bounds the error of the sums in registers
-    MOST_DENSE_INDEX = 1 << 30, // leaves room in an int for a last tile's idle threads
+    SECTOR_BYTES = 32,           // the least that memory transfers
+    PROCESSORS = 132,            // an H100's SMs
+    MOST_TILES_PER_BLOCK = 256,  // bounds the error of the sums in registers
+    MOST_DENSE_INDEX = 1 << 30,  // leaves room in an int for a last tile's idle threads
+    MOST_DENSE_GROUPS = 1 << 12, // which lie so many times as far past the last line
 };
 
 struct gpu_tuning normkit_gpu_tuning = {
@@ -21,6 +24,11 @@ struct gpu_tuning normkit_gpu_tuning = {
     .modulated_run_lines = 32,
 };
 static const struct gpu_tuning *const tuning = &normkit_gpu_tuning;
+
+static bool needs_full_form(const struct gpu_call *call) {
+    return call->side.data || call->groups > 1 || call->activation > NORMKIT_SILU ||
+           (call->by_position ? call->activation != 0 : has_modulation(call));
+}
 
 static bool has_fusions(const struct gpu_call *call) {
     return call->addend.data || call->sum.data || call->modulated || call->zero_centred ||
@@ -38,7 +46,8 @@ static void choose_packs(const struct gpu_call *call, struct gpu_schedule *s) {
     const int64_t run = call->in_rows ? call->position_run : call->line_run;
     // The 16-bit types have fused kernels only for whole packs, and round only to themselves.
     const bool uniform =
-        is_uniform(call) && (!has_fusions(call) || run % (PACK_BYTES / 2) == 0) &&
+        is_uniform(call) && !needs_full_form(call) &&
+        (!has_fusions(call) || run % (PACK_BYTES / 2) == 0) &&
         (!call->round_to || call->round_to == call->x.type || dtype_size(call->round_to) > 2);
     s->type = uniform ? call->x.type : call->arithmetic;
     const int lanes = PACK_BYTES / (int)dtype_size(s->type);
@@ -76,7 +85,7 @@ static void shape_row_tiles(const struct gpu_call *call, int64_t steps, struct g
                             : s->width > WARP    ? 0
                                                  : tuning->row_block_threads;
     s->height = (int)most(threads / s->width, 1);
-    s->tiles = divide_up(call->sample_lines, s->height);
+    s->tiles = divide_up(call->sample_lines / call->groups, s->height);
     // Teams add up their totals a pack at a time.
     const int64_t spilled = sums_dy(call) ? most(steps * s->lanes - MOST_HELD_DY_SUMS, 0) : 0;
     const int64_t per_warp = sums_positions(call) ? WARP * (s->lanes + spilled) : MOST_SUMS;
@@ -116,13 +125,13 @@ static void share_tiles(const struct gpu_call *call, struct gpu_schedule *s) {
     } else if (sums_positions(call)) {
         // An SM holds only whole blocks, and a wave that is partly empty takes as long as any.
         const int64_t resident = most(tuning->resident_threads / (s->width * s->height), 1);
-        const int64_t runs = most(PROCESSORS * resident / s->chunks, 1);
+        const int64_t runs = most(PROCESSORS * resident / (s->chunks * call->groups), 1);
         const int64_t waves = divide_up(s->tiles, runs * MOST_TILES_PER_BLOCK);
         s->tiles_per_block = divide_up(s->tiles, runs * waves);
     }
     s->runs_per_sample = divide_up(s->tiles, s->tiles_per_block);
-    const int64_t runs = s->runs_per_sample * call->samples;
-    s->blocks = runs * s->chunks;
+    const int64_t runs = s->runs_per_sample * (call->modulated ? call->samples : 1);
+    s->blocks = runs * call->groups * s->chunks;
     s->neighbours = call->in_rows ? s->chunks : runs;
     s->partial_rows = sums_positions(call) ? runs
                       : has_totals(call)   ? call->lines / call->parameters
@@ -198,7 +207,8 @@ static enum form form_for_parameter(const struct gpu_call *call, const struct gp
 static enum form find_form(const struct gpu_job *job) {
     const struct gpu_call *call = &job->call;
     const struct gpu_schedule *s = &job->schedule;
-    bool dense = s->type != NORMKIT_F64 && most(call->lines, call->positions) <= MOST_DENSE_INDEX;
+    bool dense = s->type != NORMKIT_F64 && most(call->lines, call->positions) <= MOST_DENSE_INDEX &&
+                 call->groups <= MOST_DENSE_GROUPS && call->parameters <= MOST_DENSE_INDEX;
     for (int i = 0; i < ROLES; i++) {
         const struct gpu_tensor *tensor = tensor_in(call, i);
         dense &= !tensor->data || is_dense_route(call, tensor, &s->routes[i]);
@@ -212,12 +222,15 @@ static enum form find_form(const struct gpu_job *job) {
     for (int i = 0; i < TOTALS; i++)
         dense &= is_dense_vector(&call->sample_totals[i].first, 1, call->sample_totals[i].stride);
 
-    int64_t form = !dense ? GATHERING : has_fusions(call) || !is_uniform(call) ? FUSED : PLAIN;
+    int64_t form = !dense                                   ? GATHERING
+                   : needs_full_form(call)                  ? FULL
+                   : has_fusions(call) || !is_uniform(call) ? FUSED
+                                                            : PLAIN;
     form = most(form, form_for_parameter(call, s, &call->weight, 0));
     form = most(form, form_for_parameter(call, s, &call->bias, 0));
     form = most(form, form_for_parameter(call, s, &call->scale.first, call->scale.stride));
     form = most(form, form_for_parameter(call, s, &call->shift.first, call->shift.stride));
-    return form == FUSED && s->lanes == 1 ? GATHERING : (enum form)form;
+    return form != PLAIN && s->lanes == 1 ? GATHERING : (enum form)form;
 }
 
 void normkit_choose_form(struct gpu_job *job) {
@@ -235,7 +248,8 @@ void normkit_gpu_schedule(struct gpu_job *job) {
     (call->in_rows ? shape_row_tiles : shape_column_tiles)(call, steps, s);
     s->chunk_positions = s->step_positions * steps;
     s->chunks = divide_up(call->positions, s->chunk_positions);
-    s->per_value = 1 / (double)(call->positions * call->members);
+    s->per_value = call->is_l2 ? 1 : 1 / (double)(call->positions * call->members);
+    s->largest_rstd = call->floor > 0 ? 1 / call->floor : INFINITY;
     s->whole = s->chunks == 1 && call->members == 1 && !call->moments_out.data;
     share_tiles(call, s);
     if (!call->backward && has_totals(call)) {

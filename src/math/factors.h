@@ -99,6 +99,12 @@ EVERYWHERE struct slopes make_slopes(double product, double g, double normal, do
     return slopes;
 }
 
+// Whether an L2 norm divided a line by its floor, and not by its length. A saved rstd has been
+// rounded, and so is what it is compared with.
+EVERYWHERE bool is_floored(double gain, double largest_gain, bool f64) {
+    return gain >= in_arithmetic(largest_gain, f64);
+}
+
 // A channel's dweight, from its own sums of dy * normal and of dy.
 EVERYWHERE double channel_dweight(double product, double dy, double offset) {
     return product + offset * dy;

@@ -58,6 +58,7 @@ static void forward_in_parts(const struct problem *p, struct setting setting,
         normkit_forward_args args = *whole;
         args.x = part_of(args.x, part);
         args.y = part_of(args.y, part);
+        args.shortcut = part_of(args.shortcut, part);
         args.moments = moments;
         share_totals(part, &args.running_mean, &args.running_var);
         call(p, setting, &args, NULL);
@@ -66,7 +67,8 @@ static void forward_in_parts(const struct problem *p, struct setting setting,
 
 static normkit_backward_args backward_of(normkit_backward_args args, int part,
                                          normkit_tensor moments, normkit_tensor sums) {
-    normkit_tensor *operands[] = {&args.x, &args.dy, &args.dx, &args.dx_addend};
+    normkit_tensor *operands[] = {&args.x,         &args.dy,       &args.dx,
+                                  &args.dx_addend, &args.shortcut, &args.dshortcut};
     for (int i = 0; i < COUNT(operands); i++)
         *operands[i] = part_of(*operands[i], part);
     args.moments = moments;

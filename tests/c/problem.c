@@ -16,13 +16,17 @@ struct problem complete(struct problem p) {
                                                                                : NORMKIT_F32;
     p.parameter_type = p.parameter_type ? p.parameter_type : p.type;
     p.statistic_type =
-        p.statistic_type == NORMKIT_F64 || p.activation ? NORMKIT_F64 : arithmetic_of(&p);
+        p.statistic_type == NORMKIT_F64 || has_epilogue(&p) ? NORMKIT_F64 : arithmetic_of(&p);
     p.out_layout = p.out_layout && !(p.options & IN_PLACE) ? p.out_layout : p.layout;
     p.dy_layout = p.dy_layout ? p.dy_layout : p.layout;
     p.axes = p.axes ? p.axes : NORMKIT_AXIS(p.norm <= RMS ? p.rank - 1 : 1);
     p.eps = p.eps == ZERO_EPS ? 0 : p.eps == 0 ? 1e-5 : p.eps;
     if (p.options & INFERENCE || p.fusions & IN_PARTS)
         p.options |= NO_SAVED_STATISTICS;
+    // A gated value must fit. And no bound says how a rounding moves an activation's slope.
+    if (p.fusions & GATE && (p.distribution == LARGEST || p.distribution == SUBNORMAL))
+        p.distribution = HUGE_VALUES;
+    p.round_to = p.activation ? 0 : p.round_to;
     if (p.fusions & FROM_OUTPUT)
         p.options &= ~(unsigned)NO_SAVED_STATISTICS;
     return p;
@@ -37,11 +41,12 @@ const char *describe(const struct problem *p) {
     (void)snprintf(text + length, sizeof text - (size_t)length,
                    " axes 0x%x groups %" PRId64
                    " types %s/%s/%s/%s layouts %d/%d/%d/%d distribution %d options 0x%x eps %g"
-                   " fusions 0x%x types %d/%d/%d activation %d",
+                   " fusions 0x%x types %d/%d/%d activation %d group size %" PRId64,
                    p->axes, p->groups, format_of(p->type).name, format_of(p->out_type).name,
                    format_of(p->parameter_type).name, format_of(p->statistic_type).name, p->layout,
                    p->out_layout, p->dy_layout, p->vector_layout, p->distribution, p->options,
-                   p->eps, p->fusions, p->residual_type, p->sum_type, p->round_to, p->activation);
+                   p->eps, p->fusions, p->residual_type, p->sum_type, p->round_to, p->activation,
+                   p->group_size);
     return text;
 }
 
@@ -52,7 +57,10 @@ static void index_elements(const struct problem *p, struct inputs *in) {
         *(p->axes & NORMKIT_AXIS(axis) ? &in->parameters : &others) *= p->shape[axis];
     const int64_t groups = p->norm == GROUP ? p->groups : in->parameters;
     in->elements = in->parameters * others;
-    in->statistics = p->norm <= RMS ? others : p->norm == BATCH ? groups : p->shape[0] * groups;
+    const int64_t runs = p->group_size ? in->parameters / p->group_size : 1;
+    in->statistics = p->norm <= RMS     ? others * runs
+                     : p->norm == BATCH ? groups
+                                        : p->shape[0] * groups;
     in->modulations = in->parameters * (p->fusions & (SCALE | SHIFT) ? p->shape[0] : 1);
     in->parameter_of = allocate(in->elements, sizeof(int64_t));
     in->statistic_of = allocate(in->elements, sizeof(int64_t));
@@ -66,8 +74,9 @@ static void index_elements(const struct problem *p, struct inputs *in) {
         }
         const int64_t sample = p->norm == BATCH ? 0 : i / (in->elements / p->shape[0]);
         in->parameter_of[i] = parameter;
-        in->statistic_of[i] =
-            p->norm <= RMS ? other : sample * groups + parameter / (in->parameters / groups);
+        in->statistic_of[i] = p->norm <= RMS
+                                  ? other * runs + parameter / (in->parameters / runs)
+                                  : sample * groups + parameter / (in->parameters / groups);
     }
 }
 
@@ -145,6 +154,8 @@ struct inputs make_inputs(const struct problem *p) {
     const bool huge_dy = p->options & HUGE_DY;
     in.dy = random_array(in.elements, p->out_type, huge_dy ? huge : 0, huge_dy ? huge / 4 : 1);
     in.addend = random_array(in.elements, p->type, 0, p->options & WITH_ADDEND ? 1 : 0);
+    in.side = p->fusions & (GATE | SHORTCUT) ? random_array(in.elements, p->out_type, 0, 1.5)
+                                             : allocate(in.elements, sizeof(double));
 
     // Parameters are rounded to the arithmetic type, so they are drawn no wider than it.
     const struct problem backward = as_backward_sees(*p);
@@ -169,7 +180,7 @@ void free_inputs(struct inputs *in) {
     void *arrays[] = {in->parameter_of, in->statistic_of, in->x,        in->dy,    in->addend,
                       in->weight,       in->bias,         in->dweight,  in->dbias, in->running_mean,
                       in->running_var,  in->branch,       in->residual, in->scale, in->shift,
-                      in->dscale,       in->dshift};
+                      in->dscale,       in->dshift,       in->side};
     for (int i = 0; i < COUNT(arrays); i++)
         free(arrays[i]);
 }

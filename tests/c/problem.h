@@ -40,7 +40,7 @@ enum option {
 };
 
 enum fusion {
-    // Layer and RMS
+    // Layer and RMS; GroupNorm has a scale and shift too
     RESIDUAL = 1 << 0,
     NO_SUM = 1 << 1,
     SCALE = 1 << 2,
@@ -49,6 +49,15 @@ enum fusion {
     FROM_OUTPUT = 1 << 5,
     // Batch: as three processes would do it, one of them without samples
     IN_PARTS = 1 << 6,
+    // Layer and RMS
+    GATE = 1 << 7,
+    GATE_FIRST = 1 << 8,
+    SIGMOID_GATE = 1 << 9,
+    // RMS
+    L2 = 1 << 10,
+    EPS_UNDER_ROOT = 1 << 11,
+    // Group, instance and batch
+    SHORTCUT = 1 << 12,
 };
 
 // Which of the norm's functions a call is for.
@@ -60,7 +69,7 @@ struct problem {
     int rank;
     int64_t shape[NORMKIT_MAX_RANK];
     uint32_t axes;
-    int64_t groups;
+    int64_t groups, group_size;
     normkit_dtype type, out_type, parameter_type, statistic_type;
     enum layout layout, out_layout, dy_layout, vector_layout;
     enum distribution distribution;
@@ -83,6 +92,14 @@ static inline normkit_dtype arithmetic_of(const struct problem *p) {
     return wide ? NORMKIT_F64 : NORMKIT_F32;
 }
 
+static inline bool gates_first(const struct problem *p) {
+    return p->fusions & GATE && p->fusions & GATE_FIRST;
+}
+
+static inline bool has_epilogue(const struct problem *p) {
+    return p->activation || p->fusions & SHORTCUT || (p->fusions & GATE && !gates_first(p));
+}
+
 // Backward picks its arithmetic from its own operands, which may leave out forward's widest.
 static inline struct problem as_backward_sees(struct problem p) {
     if (p.options & NO_DX)
@@ -96,6 +113,7 @@ struct inputs {
     int64_t elements, parameters, statistics, modulations;
     int64_t *parameter_of, *statistic_of; // for each element
     double *x, *dy, *addend;
+    double *side;                            // the gate or the shortcut, in y's type
     double *branch, *residual;               // with RESIDUAL, forward's inputs, whose sum is x
     double *scale, *shift, *dscale, *dshift; // for each sample and parameter
     double *weight, *bias, *dweight, *dbias, *running_mean, *running_var;
@@ -106,6 +124,7 @@ enum result {
     Y,
     DX,
     DRESIDUAL,
+    DSIDE,
     SUM_OUT,
     MEAN_OUT,
     RSTD_OUT,

@@ -41,13 +41,46 @@ static void update_running(const struct problem *p, const struct inputs *in, con
     }
 }
 
+// Returns the activation of z, and stores its derivative.
+static wide activate(normkit_activation activation, wide z, bool positive, wide *derivative) {
+    if (activation == NORMKIT_SILU || activation == NORMKIT_SIGMOID) {
+        const wide sigmoid = 1 / (1 + expl(-z));
+        *derivative = sigmoid * (activation == NORMKIT_SILU ? 1 + z * (1 - sigmoid) : 1 - sigmoid);
+        return activation == NORMKIT_SILU ? z * sigmoid : sigmoid;
+    }
+    if (activation == NORMKIT_GELU) {
+        const wide share = erfcl(-z / sqrtl(2)) / 2;
+        *derivative = share + z * expl(-z * z / 2) / sqrtl(2 * acosl(-1));
+        return z * share;
+    }
+    *derivative = !activation || positive ? 1 : activation == NORMKIT_RELU ? 0 : NEGATIVE_SLOPE;
+    return z * *derivative;
+}
+
+static void open_gates(const struct problem *p, const struct inputs *in, struct reference *ref) {
+    const normkit_activation activation =
+        p->fusions & SIGMOID_GATE ? NORMKIT_SIGMOID : NORMKIT_SILU;
+    ref->gate = allocate(in->elements, sizeof(wide));
+    ref->gate_slope = allocate(in->elements, sizeof(wide));
+    ref->last_gate = allocate(in->elements, sizeof(wide));
+    for (int64_t i = 0; i < in->elements; i++) {
+        ref->gate[i] =
+            p->fusions & GATE ? activate(activation, in->side[i], false, &ref->gate_slope[i]) : 1;
+        ref->last_gate[i] = gates_first(p) ? 1 : ref->gate[i];
+    }
+}
+
+static bool has_floor(const struct problem *p) {
+    return p->fusions & L2 && !(p->fusions & EPS_UNDER_ROOT);
+}
+
 static void forward(const struct problem *p, const struct inputs *in, wide *terms,
                     struct reference *ref) {
     // The mean is taken out twice, since the first is rounded.
     wide *deviation = ref->normal = allocate(in->elements, sizeof(wide));
     wide *mean = ref->results[MEAN_OUT] = allocate(in->statistics, sizeof(wide));
     for (int64_t i = 0; i < in->elements; i++)
-        deviation[i] = in->x[i];
+        deviation[i] = in->x[i] * (gates_first(p) ? ref->gate[i] : 1);
     for (int round = 0; round < 2 && p->norm != RMS; round++) {
         wide *step = mean_by_statistic(in, deviation);
         for (int64_t s = 0; s < in->statistics; s++) {
@@ -64,10 +97,15 @@ static void forward(const struct problem *p, const struct inputs *in, wide *term
         terms[i] = deviation[i] * deviation[i];
     wide *variance = mean_by_statistic(in, terms);
     wide *rstd = ref->results[RSTD_OUT] = allocate(in->statistics, sizeof(wide));
-    for (int64_t s = 0; s < in->statistics; s++)
-        rstd[s] =
-            1 / sqrtl((p->options & INFERENCE ? in->running_var[s % in->parameters] : variance[s]) +
-                      p->eps);
+    ref->condition = allocate(in->statistics, sizeof(wide));
+    for (int64_t s = 0; s < in->statistics; s++) {
+        const wide count = (wide)in->elements / (wide)in->statistics;
+        const wide square = p->options & INFERENCE ? in->running_var[s % in->parameters]
+                            : p->fusions & L2      ? variance[s] * count
+                                                   : variance[s];
+        rstd[s] = 1 / (has_floor(p) ? fmaxl(sqrtl(square), p->eps) : sqrtl(square + p->eps));
+        ref->condition[s] = gates_first(p) ? 1 + fabsl(mean[s]) * rstd[s] : 1;
+    }
     update_running(p, in, variance, ref);
     free(variance);
 
@@ -80,22 +118,12 @@ static wide plain_weight(const struct problem *p, const struct inputs *in, int64
     return p->fusions & ZERO_CENTRED ? round_to(arithmetic_of(p), 1 + weight) : weight;
 }
 
-// Returns the activation of z, and stores its derivative.
-static wide activate(normkit_activation activation, wide z, bool positive, wide *derivative) {
-    if (activation == NORMKIT_SILU) {
-        const wide sigmoid = 1 / (1 + expl(-z));
-        *derivative = sigmoid * (1 + z * (1 - sigmoid));
-        return z * sigmoid;
-    }
-    *derivative = !activation || positive ? 1 : activation == NORMKIT_RELU ? 0 : NEGATIVE_SLOPE;
-    return z * *derivative;
-}
-
 // Sets y, and `dz` to the gradient of the activation's input.
 static void apply(const struct problem *p, const struct inputs *in, const double *actual_y,
                   wide *dz, struct reference *ref) {
-    wide **arrays[] = {&ref->results[Y], &ref->results[SUM_OUT], &ref->rounded,
-                       &ref->weight,     &ref->bias_size,        &ref->play};
+    wide **arrays[] = {&ref->results[Y],    &ref->results[SUM_OUT], &ref->rounded,
+                       &ref->weight,        &ref->bias_size,        &ref->play,
+                       &ref->results[DSIDE]};
     for (int i = 0; i < COUNT(arrays); i++)
         *arrays[i] = allocate(in->elements, sizeof(wide));
     const wide tolerance = arithmetic_of(p) == NORMKIT_F64 ? 0x1p-49 : 0x1p-20;
@@ -103,7 +131,9 @@ static void apply(const struct problem *p, const struct inputs *in, const double
         p->round_to && format_of(p->round_to).bytes < format_of(arithmetic_of(p)).bytes;
     for (int64_t i = 0; i < in->elements; i++) {
         const int64_t m = modulation_of(in, i);
-        const wide normal = ref->normal[i], size = fabsl(normal) > 1 ? fabsl(normal) : 1;
+        const wide normal = ref->normal[i],
+                   size = fmaxl(fabsl(normal), 1) * ref->condition[in->statistic_of[i]];
+        const wide shortcut = p->fusions & SHORTCUT ? in->side[i] : 0, gate = ref->last_gate[i];
         const wide bias = in->bias[in->parameter_of[i]] * (1 + (wide)in->scale[m]);
         ref->results[SUM_OUT][i] = in->x[i];
         ref->rounded[i] = rounds ? round_to(p->round_to, (double)normal) : normal;
@@ -111,14 +141,17 @@ static void apply(const struct problem *p, const struct inputs *in, const double
             ref->play[i] = round_to(p->round_to, (double)(normal + tolerance * size)) -
                            round_to(p->round_to, (double)(normal - tolerance * size));
         ref->weight[i] = plain_weight(p, in, i) * (1 + (wide)in->scale[m]);
-        ref->bias_size[i] = fabsl(bias) + fabs(in->shift[m]);
+        ref->bias_size[i] = fabsl(bias) + fabs(in->shift[m]) + fabsl(shortcut);
 
-        const wide z = ref->rounded[i] * ref->weight[i] + bias + in->shift[m];
+        const wide z = ref->rounded[i] * ref->weight[i] + bias + in->shift[m] + shortcut;
         const bool on_corner =
             actual_y && fabsl(z) <= tolerance * (fabsl(ref->weight[i]) * size + ref->bias_size[i]);
-        ref->results[Y][i] =
-            activate(p->activation, z, on_corner ? actual_y[i] > 0 : z > 0, &dz[i]);
-        dz[i] *= in->dy[i];
+        const wide activated =
+            activate(p->activation, z, on_corner ? actual_y[i] * gate > 0 : z > 0, &dz[i]);
+        ref->results[Y][i] = activated * gate;
+        dz[i] *= in->dy[i] * gate;
+        ref->results[DSIDE][i] =
+            p->fusions & GATE ? in->dy[i] * activated * ref->gate_slope[i] : dz[i];
     }
 }
 
@@ -158,9 +191,17 @@ static void backward(const struct problem *p, const struct inputs *in, const wid
     wide *through_mean = mean_by_statistic(in, dx), *through_rstd = mean_by_statistic(in, terms);
     for (int64_t i = 0; i < in->elements; i++) {
         const int64_t s = in->statistic_of[i];
-        if (!(p->options & INFERENCE))
-            dx[i] -= (p->norm == RMS ? 0 : through_mean[s]) + ref->normal[i] * through_rstd[s];
-        dx[i] = dx[i] * ref->results[RSTD_OUT][s] + in->addend[i];
+        const wide rstd = ref->results[RSTD_OUT][s];
+        const wide count = p->fusions & L2 ? (wide)in->elements / (wide)in->statistics : 1;
+        if (!(p->options & INFERENCE) && !(has_floor(p) && rstd == 1 / (wide)p->eps))
+            dx[i] -=
+                (p->norm == RMS ? 0 : through_mean[s]) + ref->normal[i] * through_rstd[s] * count;
+        dx[i] *= rstd;
+        if (gates_first(p)) {
+            ref->results[DSIDE][i] = dx[i] * in->x[i] * ref->gate_slope[i];
+            dx[i] *= ref->gate[i];
+        }
+        dx[i] += in->addend[i];
         ref->results[DRESIDUAL][i] = dx[i];
     }
     free(through_mean);
@@ -172,6 +213,7 @@ struct reference compute_reference(const struct problem *problem, const struct i
     struct reference reference;
     wide *dz = allocate(inputs->elements, sizeof(wide));
     wide *terms = allocate(inputs->elements, sizeof(wide));
+    open_gates(problem, inputs, &reference);
     forward(problem, inputs, terms, &reference);
     apply(problem, inputs, y, dz, &reference);
     sum_gradients(problem, inputs, dz, terms, &reference);
@@ -184,8 +226,9 @@ struct reference compute_reference(const struct problem *problem, const struct i
 void free_reference(struct reference *reference) {
     for (int i = 0; i < RESULTS; i++)
         free(reference->results[i]);
-    wide *arrays[] = {reference->normal, reference->rounded, reference->weight,
-                      reference->bias_size, reference->play};
+    wide *arrays[] = {reference->normal,     reference->rounded,   reference->weight,
+                      reference->bias_size,  reference->play,      reference->gate,
+                      reference->gate_slope, reference->last_gate, reference->condition};
     for (int i = 0; i < COUNT(arrays); i++)
         free(arrays[i]);
 }

@@ -12,6 +12,10 @@ struct reference {
     wide *normal, *rounded, *weight, *bias_size;
     // How far `rounded` may move where normal is all but halfway between two values.
     wide *play;
+    // The gate's activation and its derivative, or 1 and 0; and the former again if it comes last.
+    wide *gate, *gate_slope, *last_gate;
+    // For each statistic: by how much centring magnifies the roundings of a gate that comes first.
+    wide *condition;
 };
 
 // `y`, if given, decides which side of a ReLU's corner a value is on if it all but lies on it.

@@ -35,7 +35,7 @@ void call_in(const normkit_context *context, const struct problem *p,
 struct solver {
     const struct problem *problem;
     int offset, count;
-    struct buffer buffers[28];
+    struct buffer buffers[30];
 };
 
 static const struct buffer absent;
@@ -87,7 +87,12 @@ struct solution solve(const struct problem *p, const struct inputs *in, struct s
     const bool adds = p->fusions & RESIDUAL, has_sum = adds && !(p->fusions & NO_SUM);
     const bool from_output = p->fusions & FROM_OUTPUT, inference = options & INFERENCE;
     const uint32_t flags = (inference ? NORMKIT_INFERENCE : 0) |
-                           (p->fusions & ZERO_CENTRED ? NORMKIT_ZERO_CENTERED : 0);
+                           (p->fusions & ZERO_CENTRED ? NORMKIT_ZERO_CENTERED : 0) |
+                           (gates_first(p) ? NORMKIT_GATE_FIRST : 0) |
+                           (!(p->fusions & L2)            ? 0
+                            : p->fusions & EPS_UNDER_ROOT ? NORMKIT_L2_EPS_UNDER_ROOT
+                                                          : NORMKIT_L2);
+    const bool gates = p->fusions & GATE, has_side = p->fusions & (GATE | SHORTCUT);
     const double *first = adds ? in->branch : in->x;
 
     const struct buffer *x = add_tensor(s, true, p->sum_type, p->layout, in->x);
@@ -98,6 +103,7 @@ struct solution solve(const struct problem *p, const struct inputs *in, struct s
     const struct buffer *shift = add_modulation(s, p->fusions & SHIFT, in->shift);
     const struct buffer *dy = add_tensor(s, true, p->out_type, p->dy_layout, in->dy);
     const struct buffer *addend = add_tensor(s, has_addend, p->type, p->out_layout, in->addend);
+    const struct buffer *side = add_tensor(s, has_side, p->out_type, p->dy_layout, in->side);
     const struct buffer *weight =
         add_parameter(s, !(options & NO_WEIGHT), p->parameter_type, in->weight);
     const struct buffer *bias = add_parameter(s, !(options & NO_BIAS), p->parameter_type, in->bias);
@@ -108,6 +114,7 @@ struct solution solve(const struct problem *p, const struct inputs *in, struct s
                        : add_tensor(s, has_sum, p->sum_type, p->out_layout, NULL);
     out[DRESIDUAL] =
         add_tensor(s, has_dx && p->residual_type != p->type, p->residual_type, p->dy_layout, NULL);
+    out[DSIDE] = in_place ? side : add_tensor(s, has_side, p->out_type, p->out_layout, NULL);
     out[DSCALE] = add_modulation(s, p->fusions & SCALE, accumulates ? in->dscale : NULL);
     out[DSHIFT] = add_modulation(s, p->fusions & SHIFT, accumulates ? in->dshift : NULL);
     out[DX] = has_addend && accumulates ? addend
@@ -121,9 +128,10 @@ struct solution solve(const struct problem *p, const struct inputs *in, struct s
         add_parameter(s, !(options & NO_BIAS), p->parameter_type, accumulates ? in->dbias : NULL);
     out[RUNNING_MEAN] = add_parameter(s, running, p->statistic_type, in->running_mean);
     out[RUNNING_VAR] = add_parameter(s, running, p->statistic_type, in->running_var);
-    const struct buffer *inputs[] = {x, dy, addend, weight, bias, branch, residual, scale, shift};
+    const struct buffer *inputs[] = {x,      dy,       addend, weight, bias,
+                                     branch, residual, scale,  shift,  side};
     for (int i = 0; i < COUNT(inputs); i++)
-        if (inputs[i] != out[DX] && inputs[i] != out[SUM_OUT])
+        if (inputs[i] != out[DX] && inputs[i] != out[SUM_OUT] && inputs[i] != out[DSIDE])
             make_read_only(inputs[i]);
 
     const normkit_forward_args forward = {
@@ -147,7 +155,11 @@ struct solution solve(const struct problem *p, const struct inputs *in, struct s
         .shift = shift->tensor,
         .round_to = p->round_to,
         .activation = p->activation,
-        .negative_slope = p->activation == NORMKIT_LEAKY_RELU ? NEGATIVE_SLOPE : 0};
+        .negative_slope = p->activation == NORMKIT_LEAKY_RELU ? NEGATIVE_SLOPE : 0,
+        .gate = (gates ? side : &absent)->tensor,
+        .shortcut = (gates ? &absent : side)->tensor,
+        .group_size = p->group_size,
+        .gate_activation = p->fusions & SIGMOID_GATE ? NORMKIT_SIGMOID : 0};
 
     const normkit_backward_args backward = {
         .size = sizeof backward,
@@ -177,7 +189,13 @@ struct solution solve(const struct problem *p, const struct inputs *in, struct s
         .dresidual = out[DRESIDUAL]->tensor,
         .dscale = out[DSCALE]->tensor,
         .dshift = out[DSHIFT]->tensor,
-        .y = from_output ? forward.y : absent.tensor};
+        .y = from_output ? forward.y : absent.tensor,
+        .gate = forward.gate,
+        .shortcut = forward.shortcut,
+        .dgate = (gates ? out[DSIDE] : &absent)->tensor,
+        .dshortcut = (gates ? &absent : out[DSIDE])->tensor,
+        .group_size = p->group_size,
+        .gate_activation = forward.gate_activation};
     if (p->fusions & IN_PARTS) {
         call_in_parts(p, setting, &forward, &backward);
     } else {

@@ -60,10 +60,57 @@ static inline struct problem with_fusion(struct problem p, int index) {
     return p;
 }
 
+// Those with a pass over the tile, groups or another divisor. The last two are for RMSNorm alone.
+static const struct problem layer_formulas[] = {
+    {.fusions = GATE, .round_to = NORMKIT_BF16},
+    {.fusions = GATE | GATE_FIRST, .group_size = 1, .options = WITH_ADDEND},
+    {.fusions = GATE | SIGMOID_GATE | RESIDUAL, .options = IN_PLACE},
+    {.activation = NORMKIT_GELU},
+    {.activation = NORMKIT_RELU, .fusions = MODULATION, .group_size = 1},
+    {.group_size = 1},
+    {.fusions = L2},
+    {.fusions = L2 | EPS_UNDER_ROOT, .activation = NORMKIT_SILU},
+};
+
+// The last two are for GroupNorm alone.
+static const struct problem channel_formulas[] = {
+    {.fusions = SHORTCUT, .activation = NORMKIT_RELU},
+    {.fusions = SHORTCUT, .options = IN_PLACE | WITH_ADDEND},
+    {.activation = NORMKIT_GELU},
+    {.fusions = MODULATION, .options = ACCUMULATE},
+    {.fusions = MODULATION | SHORTCUT, .activation = NORMKIT_SILU},
+};
+
+static inline int formula_count(const struct problem *p) {
+    return p->norm <= RMS ? COUNT(layer_formulas) - (p->norm == RMS ? 0 : 2)
+                          : COUNT(channel_formulas) - (p->norm == GROUP ? 0 : 2);
+}
+
+// The largest divisor of the last normalized axis, up to half of it.
+static inline int64_t group_size_for(const struct problem *p) {
+    const int64_t extent = p->shape[p->axes ? 31 - __builtin_clz(p->axes) : p->rank - 1];
+    int64_t size = extent < 2 ? 1 : extent / 2;
+    while (extent % size != 0)
+        size--;
+    return size;
+}
+
+static inline struct problem with_formula(struct problem p, int index) {
+    const struct problem *formula =
+        p.norm <= RMS ? &layer_formulas[index] : &channel_formulas[index];
+    p.fusions = formula->fusions;
+    p.options |= formula->options;
+    p.round_to = formula->round_to;
+    p.activation = formula->activation;
+    p.group_size = formula->group_size ? group_size_for(&p) : 0;
+    return p;
+}
+
 // One of 2 * COUNT(walks): each walk, large enough for threads along its first axis or its last.
 static inline struct problem large_walk(int i, int64_t elements) {
     struct problem p = walks[i / 2];
     p = i % 3 ? p : with_fusion(p, i / 3 % fusion_count(&p));
+    p = i % 3 == 1 ? with_formula(p, i / 3 % formula_count(&p)) : p;
     p.options |= p.norm >= INSTANCE ? RUNNING : 0;
     p.distribution = i % 5 ? NORMAL : MIXED_SCALES;
     const normkit_tensor view = normkit_make_tensor(NORMKIT_F32, NULL, p.rank, p.shape, NULL);
@@ -117,10 +164,15 @@ static inline normkit_dtype sometimes_a_type(void) {
     return random_below(3) == 0 ? types[random_below(COUNT(types))] : 0;
 }
 
+static inline unsigned sometimes(unsigned fusions) {
+    return random_below(3) == 0 ? (unsigned)random_bits() & fusions : 0;
+}
+
 static inline struct problem with_random_fusions(struct problem p, bool in_parts) {
     if (p.norm > RMS) {
-        p.activation = (normkit_activation)random_below(NORMKIT_SILU + 1);
+        p.activation = (normkit_activation)random_below(NORMKIT_SIGMOID + 1);
         p.fusions = p.norm == BATCH && !(p.options & INFERENCE) && in_parts ? IN_PARTS : 0;
+        p.fusions |= sometimes(SHORTCUT | (p.norm == GROUP ? MODULATION : 0));
         return p;
     }
     p.fusions = (unsigned)random_below(2 * FROM_OUTPUT);
@@ -130,6 +182,12 @@ static inline struct problem with_random_fusions(struct problem p, bool in_parts
     p.sum_type = sometimes_a_type();
     p.round_to = p.fusions & FROM_OUTPUT ? 0 : sometimes_a_type();
     p.distribution = p.fusions & FROM_OUTPUT ? NORMAL : p.distribution;
+    p.group_size = sometimes(1) ? group_size_for(&p) : 0;
+    p.fusions |= p.norm == RMS && !(p.fusions & FROM_OUTPUT) ? sometimes(L2 | EPS_UNDER_ROOT) : 0;
+    if (!(p.fusions & FROM_OUTPUT)) {
+        p.fusions |= (unsigned)random_bits() & (GATE | GATE_FIRST | SIGMOID_GATE);
+        p.activation = (normkit_activation)(sometimes(7) % (NORMKIT_SIGMOID + 1));
+    }
     return p;
 }
 

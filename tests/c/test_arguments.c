@@ -96,7 +96,7 @@ TEST(mismatched_shapes_are_refused) {
 TEST(misplaced_options_are_refused) {
     REFUSES(forward, layer_norm, "eps is -1", a.eps = -1);
     REFUSES(forward, layer_norm, "eps is nan", a.eps = NAN);
-    REFUSES(forward, layer_norm, "flags is 0x100", a.flags = 0x100);
+    REFUSES(forward, layer_norm, "flags is 0x200", a.flags = 0x200);
     REFUSES(forward, layer_norm, "for backward only", a.flags = NORMKIT_ACCUMULATE);
     REFUSES(forward, layer_norm, "only group norm has groups", a.groups = 2);
     REFUSES(forward, rms_norm, "RMS norm has no mean", a.mean = F32(memory.a, 12));
@@ -138,8 +138,19 @@ TEST(misplaced_fusions_are_refused) {
     REFUSES(forward, batch_norm, "NORMKIT_ZERO_CENTERED", a.flags = NORMKIT_ZERO_CENTERED);
     REFUSES(forward, batch_norm, "round_to is given", a.round_to = NORMKIT_BF16);
     REFUSES(forward, rms_norm, "round_to is 5", a.round_to = 5);
-    REFUSES(forward, rms_norm, "activation is set, but only group", a.activation = NORMKIT_RELU);
-    REFUSES(forward, batch_norm, "activation is 4", a.activation = 4);
+    REFUSES(forward, batch_norm, "gate is given, but only layer", a.gate = a.x);
+    REFUSES(forward, rms_norm, "shortcut is given, but only group", a.shortcut = a.x);
+    REFUSES(forward, rms_norm, "gate_activation is 1", a.gate_activation = NORMKIT_RELU);
+    REFUSES(forward, rms_norm, "group_size is 1000, but must be a positive divisor",
+            a.group_size = 1000);
+    REFUSES(forward, rms_norm, "group_size is -1", a.group_size = -1);
+    REFUSES(forward, batch_norm, "group_size is given, but only layer", a.group_size = 1);
+    REFUSES(forward, layer_norm, "only RMS norm has it", a.flags = NORMKIT_L2);
+    REFUSES(forward, rms_norm, "exclude each other",
+            a.flags = NORMKIT_L2 | NORMKIT_L2_EPS_UNDER_ROOT);
+    REFUSES(backward, rms_norm_backward, "dgate is given, but gate is not", a.dgate = a.dx);
+    REFUSES(backward, layer_norm_backward, "bias is required with gate", a.gate = a.x);
+    REFUSES(forward, batch_norm, "activation is 6", a.activation = 6);
     REFUSES(forward, batch_norm, "only a leaky ReLU", a.negative_slope = 0.1);
     REFUSES(forward, batch_norm, "negative_slope is nan", a.activation = NORMKIT_LEAKY_RELU,
             a.negative_slope = NAN);

@@ -6,9 +6,9 @@
 
 #include "reference.h"
 
-static const char *const result_names[] = {"y",       "dx",    "dresidual",    "sum",
-                                           "mean",    "rstd",  "dscale",       "dshift",
-                                           "dweight", "dbias", "running_mean", "running_var"};
+static const char *const result_names[] = {
+    "y",      "dx",      "dresidual", "dgate or dshortcut", "sum",        "mean", "rstd", "dscale",
+    "dshift", "dweight", "dbias",     "running_mean",       "running_var"};
 static double worst[RESULTS];
 
 void print_worst_errors(void) {
@@ -27,7 +27,7 @@ struct judge {
 };
 
 static normkit_dtype result_type(const struct problem *p, enum result result) {
-    return result == Y                           ? p->out_type
+    return result == Y || result == DSIDE        ? p->out_type
            : result == DX                        ? p->type
            : result == DRESIDUAL                 ? p->residual_type
            : result == SUM_OUT                   ? p->sum_type
@@ -62,9 +62,15 @@ static bool uses_y(const struct problem *p, enum result result) {
            (result == DX || result == DRESIDUAL || result == DSCALE || result == DWEIGHT);
 }
 
-// What y's error is in proportion to.
-static wide size_of_y(const struct reference *ref, int64_t i) {
-    return fabsl(ref->weight[i]) * fmaxl(1, fabsl(ref->normal[i])) + ref->bias_size[i];
+static wide condition_at(const struct judge *judge, int64_t i) {
+    return judge->ref.condition[judge->in->statistic_of[i]];
+}
+
+// What the error of y is in proportion to, before a gate.
+static wide size_of_y(const struct judge *judge, int64_t i) {
+    const struct reference *ref = &judge->ref;
+    return fabsl(ref->weight[i]) * fmaxl(1, fabsl(ref->normal[i])) * condition_at(judge, i) +
+           ref->bias_size[i] + (judge->problem->activation == NORMKIT_SIGMOID);
 }
 
 static void judge_error(const struct judge *judge, enum result result, int64_t index, wide error,
@@ -82,19 +88,20 @@ static void judge_forward(const struct judge *judge) {
     const struct inputs *in = judge->in;
     const struct problem *p = judge->problem;
     // f64 has no wider type for its statistics, so off-centre data costs it a little more.
-    const bool more_roundings = p->activation || p->fusions & (SCALE | SHIFT | IN_PARTS);
+    const bool more_roundings = has_epilogue(p) || p->fusions & (SCALE | SHIFT | IN_PARTS | GATE);
     const bool ordinary = p->distribution <= (judge->arithmetic == NORMKIT_F64 ? NORMAL : PIXELS) &&
                           in->elements >= 32 * in->statistics && !more_roundings;
     for (int64_t i = 0; i < in->elements; i++) {
         const int64_t c = in->parameter_of[i];
-        const wide weight = fabsl(judge->ref.weight[i]);
+        const wide gate = fabsl(judge->ref.last_gate[i]),
+                   weight = fabsl(judge->ref.weight[i]) * gate;
         judge_error(judge, Y, i, fmaxl(error_at(judge, Y, i) - weight * judge->ref.play[i], 0),
-                    size_of_y(&judge->ref, i), ordinary ? 4 : 16);
+                    size_of_y(judge, i) * gate, ordinary ? 4 : 16);
         if (judge->solution->results[SUM_OUT])
             CHECK_THAT(judge->solution->results[SUM_OUT][i] == in->x[i], "%s: wrong sum",
                        describe(p));
-        if (p->distribution == CONSTANT && p->norm != RMS && p->eps > 0 && !p->activation &&
-            !(p->fusions & (SCALE | SHIFT)) && !(p->options & INFERENCE))
+        if (p->distribution == CONSTANT && p->norm != RMS && p->eps > 0 && !has_epilogue(p) &&
+            !(p->fusions & (SCALE | SHIFT | GATE)) && !(p->options & INFERENCE))
             CHECK_THAT(judge->solution->results[Y][i] == round_to(p->out_type, in->bias[c]),
                        "%s: constant input does not give the bias", describe(p));
     }
@@ -106,7 +113,8 @@ static void judge_forward(const struct judge *judge) {
         if (judge->solution->results[MEAN_OUT])
             judge_error(judge, MEAN_OUT, s, error_at(judge, MEAN_OUT, s), size, 16);
         if (judge->solution->results[RSTD_OUT])
-            judge_error(judge, RSTD_OUT, s, error_at(judge, RSTD_OUT, s), exact[RSTD_OUT][s], 16);
+            judge_error(judge, RSTD_OUT, s, error_at(judge, RSTD_OUT, s),
+                        exact[RSTD_OUT][s] * judge->ref.condition[s], 16);
         if (in->parameters > 0)
             mean_size[s % in->parameters] = fmaxl(mean_size[s % in->parameters], size);
     }
@@ -125,15 +133,33 @@ static void judge_dx(const struct judge *judge, enum result result) {
          *sizes = allocate(in->statistics, sizeof(wide));
     for (int64_t i = 0; i < in->elements; i++) {
         const int64_t s = in->statistic_of[i];
-        const wide error = error_at(judge, result, i);
-        const wide size = judge->ref.results[RSTD_OUT][s] * in->dy[i] * judge->ref.weight[i];
+        // With the gate first, that of the norm's own dx.
+        const wide factor = result == DSIDE               ? fabs(in->x[i])
+                            : gates_first(judge->problem) ? fmaxl(fabsl(judge->ref.gate[i]), 1)
+                                                          : 1;
+        const wide error = factor > 0 ? error_at(judge, result, i) / factor : 0;
+        const wide size = judge->ref.results[RSTD_OUT][s] * in->dy[i] * judge->ref.last_gate[i] *
+                          judge->ref.weight[i] * condition_at(judge, i);
         errors[s] += error * error;
-        sizes[s] += size * size + (wide)in->addend[i] * in->addend[i];
+        sizes[s] += size * size + (result == DSIDE ? 0 : (wide)in->addend[i] * in->addend[i]);
     }
     for (int64_t s = 0; s < in->statistics; s++)
         judge_error(judge, result, s, sqrtl(errors[s]), sqrtl(sizes[s]), 32);
     free(errors);
     free(sizes);
+}
+
+// Of a shortcut, or of a gate that comes last.
+static void judge_side_gradient(const struct judge *judge) {
+    const struct inputs *in = judge->in;
+    const bool is_shortcut = judge->problem->fusions & SHORTCUT;
+    for (int64_t i = 0; i < in->elements; i++) {
+        const wide dy = fabs(in->dy[i]),
+                   play = dy * fabsl(judge->ref.weight[i] * judge->ref.gate_slope[i]) *
+                          judge->ref.play[i];
+        judge_error(judge, DSIDE, i, fmaxl(error_at(judge, DSIDE, i) - play, 0),
+                    dy * (size_of_y(judge, i) + is_shortcut), 16);
+    }
 }
 
 // The error is set against the gradient's norm. With few parameters that can cancel to nearly
@@ -146,11 +172,12 @@ static void judge_parameter_gradient(const struct judge *judge, enum result resu
     for (int64_t i = 0; i < in->elements; i++) {
         const int64_t c = in->parameter_of[i], m = modulation_of(in, i);
         const wide weight = fabs(in->weight[c]) + !!(judge->problem->fusions & ZERO_CENTRED);
-        const wide dy = fabs(in->dy[i]) * (result >= DWEIGHT ? fabs(1 + in->scale[m]) : 1);
+        const wide dy = fabsl(in->dy[i] * judge->ref.last_gate[i]) *
+                        (result >= DWEIGHT ? fabs(1 + in->scale[m]) : 1);
         const wide per_normal = result == DWEIGHT ? dy : result == DSCALE ? dy * weight : 0;
         // A recovered value has y's error over the weight, even where it should be 0.
-        const wide normal = recovered ? size_of_y(&judge->ref, i) / fabsl(judge->ref.weight[i])
-                                      : fabsl(judge->ref.normal[i]);
+        const wide normal = recovered ? size_of_y(judge, i) / fabsl(judge->ref.weight[i])
+                                      : fabsl(judge->ref.normal[i]) + condition_at(judge, i) - 1;
         const wide term = per_normal * normal + (result == DSCALE    ? dy * fabs(in->bias[c])
                                                  : result == DWEIGHT ? 0
                                                                      : dy);
@@ -185,6 +212,8 @@ void check_accuracy(const struct problem *p, const struct inputs *in,
     for (enum result result = DX; result <= DRESIDUAL; result++)
         if (finite_statistics && solution->results[result])
             judge_dx(&judge, result);
+    if (finite_statistics && solution->results[DSIDE] && !(p->options & HUGE_DY))
+        gates_first(p) ? judge_dx(&judge, DSIDE) : judge_side_gradient(&judge);
     for (enum result result = DSCALE; result <= DBIAS; result++)
         if (finite_statistics && solution->results[result] && !(p->options & HUGE_DY))
             judge_parameter_gradient(&judge, result);
@@ -214,6 +243,7 @@ static void check_last_sample_alone(struct problem p, struct inputs in, struct s
     in.x += skipped;
     in.dy += skipped;
     in.addend += skipped;
+    in.side += skipped;
     in.branch += skipped;
     in.residual += skipped;
     const int64_t modulations_skipped = in.modulations - in.parameters;

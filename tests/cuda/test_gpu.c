@@ -68,7 +68,19 @@ TEST(each_fusion_in_packs) {
     print_worst_errors();
 }
 
+TEST(each_formula_in_packs) {
+    for (int i = 0; i < COUNT(packed); i++)
+        for (int f = 0; f < formula_count(&packed[i]); f++) {
+            struct problem problem = with_formula(packed[i], f);
+            problem.type = types[(i + f) % 3];
+            if (!quick || (i + f) % 2 == 0)
+                verify_as_few_or_many(problem);
+        }
+    print_worst_errors();
+}
+
 TEST(blocks_that_take_several_tiles) {
+    verify((struct problem){RMS, SHAPE(180, 2048), .group_size = 64, .fusions = GATE});
     verify((struct problem){LAYER, SHAPE(3, 16384), .type = NORMKIT_F16});
     verify((struct problem){LAYER, SHAPE(1100, 1032), .type = NORMKIT_BF16, .options = IN_PLACE});
     verify((struct problem){RMS, SHAPE(101, 8200), .options = NO_BIAS});

@@ -276,7 +276,7 @@ def test_empty_input(shape):
         ({"scale": torch.ones(3, 4)}, RuntimeError, "scale has shape .* 2 samples of"),
         ({"return_sum": True}, ValueError, "residual is required"),
         ({"round_to": torch.int8}, TypeError, "round_to is torch.int8"),
-        ({"activation": "relu"}, TypeError, "activation"),
+        ({"shortcut": None}, TypeError, "shortcut"),
     ],
 )
 def test_bad_fusions_are_named(options, error, text):
@@ -355,5 +355,5 @@ def test_numpy_has_the_same_activations(norm, activation):
     expected = [output, *torch.autograd.grad(output, inputs, seed)]
     for actual, tensor in zip([y, *gradients], expected, strict=True):
         assert_array_equal(actual, as_array(tensor), strict=True)
-    with pytest.raises(ValueError, match="activation is 'gelu'"):
-        normkit.batch_norm(x, activation="gelu")
+    with pytest.raises(ValueError, match="activation is 'mish'"):
+        normkit.batch_norm(x, activation="mish")

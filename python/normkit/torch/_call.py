@@ -12,7 +12,16 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .._options import DTYPE_CODES, Activation, Norm, activation_options
+from .._options import (
+    DTYPE_CODES,
+    Activation,
+    GateActivation,
+    Norm,
+    activation_options,
+    as_index,
+    count_groups,
+    gate_code,
+)
 from . import _private
 
 CODES: dict[torch.dtype, int] = {getattr(torch, name): code for name, code in DTYPE_CODES.items()}
@@ -48,6 +57,11 @@ class Settings(NamedTuple):
     return_sum: bool = False
     sum_dtype: torch.dtype | None = None
     over_channels: bool = False  # as in LayerNorm2d
+    gate_first: bool = False
+    gate_activation: GateActivation = "silu"
+    group_size: int | None = None
+    l2: bool = False  # an RMSNorm that divides by the length
+    eps_under_root: bool = False  # of an L2 norm, whose eps is otherwise its least divisor
 
 
 class Operands(NamedTuple):
@@ -62,6 +76,12 @@ class Operands(NamedTuple):
     residual: Tensor | None = None
     scale: Tensor | None = None
     shift: Tensor | None = None
+    gate: Tensor | None = None
+    shortcut: Tensor | None = None
+
+
+#: The operands beside x that have its shape.
+LIKE_X = "residual", "gate", "shortcut"
 
 
 def tensors_of(given: Operands) -> dict[str, Tensor]:
@@ -85,7 +105,7 @@ def axes_of(how: Settings, x: Tensor) -> list[int]:
 
 def is_plain(how: Settings, given: Operands) -> bool:
     """Whether one of PyTorch's five functions computes the same."""
-    if not (given.residual is None and given.scale is None and given.shift is None):
+    if any(fused is not None for fused in given[6:]) or how.l2 or how.group_size is not None:
         return False
     if how.activation or how.zero_centered or how.over_channels or how.return_statistics:
         return False
@@ -94,6 +114,12 @@ def is_plain(how: Settings, given: Operands) -> bool:
     if how.dtype is None and how.round_to is None:
         return True
     return how.dtype == given.x.dtype and how.round_to in (None, wide_dtype(given.x.dtype))
+
+
+def has_epilogue(how: Settings, given: Operands) -> bool:
+    """Whether anything acts after the weight and bias, so that backward must find their result."""
+    gates_last = given.gate is not None and not how.gate_first
+    return bool(how.activation) or gates_last or given.shortcut is not None
 
 
 # ---- Types ----
@@ -158,6 +184,9 @@ def check_kinds(how: Settings, given: Operands) -> None:
     if given.residual is None and (how.return_sum or how.sum_dtype is not None):
         raise ValueError("residual is required with return_sum or sum_dtype")
     activation_options(how.activation, how.negative_slope)
+    gate_code(how.gate_activation)
+    if how.group_size is not None:
+        as_index("group_size", how.group_size)
 
 
 def check_trailing(how: Settings, given: Operands) -> None:
@@ -175,10 +204,19 @@ def check_trailing(how: Settings, given: Operands) -> None:
             raise RuntimeError(
                 f"{name} has shape {list(parameter.shape)}, but normalized_shape is {list(shape)}"
             )
-    if given.residual is not None and given.residual.shape != x.shape:
-        raise RuntimeError(
-            f"residual has shape {tuple(given.residual.shape)}, but input has {tuple(x.shape)}"
-        )
+    count_groups(shape, how.group_size)
+    check_fusions(given, shape)
+
+
+def check_fusions(given: Operands, shape: tuple[int, ...]) -> None:
+    """`shape` is the weight's."""
+    x = given.x
+    for name in LIKE_X:
+        other = getattr(given, name)
+        if other is not None and other.shape != x.shape:
+            raise RuntimeError(
+                f"{name} has shape {tuple(other.shape)}, but input has {tuple(x.shape)}"
+            )
     for name, rows in (("scale", given.scale), ("shift", given.shift)):
         if rows is not None and x.dim() == len(shape):
             raise RuntimeError(f"{name} needs a dimension of samples, but input has none")
@@ -212,7 +250,8 @@ def check_channels(how: Settings, given: Operands, is_part: bool) -> None:
         raise ValueError("running_mean and running_var must be given together")
     if how.norm == GROUP and (how.groups < 1 or x.shape[1] % how.groups):
         raise RuntimeError(f"num_groups is {how.groups}, but must divide the {x.shape[1]} channels")
-    for name, vector in tensors_of(given).items():
+    check_fusions(given, (x.shape[1],))
+    for name, vector in tensors_of(Operands(*given[:5])).items():
         if name != "x" and vector.numel() != x.shape[1]:
             raise RuntimeError(
                 f"{name} has shape {list(vector.shape)}, but input has {x.shape[1]} channels"

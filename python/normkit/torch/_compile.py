@@ -103,10 +103,12 @@ def by_our_operators(how: Settings, given: Operands) -> Results | None:
 operator = define(
     "norm(bool always, Tensor x, Tensor? weight, Tensor? bias, Tensor(a!)? running_mean, "
     "Tensor(b!)? running_var, float momentum, Tensor? residual, Tensor? scale, Tensor? shift, "
+    "Tensor? gate, Tensor? shortcut, "
     "int norm, bool drop_in, float? eps, SymInt[] shape, int groups, bool training, "
     "str? activation, float negative_slope, ScalarType? dtype, ScalarType? round_to, "
     "bool memory_efficient, bool contiguous, bool return_statistics, bool zero_centered, "
-    "bool return_sum, ScalarType? sum_dtype, bool over_channels) -> Tensor[]",
+    "bool return_sum, ScalarType? sum_dtype, bool over_channels, bool gate_first, "
+    "str gate_activation, int? group_size, bool l2, bool eps_under_root) -> Tensor[]",
     "CompositeImplicitAutograd",
     expand,
 )

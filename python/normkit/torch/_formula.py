@@ -5,6 +5,7 @@ where a backward must itself be differentiated.
 """
 
 import contextlib
+import math
 import threading
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -142,9 +143,34 @@ def normalize_by_pytorch(how: Settings, given: Operands) -> Tensor:
     return normal
 
 
+def normalize_groups(how: Settings, x: Tensor, size: int) -> Tensor:
+    features = x.movedim(1, -1) if how.over_channels else x.flatten(-len(how.shape))
+    groups = features.unflatten(-1, (features.shape[-1] // size, size))
+    alone = how._replace(shape=(size,), group_size=None, over_channels=False)
+    normal = normalize(alone, Operands(groups))[0].flatten(-2)
+    return normal.movedim(-1, 1) if how.over_channels else normal.reshape(x.shape)
+
+
+def normalize_length(how: Settings, x: Tensor) -> Tensor:
+    """As `measure` does, it first brings x near size 1."""
+    axes, eps = axes_of(how, x), eps_of(how, x)
+    if how.eps_under_root:
+        count = max(math.prod(how.shape), 1)
+        return measure(x, Reduction(axes), eps / count, centres=False).normal / math.sqrt(count)
+    low, high = Reduction(axes).extremes(x.detach())
+    size = torch.maximum(high, -low).clamp(min=max(eps, torch.finfo(x.dtype).tiny))
+    x = x / size
+    length: Tensor = torch.linalg.vector_norm(x, dim=axes, keepdim=True)
+    return x / length.clamp(min=eps / size)
+
+
 def normalize(how: Settings, given: Operands) -> tuple[Tensor, Any, Any]:
     """Returns the normalized value, and mean and rstd if they are asked for."""
     x, eps = given.x, eps_of(how, given.x)
+    if how.group_size is not None:
+        return normalize_groups(how, x, how.group_size), None, None
+    if how.l2:
+        return normalize_length(how, x), None, None
     # Compilers, exporters and other devices do far better with whole operators.
     prefers_operator = how.drop_in or is_for_a_graph() or not x.is_cpu
     if prefers_operator and not (is_transformed() or how.return_statistics):
@@ -176,17 +202,26 @@ def spread(how: Settings, x: Tensor, vector: Any) -> Tensor:
 
 def spread_rows(how: Settings, x: Tensor, rows: Tensor) -> Tensor:
     """The same for one that has a row for each sample."""
+    if how.norm > RMS or how.over_channels:
+        return rows.to(x.dtype).reshape(*x.shape[:2], *[1] * (x.dim() - 2))
     count = len(how.shape)
     return rows.to(x.dtype).reshape(x.shape[0], *[1] * (x.dim() - count - 1), *x.shape[-count:])
 
 
 def affine_steps(how: Settings, given: Operands) -> list[tuple[Tensor | None, Tensor | None]]:
     """Each step multiplies, and then adds."""
-    x, (weight, bias), (scale, shift) = given.x, given[1:3], given[7:]
+    x, (weight, bias), (scale, shift) = given.x, given[1:3], given[7:9]
     weight, bias = (None if p is None else spread(how, x, p) for p in (weight, bias))
     scale, shift = (None if p is None else spread_rows(how, x, p) for p in (scale, shift))
     weight = 1 + weight if how.zero_centered and weight is not None else weight
     return [(weight, bias), (None if scale is None else 1 + scale, shift)]
+
+
+def gated(how: Settings, x: Tensor, gate: Tensor | None) -> Tensor:
+    if gate is None:
+        return x
+    opened: Tensor = getattr(F, how.gate_activation)(gate.to(x.dtype))
+    return x * opened
 
 
 def finish(how: Settings, given: Operands) -> Tensor:
@@ -197,9 +232,12 @@ def finish(how: Settings, given: Operands) -> Tensor:
     for factor, addend in affine_steps(how, given):
         y = y if factor is None else y * factor
         y = y if addend is None else y + addend
+    y = y if given.shortcut is None else y + given.shortcut
     if how.activation == "leaky_relu":
-        return F.leaky_relu(y, how.negative_slope)
-    return y if how.activation is None else F.relu(y) if how.activation == "relu" else F.silu(y)
+        y = F.leaky_relu(y, how.negative_slope)
+    elif how.activation is not None:
+        y = getattr(F, how.activation)(y)
+    return y if how.gate_first else gated(how, y, given.gate)
 
 
 def by_formula(how: Settings, given: Operands) -> Results:
@@ -209,6 +247,9 @@ def by_formula(how: Settings, given: Operands) -> Results:
     if given.residual is not None and sum_dtype is not None:
         wide = _call.wide_dtype(x.dtype, given.residual.dtype, sum_dtype)
         x = total = (x.to(wide) + given.residual).to(sum_dtype)
-    normal, mean, rstd = normalize(how, given._replace(x=x.to(_call.wide_dtype(x.dtype, dtype))))
+    sides = [side.dtype for side in (given.gate, given.shortcut) if side is not None]
+    x = x.to(_call.wide_dtype(x.dtype, dtype, *sides))
+    x = gated(how, x, given.gate) if how.gate_first else x
+    normal, mean, rstd = normalize(how, given._replace(x=x))
     y = finish(how, given._replace(x=normal)).to(dtype)
     return y.contiguous() if how.contiguous else y, total, mean, rstd  # type: ignore[return-value]

@@ -15,7 +15,7 @@ from ._layout import Strides, packed
 
 Run = Callable[..., Any]
 #: An operator that changes its arguments may not return a list, so it pads its results to these.
-MOST_RESULTS = 6
+MOST_RESULTS = 7
 DTYPES = {code: dtype for dtype, code in CODES.items()}
 OPERAND_NAMES = "input", *Operands._fields[1:]
 
@@ -97,9 +97,10 @@ class Pass(NamedTuple):
 RUNNING = "running_mean", "running_var"
 SCHEMA = (
     "run_pass(int function, bool backward, float eps, int axes, int flags, int groups, "
-    "float momentum, int round_to, int activation, float negative_slope, str input_names, "
-    "Tensor[] inputs, Tensor(a!)[] running, str result_names, "
-    f"int[] dtypes, int[] ranks, SymInt[] layouts) -> ({', '.join(['Tensor'] * MOST_RESULTS)})"
+    "float momentum, int round_to, int activation, float negative_slope, int group_size, "
+    "int gate_activation, str input_names, Tensor[] inputs, Tensor(a!)[] running, "
+    "str result_names, int[] dtypes, int[] ranks, SymInt[] layouts) "
+    f"-> ({', '.join(['Tensor'] * MOST_RESULTS)})"
 )
 
 
@@ -115,15 +116,15 @@ def read_results(
 
 
 def kernel(function: int, backward: bool, *arguments: Any) -> Any:
-    options, (names, inputs, running) = Options(*arguments[:8]), arguments[8:11]
+    options, (names, inputs, running) = Options(*arguments[:10]), arguments[10:13]
     names = *names.split(), *RUNNING[: len(running)]
-    described = Pass(function, backward, options, names, read_results(*arguments[11:]))
+    described = Pass(function, backward, options, names, read_results(*arguments[13:]))
     return described.prepare(inputs[0].device)(*inputs, *running)
 
 
 def fake_kernel(*arguments: Any) -> tuple[Tensor | None, ...]:
-    x: Tensor = arguments[11][0]
-    results = read_results(*arguments[13:])
+    x: Tensor = arguments[13][0]
+    results = read_results(*arguments[15:])
     return tuple(r and x.new_empty_strided(r.shape, r.strides, dtype=r.dtype) for r in results)
 
 

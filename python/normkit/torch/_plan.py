@@ -10,7 +10,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._options import INFERENCE, ZERO_CENTERED, Options, activation_options
+from .._options import (
+    GATE_FIRST,
+    INFERENCE,
+    L2,
+    L2_EPS_UNDER_ROOT,
+    ZERO_CENTERED,
+    Options,
+    activation_options,
+    count_groups,
+    gate_code,
+)
 from . import _call, _formula, _layout, _private
 from ._call import BATCH, CODES, GROUP, INSTANCE, RMS, Operands, Refusal, Results, Settings
 from ._passes import Pass, Result, Run, check_storage, dense
@@ -56,14 +66,20 @@ RESULTS = "y", "sum", "mean", "rstd"
 
 def options_of(how: Settings, x: Tensor) -> Options:
     activation, negative_slope = activation_options(how.activation, how.negative_slope)
+    flags = (0 if how.training else INFERENCE) | (ZERO_CENTERED if how.zero_centered else 0)
+    flags |= GATE_FIRST if how.gate_first else 0
+    if how.l2:
+        flags |= L2_EPS_UNDER_ROOT if how.eps_under_root else L2
     return Options(
         eps=_call.eps_of(how, x),
         axes=sum(1 << axis for axis in _call.axes_of(how, x)),
-        flags=(0 if how.training else INFERENCE) | (ZERO_CENTERED if how.zero_centered else 0),
+        flags=flags,
         groups=how.groups,
         round_to=0 if how.round_to is None else CODES[how.round_to],
         activation=activation,
         negative_slope=negative_slope,
+        group_size=how.group_size or 0,
+        gate_activation=gate_code(how.gate_activation),
     )
 
 
@@ -101,11 +117,13 @@ def forward_pass(how: Settings, given: Operands, y: Result, records: bool) -> Pa
         if how.norm <= RMS:
             axes = _call.axes_of(how, x)
             count = math.prod(size for axis, size in enumerate(x.shape) if axis not in axes)
-            residual_dtype = x.dtype if given.residual is None else given.residual.dtype
-            dtype = _call.wide_dtype(x.dtype, y.dtype, sum_dtype or x.dtype, residual_dtype)
+            count *= count_groups(how.shape, how.group_size)
+            others = (t.dtype for t in (given.residual, given.gate) if t is not None)
+            dtype = _call.wide_dtype(x.dtype, y.dtype, sum_dtype or x.dtype, *others)
+            dtype = torch.float64 if _call.has_epilogue(how, given) else dtype
         else:
             count = (1 if how.norm == BATCH else x.shape[0]) * (how.groups or x.shape[1])
-            # Backward finds a fused activation's input again to the bit, which takes float64.
+            # Backward finds an epilogue's input again to the bit, which takes float64.
             dtype = torch.float64
         rstd = dense("rstd", [count], dtype)
         if how.norm != RMS and (how.return_statistics or not how.memory_efficient):
@@ -115,8 +133,8 @@ def forward_pass(how: Settings, given: Operands, y: Result, records: bool) -> Pa
 
 def needed_by_backward(how: Settings, given: Operands, forward: Pass) -> dict[str, str]:
     _, total, mean, rstd = forward.results
-    names = ["weight", "scale", "shift"]
-    if how.activation or how.memory_efficient or given.scale is not None:
+    names = ["weight", "scale", "shift", "gate", "shortcut"]
+    if _call.has_epilogue(how, given) or how.memory_efficient or given.scale is not None:
         names.append("bias")
     names += ["running_mean", "running_var"] if not how.training else []
     names = [name for name in names if getattr(given, name) is not None]
@@ -133,7 +151,9 @@ def with_copied_statistics(pick: Run, values: Any) -> Any:
 
 def backward_pass(plan: Plan, given: Operands, y: Result) -> Pass:
     gradients = {
-        name: dense(f"d{name}", tensor.shape, tensor.dtype)
+        name: y._replace(name=f"d{name}", dtype=tensor.dtype)
+        if name in _call.LIKE_X
+        else dense(f"d{name}", tensor.shape, tensor.dtype)
         for name, tensor in _call.tensors_of(given).items()
         if name in plan.wanted - {"x", "residual"}
     }

@@ -1,4 +1,4 @@
-"""The five norms with the arguments of `torch.nn.functional`, and then their fusions by keyword.
+"""The norms with the arguments of `torch.nn.functional`, and then their fusions by keyword.
 
 They run normkit's kernels, with or without `enable`. What those cannot serve goes to PyTorch's own
 operations, and `fallback_counts` says why.
@@ -10,12 +10,20 @@ from typing import Any, Literal, TypedDict, Unpack, overload
 import torch
 from torch import Tensor
 
-from .._options import Activation
-from ._call import BATCH, GROUP, INSTANCE, LAYER, RMS, Settings
+from .._options import Activation, GateActivation
+from ._call import BATCH, GROUP, INSTANCE, LAYER, RMS, Operands, Settings
 from ._fx import add_function, tracer_of
 from ._route import serve
 
-__all__ = ["batch_norm", "group_norm", "instance_norm", "layer_norm", "layer_norm_2d", "rms_norm"]
+__all__ = [
+    "batch_norm",
+    "group_norm",
+    "instance_norm",
+    "l2_norm",
+    "layer_norm",
+    "layer_norm_2d",
+    "rms_norm",
+]
 
 
 class _Fusions(TypedDict, total=False):
@@ -27,6 +35,13 @@ class _Fusions(TypedDict, total=False):
     round_to: torch.dtype | None
     memory_efficient: bool
     dtype: torch.dtype | None
+    activation: Activation
+    negative_slope: float
+    gate: Tensor | None
+    gate_first: bool
+    gate_activation: GateActivation
+    group_size: int | None
+    over_channels: bool
 
 
 def _fused(
@@ -47,16 +62,27 @@ def _fused(
     round_to: torch.dtype | None = None,
     memory_efficient: bool = False,
     dtype: torch.dtype | None = None,
+    activation: Activation = None,
+    negative_slope: float = 0.01,
+    gate: Tensor | None = None,
+    gate_first: bool = False,
+    gate_activation: GateActivation = "silu",
+    group_size: int | None = None,
+    over_channels: bool = False,
     **unknown: Any,
 ) -> Any:
     if unknown:
         name = "layer_norm" if norm == LAYER else "rms_norm"
         raise TypeError(f"{name}() got an unexpected keyword argument {next(iter(unknown))!r}")
+    can_undo = activation is None and gate is None and group_size is None
     how = Settings(
         norm, False, eps, tuple(shape), dtype=dtype, round_to=round_to, zero_centered=zero_centered,
-        memory_efficient=memory_efficient, return_sum=return_sum, sum_dtype=sum_dtype,
+        memory_efficient=memory_efficient and can_undo and not over_channels, return_sum=return_sum,
+        sum_dtype=sum_dtype, activation=activation, negative_slope=negative_slope,
+        gate_first=gate_first, gate_activation=gate_activation, group_size=group_size,
+        over_channels=over_channels,
     )  # fmt: skip
-    results = serve(how, (input, weight, bias, None, None, 0.0, residual, scale, shift))
+    results = serve(how, (input, weight, bias, None, None, 0.0, residual, scale, shift, gate))
     return (results[0], results[1]) if return_sum else results[0]
 
 
@@ -102,6 +128,12 @@ def layer_norm(
     memory_efficient  keeps the output for backward, in place of input, if the weight and bias
                       let the normalized value be found again from it.
     dtype             is the output's; by default, input's.
+    activation        comes next: "relu", "leaky_relu" with `negative_slope`, "silu", "gelu" or
+                      "sigmoid".
+    gate              has input's shape. Its `gate_activation`, "silu" or "sigmoid", multiplies the
+                      output; or with `gate_first`, the norm's input.
+    group_size        gives each run of so many features a statistic of its own.
+    over_channels     normalizes dimension 1 of an image or video, and not the last.
     """
     if tracer := tracer_of(input, weight):
         return add_function(
@@ -159,6 +191,43 @@ def rms_norm(
     return serve((RMS, False, eps, tuple(normalized_shape)), (input, weight, None))[0]
 
 
+def l2_norm(
+    input: Tensor,
+    dim: int = -1,
+    eps: float = 1e-12,
+    *,
+    eps_under_root: bool = False,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    activation: Activation = None,
+    negative_slope: float = 0.01,
+    round_to: torch.dtype | None = None,
+    dtype: torch.dtype | None = None,
+) -> Tensor:
+    """`torch.nn.functional.normalize` along one dimension: `input / max(length, eps)`.
+
+    With `eps_under_root` the divisor is `sqrt(length ** 2 + eps)`. weight and bias span that
+    dimension, and the other keywords are those of `layer_norm`.
+    """
+    fusions: dict[str, Any] = {
+        "eps_under_root": eps_under_root,
+        "round_to": round_to,
+        "dtype": dtype,
+    }
+    fusions |= {"activation": activation, "negative_slope": negative_slope}
+    if tracer := tracer_of(input, weight):
+        return add_function(tracer, l2_norm, input, dim, eps, weight=weight, bias=bias, **fusions)
+    if not isinstance(dim, int):
+        raise TypeError(f"dim must be an integer, not {dim!r}")
+    shape, dim = (input.size(dim),), dim % input.dim()
+    is_last = dim == input.dim() - 1
+    how = Settings(RMS, False, eps, shape, over_channels=not is_last, l2=True, **fusions)
+    if is_last or dim == 1:
+        return serve(how, (input, weight, bias))[0]
+    samples = input.unsqueeze(0).flatten(0, dim)
+    return serve(how, (samples, weight, bias))[0].reshape(input.shape)
+
+
 def group_norm(
     input: Tensor,
     num_groups: int,
@@ -168,14 +237,26 @@ def group_norm(
     *,
     activation: Activation = None,
     negative_slope: float = 0.01,
+    shortcut: Tensor | None = None,
+    scale: Tensor | None = None,
+    shift: Tensor | None = None,
 ) -> Tensor:
-    """`torch.nn.functional.group_norm`, and then "relu", "leaky_relu" or "silu" if asked."""
+    """`torch.nn.functional.group_norm`, and then in this order, each if asked:
+
+    scale, shift  make the output `output * (1 + scale) + shift`. They are (samples, channels).
+    shortcut      has input's shape, and is added.
+    activation    is "relu", "leaky_relu" with `negative_slope`, "silu", "gelu" or "sigmoid".
+    """
     if tracer := tracer_of(input, weight):
         given = input, num_groups, weight, bias, eps
-        named = {"activation": activation, "negative_slope": negative_slope}
-        return add_function(tracer, group_norm, *given, **named)
+        named = {"activation": activation, "negative_slope": negative_slope, "shortcut": shortcut}
+        return add_function(tracer, group_norm, *given, **named, scale=scale, shift=shift)
     settings = GROUP, False, eps, (), num_groups, True, activation, negative_slope
-    return serve(settings, (input, weight, bias))[0]
+    if shortcut is None and scale is None and shift is None:
+        return serve(settings, (input, weight, bias))[0]
+    return serve(
+        settings, Operands(input, weight, bias, scale=scale, shift=shift, shortcut=shortcut)
+    )[0]
 
 
 def instance_norm(
@@ -190,14 +271,18 @@ def instance_norm(
     *,
     activation: Activation = None,
     negative_slope: float = 0.01,
+    shortcut: Tensor | None = None,
 ) -> Tensor:
-    """`torch.nn.functional.instance_norm`, with the activations of `group_norm`."""
+    """`torch.nn.functional.instance_norm`, with the shortcut and activations of `group_norm`."""
     if tracer := tracer_of(input, weight):
         given = input, running_mean, running_var, weight, bias, use_input_stats, momentum, eps
-        named = {"activation": activation, "negative_slope": negative_slope}
+        named = {"activation": activation, "negative_slope": negative_slope, "shortcut": shortcut}
         return add_function(tracer, instance_norm, *given, **named)
     settings = INSTANCE, False, eps, (), 0, use_input_stats, activation, negative_slope
-    return serve(settings, (input, weight, bias, running_mean, running_var, momentum))[0]
+    operands = input, weight, bias, running_mean, running_var, momentum
+    return serve(
+        settings, operands if shortcut is None else Operands(*operands, shortcut=shortcut)
+    )[0]
 
 
 def batch_norm(
@@ -212,11 +297,15 @@ def batch_norm(
     *,
     activation: Activation = None,
     negative_slope: float = 0.01,
+    shortcut: Tensor | None = None,
 ) -> Tensor:
-    """`torch.nn.functional.batch_norm`, with the activations of `group_norm`."""
+    """`torch.nn.functional.batch_norm`, with the shortcut and activations of `group_norm`."""
     if tracer := tracer_of(input, weight):
         given = input, running_mean, running_var, weight, bias, training, momentum, eps
-        named = {"activation": activation, "negative_slope": negative_slope}
+        named = {"activation": activation, "negative_slope": negative_slope, "shortcut": shortcut}
         return add_function(tracer, batch_norm, *given, **named)
     settings = BATCH, False, eps, (), 0, training, activation, negative_slope
-    return serve(settings, (input, weight, bias, running_mean, running_var, momentum))[0]
+    operands = input, weight, bias, running_mean, running_var, momentum
+    return serve(
+        settings, operands if shortcut is None else Operands(*operands, shortcut=shortcut)
+    )[0]

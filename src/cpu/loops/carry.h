@@ -32,11 +32,13 @@ INLINE int64_t next_carry(const struct row_totals *totals, int64_t row) {
 }
 
 INLINE void carry_totals(const struct row_totals *totals, int count, int64_t row) {
-    for (int i = 0; i < count && totals->sums.data; i++) {
-        carry(totals->sums, i, totals->pending[i], totals->count,
-              totals->lines_before + row <= totals->lines_per_carry);
-        memset(totals->pending[i], 0, (size_t)totals->count * sizeof(real));
-    }
+    for (int i = 0; i < count && totals->sums.data; i++)
+        for (int64_t at = 0; at < totals->runs * totals->pitch; at += totals->pitch) {
+            real *pending = (real *)totals->pending[i] + at;
+            carry(records_from(totals->sums, at), i, pending, totals->count,
+                  totals->lines_before + row <= totals->lines_per_carry);
+            memset(pending, 0, (size_t)totals->count * sizeof(real));
+        }
 }
 
 #endif

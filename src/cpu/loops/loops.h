@@ -104,7 +104,7 @@ struct tile {
     const char *weight, *bias;        // by position, from the first position on
     // Where rows have parameters of their own, as tokens or groups do, the distance in bytes to
     // each row's. It is also that to its pending totals. Otherwise NULL.
-    const int32_t *parameter_offsets;
+    const int64_t *parameter_offsets;
     const struct formula *formula;
     bool stream; // write `out` past the cache
 };
@@ -143,9 +143,9 @@ static inline int count_totals(unsigned form) { return form & PLAIN ? 1 : TOTALS
 
 // Where rows with parameters by position add up dweight and dbias, as they write dx.
 struct row_totals {
-    struct records sums;   // without data if the chunk is so short that `pending` holds it all
-    void *pending[TOTALS]; // zeros, or the sums since the last carry
-    int64_t count;         // of each
+    struct records sums;        // without data if the chunk is so short that `pending` holds it all
+    void *pending[TOTALS];      // zeros, or the sums since the last carry
+    int64_t count, runs, pitch; // of each: so many runs of `count`, `pitch` elements apart
     int64_t lines_before, lines; // in the chunk: before the tile, and in all
     int64_t lines_per_carry;
 };
@@ -232,6 +232,17 @@ struct modulation {
     struct matrix from[TOTALS], to[TOTALS];
 };
 
+// out = activation(z + shortcut) * gate_activation(gate), all in the arithmetic type. A prologue is
+// the same, with x as z. Given dy, it finds gradients instead: `out` is then z's plus `addend`.
+// Only z and `out` must have data, and an output may be one of the inputs.
+struct epilogue {
+    int64_t rows, columns;
+    struct matrix z, shortcut, gate, dy, addend, out, dgate;
+    normkit_activation activation, gate_activation;
+    double negative_slope;
+};
+typedef void epilogue_loop(const struct epilogue *);
+
 // All steps for a tile of whole rows, a batch at a time while it is in L1.
 enum { LARGEST_BATCH = 64 };
 struct whole_rows {
@@ -295,7 +306,7 @@ struct line_loops {
     copy_loop *widen, *narrow;
 };
 
-// For one type. Only f32 and f64 have line loops.
+// For one type. Only f32 and f64 have the last two.
 struct loops {
     sum_loop *measure, *project; // of the terms without dy, and with it
     normalize_loop *normalize;
@@ -303,6 +314,7 @@ struct loops {
     const struct usual_row_loops *usual_rows;
     const struct copy_loops *copy;
     const struct line_loops *lines;
+    epilogue_loop *epilogue;
 };
 
 // The build names each of those, as in normkit_measure_avx2_bf16, by defining VARIANT.

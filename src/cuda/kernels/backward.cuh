@@ -1,10 +1,9 @@
 // Backward: sums over a tile in registers, and turns it into dx. math/factors.h has the formulas.
 #pragma once
 
+#include "epilogue.cuh"
 #include "position_totals.cuh"
 #include "records.cuh"
-#include "stages.cuh"
-#include "statistics.cuh"
 
 namespace {
 
@@ -27,12 +26,15 @@ struct alignas(PACK_BYTES) line_slopes {
 };
 
 // The sums are over a whole statistic, and include the weight.
-DEVICE line_slopes make_line_slopes(const gpu_call &call, const factors &f, real damping,
-                                    double product, double g, double normal, double per_value) {
-    if (call.inference)
+DEVICE line_slopes make_line_slopes(const gpu_job &job, const factors &f, real damping,
+                                    double product, double g, double normal) {
+    const gpu_call &call = job.call;
+    if (call.inference ||
+        (call.floor > 0 &&
+         is_floored(f.gain, job.schedule.largest_rstd * inverse(f.prescale), IS_F64)))
         return {damping, f.offset, 0, 0};
-    const slopes s =
-        make_slopes(product, call.centred ? g : 0, call.centred ? normal : 0, per_value);
+    const slopes s = make_slopes(product, call.centred ? g : 0, call.centred ? normal : 0,
+                                 job.schedule.per_value);
     return {damping, static_cast<real>(s.offset), static_cast<real>(s.level),
             static_cast<real>(s.slope)};
 }
@@ -42,10 +44,28 @@ DEVICE real undamping(real damping) {
 }
 
 // For parameters by line, from a line's own sums.
-DEVICE void put_line_gradients(bool dense, const gpu_job &job, int64_t line, const line_slopes &s,
-                               double product, double dy) {
+DEVICE void put_line_gradients(bool dense, bool modulates, const gpu_job &job, int64_t line,
+                               const line_slopes &s, double product, double dy) {
+    const gpu_call &call = job.call;
     const real back = undamping(s.damping);
-    put_line_totals(dense, job, line, channel_dweight(product, dy, s.offset) * back, dy * back);
+    product = channel_dweight(product, dy, s.offset) * back;
+    dy *= back;
+    if (modulates && has_modulation(&call)) {
+        const int64_t sample = sample_of(dense, job, line), channel = channel_of(dense, job, line);
+        const double dscale =
+            modulated_dscale(product, dy, of_line(dense, false, job, WEIGHT, line),
+                             of_line(dense, false, job, BIAS, line));
+        ROLLED_FOR (int total = 0; total < TOTALS; total++)
+            write_total(dense, call, call.sample_totals[total].first, channel,
+                        total == 0 ? dscale : dy, sample * call.sample_totals[total].stride);
+        const real scale = call.scale.first.data ? read<real>(dense, call.scale.first, channel,
+                                                              sample * call.scale.stride)
+                                                 : 0;
+        product = modulated_term(product, scale);
+        dy = modulated_term(dy, scale);
+    }
+    if (has_totals(&call))
+        put_line_totals(dense, job, line, product, dy);
 }
 
 template <typename Tile>
@@ -65,6 +85,17 @@ struct gradient_tile {
         if constexpr (Tile::LAYER_FUSIONS)
             if (holds_normals())
                 recover_normals(t, x);
+        if constexpr (Tile::IS_FULL) {
+            if (t.job.call.has_prologue)
+                apply_gate(t, x);
+            if (t.job.call.has_epilogue) {
+                typename Tile::packs z;
+                UNROLLED_FOR (int step = 0; step < Tile::STEPS; step++)
+                    z[step] = x[step];
+                normalize(t, z, f, line_weight, of_own_line(t, BIAS));
+                undo_epilogue(t, z, dy);
+            }
+        }
     }
 
     DEVICE bool holds_normals() const { return Tile::LAYER_FUSIONS && t.job.call.from_output; }
@@ -124,12 +155,11 @@ struct gradient_tile {
                               : line_slopes{1, f.offset, 0, 0};
         const projections p = project();
         const double w = line_weight;
-        const line_slopes s = make_line_slopes(job.call, f, p.damping, p.product * w, p.g * w,
-                                               p.normal, job.schedule.per_value);
+        const line_slopes s = make_line_slopes(job, f, p.damping, p.product * w, p.g * w, p.normal);
         if (job.stage == REDUCE && t.leads())
             record_at<projections>(job, t.own_line(), t.chunk) = p;
-        else if (!BY_POSITION && t.leads() && has_totals(&job.call))
-            put_line_gradients(Tile::DENSE, job, t.own_line(), s, p.product, p.g);
+        else if (!BY_POSITION && t.leads())
+            put_line_gradients(Tile::DENSE, Tile::IS_FULL, job, t.own_line(), s, p.product, p.g);
         return s;
     }
 
@@ -145,8 +175,8 @@ struct gradient_tile {
         const real damping = inference ? 1 : s.damping;
         const real rstd = f.gain * ((fits ? f.prescale : 1) * undamping(damping));
         // Inference is not damped, so a small rstd must meet a large weight before dy does.
-        const bool folds =
-            inference && !(Tile::ACTIVATES && call.activation) && rstd < 1 && fabs(line_weight) > 1;
+        const bool folds = inference && !(Tile::HAS_FUSIONS && call.activation) && rstd < 1 &&
+                           fabs(line_weight) > 1;
         const auto lines = t.share(line_numbers{factors_of_x(),
                                                 {damping, s.offset, s.level, s.slope},
                                                 folds ? line_weight * rstd : line_weight,
@@ -189,6 +219,11 @@ struct gradient_tile {
                 });
             });
         });
+        if constexpr (Tile::IS_FULL && BY_POSITION)
+            if (call.has_prologue) {
+                t.load(X, x);
+                undo_gate(t, x, dx);
+            }
         if (adds && !IS_HALF) { // only now is there room for it
             t.load(ADDEND, addend);
             t.each_word(nothing{}, [&](int step, int word) {
@@ -206,11 +241,13 @@ struct gradient_tile {
         const gpu_call &call = t.job.call;
         if (Tile::HAS_FUSIONS && call.addend.data && t.job.stage != REDUCE)
             t.prefetch_tile(ADDEND, t.line);
-        const auto next = t.line + t.tile_lines();
+        const auto next = t.next_line();
         if (!has_next || next >= t.end_line())
             return;
         t.prefetch_tile(X, next);
         t.prefetch_tile(DY, next);
+        if (Tile::IS_FULL && call.side.data)
+            t.prefetch_tile(SIDE, next);
         if (Tile::DENSE && t.rank_in_team() == 0) {
             prefetch_element(call.mean, next);
             prefetch_element(call.rstd, next);
@@ -225,7 +262,7 @@ __global__ void __launch_bounds__(Tile::THREADS, Tile::BLOCKS)
     Tile t(job);
     await_previous_kernel();
     position_totals<Tile> totals(job.call);
-    ROLLED_FOR (int left = t.run_tiles(); left > 0; left--, t.line += t.tile_lines()) {
+    ROLLED_FOR (int left = t.run_tiles(); left > 0; left--, t.line = t.next_line()) {
         t.forget_addresses();
         gradient_tile<Tile> gradients(t);
         gradients.prefetch(left > 1);
@@ -245,12 +282,11 @@ __global__ void __launch_bounds__(MOST_THREADS)
     const gpu_job &job = job_in(given);
     const gpu_call &call = job.call;
     const bool by_line = !call.by_position;
-    const int64_t first = first_member(job), first_channel = channel_of(DENSE, job, first);
+    const int64_t first = first_member(job);
     await_previous_kernel();
     const auto weight_of = [&](int64_t member) -> double {
-        return by_line && call.weight.data && member < call.members
-                   ? read<real>(DENSE, call.weight, first_channel + member)
-                   : 1;
+        return by_line && member < call.members ? of_line(DENSE, true, job, WEIGHT, first + member)
+                                                : 1;
     };
     const factors f = load_factors<false>(DENSE, job, first);
     const double first_weight = weight_of(threadIdx.y);
@@ -285,11 +321,10 @@ __global__ void __launch_bounds__(MOST_THREADS)
             break;
         damping = static_cast<real>(damping_of(IS_F64));
     }
-    const line_slopes s =
-        make_line_slopes(call, f, damping, sums[0], sums[1], sums[2], job.schedule.per_value);
+    const line_slopes s = make_line_slopes(job, f, damping, sums[0], sums[1], sums[2]);
     put_for_lines(job, job.slopes, s);
 
-    if (!by_line || !has_totals(&call))
+    if (!by_line || !(has_totals(&call) || has_sample_totals(&call)))
         return;
     ROLLED_FOR (int64_t done = 0; done < call.members; done += blockDim.y) {
         const int64_t member = done + threadIdx.y;
@@ -298,7 +333,7 @@ __global__ void __launch_bounds__(MOST_THREADS)
         double own[2] = {share.at[0], share.at[1]};
         sum_across(own);
         if (member < call.members && threadIdx.x == 0)
-            put_line_gradients(DENSE, job, first + member, s, own[0], own[1]);
+            put_line_gradients(DENSE, true, job, first + member, s, own[0], own[1]);
     }
 }
 

@@ -1,10 +1,9 @@
 // Forward: measures a tile in registers, and normalizes it.
 #pragma once
 
+#include "epilogue.cuh"
 #include "math/batch.h"
 #include "records.cuh"
-#include "stages.cuh"
-#include "statistics.cuh"
 
 namespace {
 
@@ -14,7 +13,10 @@ DEVICE statistic make_statistic(double prescale, const moments &m, double count,
     const double rough = m.sum * per_value,
                  distance = fma(fma(-rough, count, m.sum), per_value, rough);
     const double m2 = fma(-m.sum, distance, m.squares);
-    return {prescale, m.centre, distance, m2 < 0 ? 0 : IS_F64 ? m2 / count : m2 * per_value};
+    return {prescale, m.centre, distance,
+            m2 < 0                     ? 0
+            : IS_F64 && per_value != 1 ? m2 / count
+                                       : m2 * per_value};
 }
 
 // The sum of x * prescale - centre over a chunk of a line, and of its square.
@@ -77,51 +79,6 @@ DEVICE chunk_moments measure(const Tile &t, typename Tile::packs &x) {
     }
 }
 
-// Leaves the rounded normalized values in x.
-template <typename Tile>
-DEVICE void round_normals(const Tile &t, typename Tile::packs &x, const factors &own) {
-    const auto lines = t.share(own);
-    t.forget_uses(x);
-    t.each_word(nothing{}, [&](int step, int word) {
-        x[step].set_word(word, [&](int lane) { return lines[lane].normal(x[step][lane]); });
-    });
-    round_tile(t, x, t.job.call.round_to);
-}
-
-template <typename Tile>
-DEVICE void normalize(const Tile &t, typename Tile::packs &x, factors own, real own_weight,
-                      real own_bias) {
-    const gpu_call &call = t.job.call;
-    if (Tile::LAYER_FUSIONS && narrows(call.round_to)) {
-        round_normals(t, x, own);
-        own = {1, 0, 1, -real{0}};
-    }
-    struct line_numbers {
-        factors f;
-        real weight, bias;
-    };
-    const auto lines = t.share(line_numbers{own, own_weight, own_bias});
-    with_variant(t, [&](variant v) {
-        by_position weight(t, WEIGHT, v.parameter_type), bias(t, BIAS, v.parameter_type);
-        const auto enter = [&](int step) {
-            weight.enter(step);
-            bias.enter(step);
-        };
-        t.forget_uses(x);
-        t.each_word(enter, [&](int step, int word) {
-            x[step].set_word(word, [&](int lane) {
-                const line_numbers &line = lines[lane];
-                const real normal = line.f.normal(x[step][lane]);
-                if constexpr (Tile::BY_POSITION)
-                    return fma(normal, weight.at(step, lane), bias.at(step, lane));
-                const real z = fma(normal, line.weight, line.bias);
-                return Tile::ACTIVATES ? activate(call, v, z) : z;
-            });
-        });
-    });
-    t.store(OUT, x);
-}
-
 template <typename Tile>
 __global__ void __launch_bounds__(Tile::THREADS, Tile::BLOCKS)
     forward(const __grid_constant__ arguments<Tile::DENSE> given) {
@@ -133,6 +90,9 @@ __global__ void __launch_bounds__(Tile::THREADS, Tile::BLOCKS)
         load_sum(t, x);
     else
         t.load(X, x);
+    if constexpr (Tile::IS_FULL)
+        if (job.call.has_prologue)
+            apply_gate(t, x);
     real weight = 1, bias = 0;
     if (job.stage != REDUCE) {
         prefetch_parameters(t);
@@ -151,15 +111,20 @@ __global__ void __launch_bounds__(Tile::THREADS, Tile::BLOCKS)
                 record_at<chunk_moments>(job, t.own_line(), t.chunk) = m;
             return;
         }
-        f = settle_statistic<Tile::BY_POSITION, Tile::ACTIVATES>(
-            Tile::DENSE, job,
-            make_statistic(m.prescale, m.widened(), t.count(), job.schedule.per_value),
-            t.own_line(), t.leads());
+        f = settle_statistic < Tile::BY_POSITION,
+        Tile::ACTIVATES || Tile::IS_FULL > (Tile::DENSE, job,
+                                            make_statistic(m.prescale, m.widened(), t.count(),
+                                                           job.schedule.per_value),
+                                            t.own_line(), t.leads());
         if (job.factors && t.leads())
             static_cast<factors *>(job.factors)[t.own_line()] = f;
     }
-    if (job.call.out.data)
-        normalize(t, x, f, weight, bias);
+    if (!job.call.out.data)
+        return;
+    normalize(t, x, f, weight, bias);
+    if constexpr (Tile::IS_FULL)
+        run_epilogue(t, x);
+    t.store(OUT, x);
 }
 
 // Moves all chunks' sums to the first one's centre. That cancels no more bits of the variance than

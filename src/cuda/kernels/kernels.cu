@@ -11,8 +11,9 @@ namespace {
 template <bool BACKWARD, bool IN_ROWS, bool BY_POSITION, form FORM, bool PACKED>
 constexpr auto tile_kernel() noexcept -> void (*)(arguments<FORM != GATHERING>) {
     using Tile = tile<BACKWARD, IN_ROWS, BY_POSITION, FORM, PACKED>;
-    if constexpr (IS_F64 ? PACKED || FORM != GATHERING
-                         : !PACKED && (FORM == FUSED || (FORM == GATHERING && IS_HALF)))
+    if constexpr (IS_F64    ? PACKED || FORM != GATHERING
+                  : IS_HALF ? FORM == FULL || (!PACKED && FORM != PLAIN)
+                            : !PACKED && FORM != PLAIN && FORM != GATHERING)
         return nullptr;
     else if constexpr (BACKWARD)
         return backward<Tile>;
@@ -27,7 +28,10 @@ constexpr auto tile_kernel() noexcept -> void (*)(arguments<FORM != GATHERING>) 
 #define PACKINGS(...)                                                                              \
     { KERNEL(tile_kernel<__VA_ARGS__, false>()), KERNEL(tile_kernel<__VA_ARGS__, true>()) }
 #define EACH_FORM(...)                                                                             \
-    { PACKINGS(__VA_ARGS__, PLAIN), PACKINGS(__VA_ARGS__, FUSED), PACKINGS(__VA_ARGS__, GATHERING) }
+    {                                                                                              \
+        PACKINGS(__VA_ARGS__, PLAIN), PACKINGS(__VA_ARGS__, FUSED), PACKINGS(__VA_ARGS__, FULL),   \
+            PACKINGS(__VA_ARGS__, GATHERING)                                                       \
+    }
 #define PARAMETERS(...)                                                                            \
     { EACH_FORM(__VA_ARGS__, false), EACH_FORM(__VA_ARGS__, true) }
 #define WALKS(...)                                                                                 \

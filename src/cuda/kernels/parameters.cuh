@@ -13,12 +13,24 @@ DEVICE const gpu_vector &source(const gpu_call &call, parameter which) {
     return which == WEIGHT ? call.weight : call.bias;
 }
 
+DEVICE real of_line(bool dense, bool modulates, const gpu_job &job, parameter which, int64_t line) {
+    const gpu_call &call = job.call;
+    const auto of = [&](const gpu_vector &v, int64_t stride) {
+        return read<real>(dense, v, channel_of(dense, job, line),
+                          sample_of(dense, job, line) * stride);
+    };
+    real value = source(call, which).data ? of(source(call, which), 0) : if_absent(which);
+    if (modulates && call.scale.first.data)
+        value = fma(value, of(call.scale.first, call.scale.stride), value);
+    if (modulates && which == BIAS && call.shift.first.data)
+        value += of(call.shift.first, call.shift.stride);
+    return value;
+}
+
 template <typename Tile>
 DEVICE real of_own_line(const Tile &t, parameter which) {
-    const gpu_vector &v = source(t.job.call, which);
-    if (Tile::BY_POSITION || !v.data)
-        return if_absent(which);
-    return read<real>(Tile::DENSE, v, channel_of(Tile::DENSE, t.job, t.own_line()));
+    return Tile::BY_POSITION ? if_absent(which)
+                             : of_line(Tile::DENSE, Tile::IS_FULL, t.job, which, t.own_line());
 }
 
 // They are first needed when all else is ready, and are asked for one step at a time.
@@ -28,8 +40,8 @@ DEVICE void prefetch_parameters(const Tile &t) {
     if constexpr (Tile::DENSE && Tile::BY_POSITION)
         ROLLED_FOR (int at = t.rank_in_team() * LINE_ELEMENTS; at < t.count() && t.team() == 0;
                     at += t.team_size() * LINE_ELEMENTS) {
-            prefetch_element(t.job.call.weight, t.chunk_start() + at);
-            prefetch_element(t.job.call.bias, t.chunk_start() + at);
+            prefetch_element(t.job.call.weight, t.first_parameter() + t.chunk_start() + at);
+            prefetch_element(t.job.call.bias, t.first_parameter() + t.chunk_start() + at);
         }
 }
 
@@ -45,9 +57,9 @@ class by_position {
     DEVICE array<real, SPOTS> of(const gpu_vector &v, int step, int64_t offset, real absent) const {
         if constexpr (Tile::DENSE)
             return read_dense<SPOTS>(v.data, offset, known_type ? known_type : v.type,
-                                     t.position_at(step), absent);
+                                     t.parameter_at(step), absent);
         else
-            return read_strided<SPOTS>(v, offset, t.position_at(step), absent);
+            return read_strided<SPOTS>(v, offset, t.parameter_at(step), absent);
     }
 
     DEVICE array<real, SPOTS> of_step(int step) const {

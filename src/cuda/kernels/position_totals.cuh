@@ -68,11 +68,11 @@ class position_totals {
                 continue;
             if (job.partials)
                 reinterpret_cast<array<real, SPOTS> &>(
-                    partial<real>(job, t.run, total, t.position_at(step))) = sums;
+                    partial<real>(job, t.run, total, t.parameter_at(step))) = sums;
             else
                 ROLLED_FOR (int spot = 0; spot < SPOTS; spot++)
                     write_total(Tile::DENSE, job.call, job.call.totals[total],
-                                t.position_at(step) + spot, take_first(sums.at));
+                                t.parameter_at(step) + spot, take_first(sums.at));
         }
     }
 };

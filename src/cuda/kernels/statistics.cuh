@@ -49,16 +49,19 @@ DEVICE factors given_factors(double mean, double rstd, double mean_low = 0) {
 }
 
 // Returns the factors. If `reports`, also writes what the call returns for statistic `index`.
-template <bool BY_POSITION, bool ACTIVATES>
+template <bool BY_POSITION, bool MAY_HAVE_EPILOGUE>
 DEVICE factors settle_statistic(bool dense, const gpu_job &job, statistic s, int64_t index,
                                 bool reports) {
     const gpu_call &call = job.call;
     // Where eps is all that counts, it is eps that must stay in range.
     if (s.prescale != 1 &&
-        (s.variance == 0 || (s.prescale > 1 && call.eps > (IS_F64 ? 0x1p-900 : 0x1p-200))))
+        (s.variance == 0 ||
+         (s.prescale > 1 && call.eps + call.floor * call.floor > (IS_F64 ? 0x1p-900 : 0x1p-200))))
         s = unscaled(s);
     // A GPU's rsqrt is within one ulp, and far cheaper than find_rstd's division and root.
-    const double rstd = rsqrt(s.variance + call.eps * s.prescale * s.prescale);
+    double rstd = rsqrt(s.variance + call.eps * s.prescale * s.prescale);
+    if (rstd * s.prescale >= job.schedule.largest_rstd)
+        rstd = job.schedule.largest_rstd * inverse(s.prescale);
     const double mean = (s.mean + s.mean_low) * inverse(s.prescale);
     if (reports && call.mean.data)
         write(dense, call.mean, index, mean);
@@ -69,8 +72,8 @@ DEVICE factors settle_statistic(bool dense, const gpu_job &job, statistic s, int
         put_line_totals(dense, job, index, mean * schedule.mean_share,
                         unscaled(s).variance * schedule.variance_share);
     }
-    return ACTIVATES && call.works_from_saved ? given_factors(mean, rstd * s.prescale)
-                                              : make_factors(s, rstd);
+    return MAY_HAVE_EPILOGUE && call.works_from_saved ? given_factors(mean, rstd * s.prescale)
+                                                      : make_factors(s, rstd);
 }
 
 // From an earlier launch, or from running or saved statistics.

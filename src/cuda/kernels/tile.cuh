@@ -19,7 +19,11 @@ struct tile {
     static constexpr bool HAS_FUSIONS = FORM != PLAIN, DENSE = FORM != GATHERING;
     static constexpr bool BY_POSITION = PARAMETERS_BY_POSITION, IN_ROWS = ROW_WALK;
     static constexpr bool LAYER_FUSIONS = HAS_FUSIONS && BY_POSITION;
-    static constexpr bool ACTIVATES = HAS_FUSIONS && !BY_POSITION;
+    // Packs of reals can hold what lies between two stages. So the full form has passes for an
+    // epilogue, where the others have a channel's activation within their loops.
+    static constexpr bool IS_FULL = FORM >= FULL && !IS_HALF;
+    static constexpr bool ACTIVATES = HAS_FUSIONS && !BY_POSITION && !IS_FULL;
+    static constexpr bool HAS_GROUPS = IS_FULL && BY_POSITION && IN_ROWS;
     static constexpr bool WIDENS = HAS_FUSIONS && std::is_same_v<stored, float>;
     static constexpr int LANES = PACKED ? PACK_BYTES / sizeof(stored) : 1;
     static constexpr int STEPS = PACKS_PER_THREAD(BACKWARD, LANES);
@@ -35,6 +39,7 @@ struct tile {
     const gpu_job &job;
     unsigned chunk, run;  // the block's: it takes one chunk of a run of tiles
     unsigned sample = 0;  // whose scale and shift the run has
+    unsigned group = 0;   // and whose parameters: it takes the same group of each row
     index line, position; // the thread's first
     int room;             // its steps lie within so many positions from there
 
@@ -48,13 +53,19 @@ struct tile {
                        near = block - far * static_cast<unsigned>(schedule.neighbours);
         chunk = IN_ROWS ? near : far;
         run = IN_ROWS ? far : near;
+        if constexpr (HAS_GROUPS) {
+            group = run % static_cast<unsigned>(groups());
+            run /= static_cast<unsigned>(groups());
+        }
         line = static_cast<index>(run) * run_tiles() * tile_lines() + team() * LINES;
         if constexpr (LAYER_FUSIONS) { // each sample starts a run
             const auto own_runs = static_cast<unsigned>(schedule.runs_per_sample);
             sample = job.call.modulated ? run / own_runs : 0;
             line = static_cast<index>(sample * job.call.sample_lines) +
-                   static_cast<index>(run - sample * own_runs) * run_tiles() * tile_lines() +
-                   team() * LINES;
+                   (static_cast<index>(run - sample * own_runs) * run_tiles() * tile_lines() +
+                    team() * LINES) *
+                       groups() +
+                   static_cast<index>(group);
         }
         // Neighbours in a spread row share out the steps that one thread would have had.
         const int spread = IN_ROWS ? schedule.spread : 0,
@@ -64,6 +75,13 @@ struct tile {
         position = chunk_start() + first;
         room = count() - first < reach ? count() - first : reach;
     }
+
+    DEVICE index groups() const { return HAS_GROUPS ? static_cast<index>(job.call.groups) : 1; }
+    DEVICE index next_line() const { return line + tile_lines() * groups(); }
+    DEVICE index first_parameter() const {
+        return HAS_GROUPS ? static_cast<index>(group * job.call.positions) : 0;
+    }
+    DEVICE index parameter_at(int step) const { return first_parameter() + position_at(step); }
 
     DEVICE int run_tiles() const {
         return BACKWARD && BY_POSITION ? static_cast<int>(job.schedule.tiles_per_block) : 1;

@@ -133,7 +133,7 @@ __global__ void __launch_bounds__(MOST_THREADS, 1)
     await_previous_kernel();
     if (!call.backward) {
         fill(call.mean, call.statistics, 0);
-        fill(call.rstd, call.statistics, rsqrt(call.eps));
+        fill(call.rstd, call.statistics, call.floor > 0 ? 1 / call.floor : rsqrt(call.eps));
     } else if (!call.accumulates) {
         UNROLLED_FOR (int total = 0; total < TOTALS; total++) {
             const sample_vectors &by_sample = call.sample_totals[total];

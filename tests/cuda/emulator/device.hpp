@@ -18,7 +18,7 @@
 #define __grid_constant__
 #define __launch_bounds__(...)
 
-using std::exp, std::fabs, std::fma, std::fmax, std::fmin, std::sqrt;
+using std::erfc, std::exp, std::fabs, std::fma, std::fmax, std::fmin, std::sqrt;
 
 inline double rsqrt(double a) { return static_cast<double>(1 / sqrtl(a)); }
 inline float __expf(float a) { return exp2f(a * 0x1.715476p0F); }
