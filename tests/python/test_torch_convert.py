@@ -15,7 +15,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import normkit.torch
-from normkit.torch import _convert, _foreign, convert, revert
+from normkit.torch import _convert, convert, revert
 
 #: The folder of each class in transformers.
 RMS_NORMS = {
@@ -122,12 +122,20 @@ class LlamaRMSNorm(nn.Identity):
     """A namesake."""
 
 
-def test_an_unknown_forward_is_left_alone():
-    wrapped, gemma = nn.LayerNorm(4), from_transformers("gemma", "GemmaRMSNorm")(4)
-    wrapped.forward = gemma._norm = lambda x: x
-    for module in (Doubled(4), Shifted(4), LlamaRMSNorm(), wrapped, gemma):
+def test_a_forward_that_holds_no_norm_is_left_alone():
+    wrapped = nn.LayerNorm(4)
+    wrapped.forward = lambda x: x
+    for module in (LlamaRMSNorm(), nn.Linear(4, 4), wrapped):
         before = dict(vars(module))
         assert vars(convert(module)) == before
+
+
+@pytest.mark.parametrize("cls", [Doubled, Shifted])
+def test_a_subclass_that_does_more_still_does(cls):
+    peer, x = randomize(cls(4)), torch.randn(2, 4, 4)
+    module = convert(copy.deepcopy(peer))
+    assert calls_in(module, x) == 1
+    assert_close(step(module, x), step(peer, x))
 
 
 @pytest.mark.parametrize("convert_first", [False, True])
@@ -213,11 +221,6 @@ def test_a_weights_only_load_needs_just_the_models_classes(tmp_path):
         assert calls_in(torch.load(path), torch.randn(2, 4)) == 1
     with pytest.raises(TypeError, match="subclass of"):
         _convert.new_converted(dict)
-
-
-def test_every_known_name_is_tested():
-    known = {name for _, name in _foreign.ADAPTERS}
-    assert known == {*RMS_NORMS, *LAYER_NORMS} - {"torchvision"}
 
 
 @on_each_device

@@ -4,7 +4,8 @@
     normkit.torch.enable()
 
 From then on, unmodified models run their norms on CPU tensors through normkit's kernels.
-`convert(model)` does that for one model. `normkit.torch.functional` has the norms' fusions.
+`convert(model)` does that for one model, hand-written norms included.
+`normkit.torch.functional` has the norms' fusions.
 """
 
 from . import _version  # noqa: F401, I001
@@ -25,6 +26,7 @@ from ._modules import (
     RMSNorm,
 )
 from ._override import disable, enable, is_enabled, use_cuda_kernels
+from ._report import report
 from ._sync_batch_norm import SyncBatchNorm
 
 __all__ = [
@@ -46,6 +48,7 @@ __all__ = [
     "fallback_counts",
     "functional",
     "is_enabled",
+    "report",
     "revert",
     "set_compile_policy",
     "use_cuda_kernels",

@@ -5,6 +5,7 @@ instance's attributes is still bound to the original, so we also take over its t
 """
 
 import copyreg
+import inspect
 from collections.abc import Collection
 from types import MethodType
 from typing import Any, TypeVar
@@ -13,8 +14,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from . import _fallbacks, _foreign, _forwards, _modules, _private
+from . import _fallbacks, _forwards, _modules, _private
 from ._forwards import Known, Method, disguise, home_of, unless_patched
+from ._recognize import compiled, programs
+from ._recognize.candidates import is_small, may_compute_norm
 from ._sync_batch_norm import SyncBatchNorm, sync_batch_norm
 
 Model = TypeVar("Model")
@@ -29,9 +32,7 @@ PYTORCH: dict[Any, Known] = {
 if apply_instance_norm := getattr(nn.InstanceNorm1d, _private.APPLY_INSTANCE_NORM, None):
     PYTORCH[apply_instance_norm] = Known(_forwards.instance_norm, "instance_norm")
 #: PyTorch's own functions by name, or None for one that was patched before we were imported.
-FUNCTIONS = {
-    name: unless_patched(getattr(F, name), F.__name__) for _, name, _ in PYTORCH.values() if name
-}
+FUNCTIONS = {name: unless_patched(getattr(F, name), F.__name__) for _, name in PYTORCH.values()}
 #: PyTorch's class for each of ours.
 ORIGINALS: dict[type, type] = {
     ours: getattr(nn, name)
@@ -43,17 +44,15 @@ ORIGINALS: dict[type, type] = {
 def make_stand_in(original: Any, known: Known) -> Method:
     """A tool may keep the stand-in after `revert`, and may patch the class after `convert`."""
     name, fallbacks, functional, tensor = original.__name__, _fallbacks, F, Tensor
-    adapter, function_name, is_patched = known
-    function = FUNCTIONS[function_name] if function_name else None
+    adapter, function_name = known
+    function = FUNCTIONS[function_name]
 
     def stand_in(self: Any, input: Any) -> Any:
         method = getattr(type(self), name)
         # `install` gives the instance a `__reduce_ex__`, and `revert` takes that away. It does so
         # even where a tool's wrapper keeps this function, which must then call the original.
         if method is original and "__reduce_ex__" in self.__dict__ and isinstance(input, tensor):
-            if (function_name and getattr(functional, function_name) is not function) or (
-                is_patched is not None and is_patched(self)
-            ):
+            if getattr(functional, function_name) is not function:
                 fallbacks.count_fallback("patch")
             elif input.is_cuda and not fallbacks.wants_cuda:  # quickly, since a GPU is waiting
                 fallbacks.count_fallback("device")
@@ -64,21 +63,45 @@ def make_stand_in(original: Any, known: Known) -> Method:
     return disguise(stand_in, original)
 
 
+def make_traced_stand_in(original: Any) -> Method:
+    """For any other `forward`, of which only a trace can tell what it computes."""
+    run_forward, run_compiled, private = programs.run_forward, compiled.run_forward, _private
+    is_dynamo_compiling, module = torch.compiler.is_dynamo_compiling, nn.Module
+
+    def stand_in(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+        method = type(self).forward
+        if method is original and "__reduce_ex__" in self.__dict__:
+            if is_dynamo_compiling():
+                return run_compiled(self, method, args, kwargs)
+            if module.__getattr__ is private.PLAIN_GETATTR:  # fx is not tracing
+                return run_forward(self, method, args, kwargs)
+        return method(self, *args, **kwargs)
+
+    twin = disguise(stand_in, original)
+    twin.__name__ = "forward"  # a decorator may have given the original another
+    return twin
+
+
 #: One for each method that we have met, since a compiled graph is kept for each function.
 stand_ins: dict[Any, Method] = {}
 
 
-def find_stand_in(cls: Any) -> Method | None:
-    if foreign := _foreign.describe(cls):
-        known = {cls.forward: foreign}
-    else:
-        methods = [getattr(cls, name, None) for name in ("forward", _private.APPLY_INSTANCE_NORM)]
-        # A method from elsewhere was patched in before we were imported.
-        known = {
-            m: PYTORCH[m] for m in methods if home_of(m).startswith("torch.nn.") and m in PYTORCH
-        }
-    for method, each in known.items():
-        return stand_ins.setdefault(method, make_stand_in(method, each))
+def pytorchs_method(cls: type) -> Any:
+    """The method of one of PyTorch's norms that computes the class's `forward`, or None."""
+    forward = inspect.getattr_static(cls, "forward")
+    is_instance_norm = forward is nn.InstanceNorm1d.forward
+    method = getattr(cls, _private.APPLY_INSTANCE_NORM, None) if is_instance_norm else forward
+    # A method from elsewhere was patched in before we were imported.
+    return method if home_of(method).startswith("torch.nn.") and method in PYTORCH else None
+
+
+def find_stand_in(module: nn.Module) -> Method | None:
+    cls: Any = type(module)
+    if method := pytorchs_method(cls):
+        return stand_ins.setdefault(method, make_stand_in(method, PYTORCH[method]))
+    # One that is being unpickled has no attributes yet, and was small when it was converted.
+    if (not vars(module) or is_small(module)) and may_compute_norm(cls):
+        return stand_ins.setdefault(cls.forward, make_traced_stand_in(cls.forward))
     return None
 
 
@@ -100,13 +123,22 @@ def places_of(module: nn.Module, functions: Collection[Any]) -> list[tuple[dict[
 
 
 def own_places(module: nn.Module) -> list[tuple[dict[str, Any], str]]:
-    return places_of(module, [*stand_ins.values(), *COPYING])
+    return places_of(module, [*stand_ins.values(), *HELPERS])
+
+
+def is_converted(module: nn.Module) -> bool:
+    return bool(own_places(module))
+
+
+def is_reachable(module: nn.Module, method: Any) -> bool:
+    """Whether the method is the module's own, or is kept by a hook where we can replace it."""
+    name = "forward" if method is type(module).forward else method.__name__
+    return name not in vars(module) or bool(places_of(module, [method, stand_ins.get(method)]))
 
 
 def install(module: nn.Module) -> None:
-    attributes, stand_in = vars(module), find_stand_in(type(module))
-    # timm's fast norms follow apex's rules for autocast, and Gemma computes in `_norm`.
-    if stand_in is None or attributes.get("_fast_norm") or "_norm" in attributes:
+    attributes, stand_in = vars(module), find_stand_in(module)
+    if stand_in is None:
         return
     name = stand_in.__name__
     places = places_of(module, [getattr(type(module), name), stand_in])
@@ -115,7 +147,7 @@ def install(module: nn.Module) -> None:
     for holder, key in places:
         holder[key] = MethodType(stand_in, module)
     if places:
-        attributes.update({method.__name__: MethodType(method, module) for method in COPYING})
+        attributes.update({method.__name__: MethodType(method, module) for method in HELPERS})
 
 
 def uninstall(module: nn.Module) -> None:
@@ -171,28 +203,33 @@ def replicate(module: nn.Module) -> nn.Module:
 
 
 reduce.__name__, replicate.__name__ = "__reduce_ex__", _private.REPLICATE
-COPYING: list[Any] = [reduce, replicate]
+#: The methods that a converted module gets beside its stand-in.
+HELPERS: list[Any] = [reduce, replicate, compiled.shelve_program]
 
 
 # ---- Whole models ----
 
 
-def modules_of(model: object) -> list[nn.Module]:
+def models_of(model: object) -> dict[str, nn.Module]:
     """A pipeline is no module, but holds its models as attributes."""
-    held = [model] if isinstance(model, nn.Module) else getattr(model, "__dict__", {}).values()
-    models = [each for each in held if isinstance(each, nn.Module)]
+    held = {"": model} if isinstance(model, nn.Module) else getattr(model, "__dict__", {})
+    models = {name: each for name, each in held.items() if isinstance(each, nn.Module)}
     if not models:
         raise TypeError(
             f"model must be a torch.nn.Module or a pipeline of them, not {type(model).__name__}"
         )
-    return [module for each in models for module in each.modules()]
+    return models
+
+
+def modules_of(model: object) -> list[nn.Module]:
+    return [module for each in models_of(model).values() for module in each.modules()]
 
 
 def convert(model: Model) -> Model:
     """Makes the norms of a module or a pipeline run normkit's kernels, and returns it.
 
-    Each norm stays the same object of the same class. One whose `forward` is not known is left as
-    it is.
+    Each norm stays the same object of the same class. One that is written by hand is recognized
+    by what it computes, when it is called. `report` tells what became of each.
     """
     for module in modules_of(model):
         install(module)

@@ -1,4 +1,4 @@
-"""What each known norm class's `forward` does, as a call of ours.
+"""What the `forward` of each of PyTorch's norms does, as a call of ours.
 
 A converted module and a module of our own class differ only in `drop_in`.
 """
@@ -16,7 +16,7 @@ from ._route import serve
 
 #: Takes the module, its input, and `drop_in`.
 Adapter = Callable[[Any, Tensor, bool], Tensor]
-Method = Callable[[Any, Tensor], Tensor]
+Method = Callable[..., Any]
 
 
 class Known(NamedTuple):
@@ -24,19 +24,18 @@ class Known(NamedTuple):
 
     adapter: Adapter
     #: The function of `torch.nn.functional` that the method calls.
-    function_name: str | None
-    #: Takes the module, and tells whether anything else that the method calls has been replaced.
-    is_patched: Callable[[Any], bool] | None = None
+    function_name: str
 
 
 def disguise(function: Method, original: Any) -> Method:
-    """Gives a method of (self, input) the signature of `original`, and to TorchScript its source.
+    """Gives a method the signature of `original`, and to TorchScript its source.
 
     TorchScript looks that source's names up in the function's globals, so they become the
     original's, and `function` may use no global of its own.
     """
-    arguments = original.__code__.co_varnames[:2]
-    code = function.__code__.replace(co_varnames=(*arguments, *function.__code__.co_varnames[2:]))
+    code = function.__code__
+    if code.co_argcount == 2:  # its input may be passed by keyword
+        code = code.replace(co_varnames=(*original.__code__.co_varnames[:2], *code.co_varnames[2:]))
     twin = types.FunctionType(code, original.__globals__, closure=function.__closure__)
     return update_wrapper(twin, original)
 

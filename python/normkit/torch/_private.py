@@ -54,6 +54,7 @@ count_dispatch_modes = needed("torch._C:_len_torch_dispatch_stack")
 has_function_modes = needed("torch._C:_is_torch_function_mode_enabled")
 list_function_modes = needed("torch.overrides:_get_current_function_mode_stack")
 without_dispatch_modes = needed("torch.utils._python_dispatch:_disable_current_modes")
+without_function_modes = needed("torch._C:DisableTorchFunction")
 top_saved_tensors_hooks = needed("torch._C:_autograd._top_saved_tensors_default_hooks")
 is_tracing = optional("torch._C:_is_tracing", torch.jit.is_tracing)  # type: ignore[attr-defined]
 DeviceContext = optional("torch.utils._device:DeviceContext", None)
@@ -75,6 +76,8 @@ def has_saved_tensors_hooks() -> bool:
 ADDRESS = "_cdata"
 needed(f"torch:Tensor.{ADDRESS}")
 is_zero_tensor = needed("torch:Tensor._is_zerotensor")
+#: An `assert` that fx can trace, which libraries use in their norms.
+assert_true = optional("torch:_assert", None)
 #: It takes a third of the time of `torch.empty_like`, which is much of a small call.
 empty_strided_cpu = optional("torch._C:_dynamo.guards._empty_strided_cpu", None)
 
@@ -109,6 +112,20 @@ def untraced(function: Function) -> Function:
 def hint_of(size: int | torch.SymInt) -> int | None:
     """The size being compiled for, if it is known. This adds no guard."""
     return size if isinstance(size, int) else getattr(size.node, "hint", None)
+
+
+def hints_of(sizes: Iterable[int]) -> tuple[int, ...]:
+    """The same in code that Dynamo traces. Where it has no way, the graph is for these sizes."""
+    hint = getattr(torch.fx.experimental.symbolic_shapes, "optimization_hint", int)
+    return tuple([hint(size) for size in sizes])
+
+
+FakeTensor = optional("torch._subclasses.fake_tensor:FakeTensor", None)
+
+
+def is_fake_of_plain_tensor(example: Tensor) -> bool:
+    """The compiler's example of a subclass, such as DTensor, has that class."""
+    return type(example) is FakeTensor and example.layout == torch.strided and not example.is_nested
 
 
 # ---- The dispatcher ----
@@ -156,6 +173,13 @@ def unseen() -> Iterator[None]:
         yield
 
 
+@contextlib.contextmanager
+def unwatched() -> Iterator[None]:
+    """Also hides them from function modes, but leaves the grad mode as the program has it."""
+    with without_dispatch_modes(), without_function_modes():
+        yield
+
+
 # ---- Modules ----
 
 if TYPE_CHECKING:
@@ -195,6 +219,15 @@ def weight_and_bias(module: Any) -> tuple[Any, Any]:
     return module.weight, module.bias
 
 
+def quick_read(module: object, variable: str, name: str) -> str | None:
+    """The same shortcut as source code, for a member of the module that `variable` names."""
+    if isinstance(module, nn.Module) and type(module).__getattr__ is PLAIN_GETATTR:
+        for table in ("_parameters", "_buffers", "_modules"):
+            if name in vars(module).get(table, ()):
+                return f"{variable}.__dict__.get({name!r}, {variable}.{table}[{name!r}])"
+    return None
+
+
 def check_input_dim(module: nn.Module, x: Tensor) -> None:
     if has_input_check:
         getattr(module, CHECK_INPUT_DIM)(x)
@@ -202,6 +235,18 @@ def check_input_dim(module: nn.Module, x: Tensor) -> None:
 
 def forward_hooks_of(module: nn.Module) -> Iterable[object]:
     return [*getattr(module, "_forward_hooks", ()), *getattr(module, "_forward_pre_hooks", ())]
+
+
+HOOKS = "_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks"
+GLOBAL_HOOKS = [needed(f"torch.nn.modules.module:_global{name}") for name in HOOKS]
+
+
+def just_calls_forward(module: nn.Module) -> bool:
+    """Whether calling the module does nothing else: it has no hooks, and is not compiled."""
+    own = vars(module)
+    if type(module).__call__ is not nn.Module.__call__ or own.get("_compiled_call_impl"):
+        return False
+    return not any(GLOBAL_HOOKS) and not any(own.get(name, True) for name in HOOKS)
 
 
 __all__ = ["BatchNormBase"]
