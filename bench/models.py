@@ -3,6 +3,9 @@
 A training step is forward, backward and SGD. Times are medians over interleaved rounds, in ms. In
 brackets is the median speed-up within a round, and half its interquartile range. The time in the
 norms is taken in steps of its own, by hooks; a compiled model has no such boundaries.
+
+With --backends, it sets torch.compile's back ends "normkit" and Inductor beside enable() plus
+convert() instead.
 """
 
 import argparse
@@ -24,6 +27,8 @@ from normkit._bench import keep_freed_memory
 from .networks import NETWORKS, Network
 
 WAYS = ("PyTorch", "enable()", "convert()")
+BOTH = "enable() and convert()"
+BACKENDS = {'backend="normkit"': "normkit", "Inductor": "inductor"}
 #: Compiling takes most of a run, so by default only these are compiled.
 COMPILED = "ResNet|PatchGAN|GPT"
 
@@ -52,13 +57,12 @@ class Stopwatch:
 
 @contextlib.contextmanager
 def watching_norms(model: nn.Module, watch: Stopwatch) -> Iterator[None]:
-    def enter(_: nn.Module, arguments: tuple[Tensor, ...]) -> Tensor:
-        (x,) = arguments
-        x = x.view_as(x)  # so that backward has a node just past the norm
+    def enter(_: nn.Module, arguments: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+        x = arguments[0].view_as(arguments[0])  # so that backward has a node just past the norm
         if x.grad_fn is not None:
             x.grad_fn.register_prehook(watch.mark)
         watch.mark()
-        return x
+        return x, *arguments[1:]
 
     def leave(_: nn.Module, __: object, y: Tensor) -> None:
         watch.mark()
@@ -69,7 +73,7 @@ def watching_norms(model: nn.Module, watch: Stopwatch) -> Iterator[None]:
 
     with contextlib.ExitStack() as hooks:
         for module in model.modules():
-            if re.search(r"Norm(\dd)?$", type(module).__name__):
+            if re.search(r"(Norm|_norm)(Gated|Act)?(\dd)?$", type(module).__name__):
                 hooks.enter_context(module.register_forward_pre_hook(enter))
                 hooks.enter_context(module.register_forward_hook(leave))
         yield
@@ -81,10 +85,11 @@ class Contestant:
     ) -> None:
         self.inputs, self.way, self.cuda = network.inputs, way, cuda
         self.model = copy.deepcopy(network.model).train(training)
-        if way == "convert()":
+        if way in ("convert()", BOTH):
             normkit.torch.convert(self.model)
+        backend = BACKENDS.get(way, "inductor" if compiled else None)
         self.call: Callable[..., Any] = (
-            torch.compile(self.model, dynamic=False) if compiled else self.model
+            torch.compile(self.model, backend=backend, dynamic=False) if backend else self.model
         )
         self.optimizer = torch.optim.SGD(self.model.parameters(), lr=1e-6)
 
@@ -100,7 +105,7 @@ class Contestant:
     def milliseconds(self, norms_only: bool) -> float:
         watch = Stopwatch(self.cuda)
         with contextlib.ExitStack() as scope:
-            if self.way == "enable()":
+            if self.way in ("enable()", BOTH):
                 scope.enter_context(normkit.torch.enable())
             if norms_only:
                 scope.enter_context(watching_norms(self.model, watch))
@@ -111,8 +116,8 @@ class Contestant:
         return watch.milliseconds()
 
 
-def compare(field: dict[str, Contestant], norms_only: bool, seconds: float) -> list[str]:
-    """Returns a cell for each of WAYS."""
+def compare(field: dict[str, Contestant], norms_only: bool, seconds: float) -> dict[str, str]:
+    """Returns a cell for each contestant."""
     for contestant in field.values():
         contestant.milliseconds(norms_only)
     times: dict[str, list[float]] = {way: [] for way in field}
@@ -126,7 +131,7 @@ def compare(field: dict[str, Contestant], norms_only: bool, seconds: float) -> l
         gains = [before / after for before, after in zip(times["PyTorch"], times[way], strict=True)]
         low, middle, high = statistics.quantiles(gains, method="inclusive")
         cells[way] += f" ({middle:.2f} ± {(high - low) / 2:.2f})"
-    return [cells.get(way, "") for way in WAYS]
+    return cells
 
 
 def print_row(*cells: str) -> None:
@@ -140,8 +145,18 @@ def print_model(name: str, network: Network, compiled: bool, seconds: float, cud
         field = {way: Contestant(network, way, step == "training", compiled, cuda) for way in ways}
         share = seconds * (1.4 if step == "training" else 0.6)
         totals = compare(field, False, share)
-        norms = [""] * len(WAYS) if compiled else compare(field, True, share / 3)
-        print_row(name, step + ", compiled" * compiled, *norms, *totals)
+        norms = {} if compiled else compare(field, True, share / 3)
+        cells = [part.get(way, "") for part in (norms, totals) for way in WAYS]
+        print_row(name, step + ", compiled" * compiled, *cells)
+
+
+def print_backends(
+    name: str, network: Network, ways: list[str], seconds: float, cuda: bool
+) -> None:
+    for step in ("inference", "training"):
+        torch.compiler.reset()
+        field = {way: Contestant(network, way, step == "training", False, cuda) for way in ways}
+        print_row(name, step, *compare(field, False, seconds).values())
 
 
 def main() -> None:
@@ -154,6 +169,7 @@ def main() -> None:
         default=COMPILED,
         help="one for those to time compiled too; 'none' matches none",
     )
+    parser.add_argument("--backends", action="store_true", help="compares the back ends")
     parser.add_argument(
         "--batch",
         type=int,
@@ -173,8 +189,10 @@ def main() -> None:
 
     where = torch.cuda.get_device_name() if cuda else f"{torch.get_num_threads()} CPU threads"
     print(f"PyTorch {torch.__version__}, {options.dtype}, {where}; ms, and (speed-up ± spread)\n")
-    print_row("Model", "Step", *(f"{part}: {way}" for part in ("Norms", "Total") for way in WAYS))
-    print_row(*["---"] * (2 + 2 * len(WAYS)))
+    columns = [f"{part}: {way}" for part in ("Norms", "Total") for way in WAYS]
+    columns = ["PyTorch", BOTH, *BACKENDS] if options.backends else columns
+    print_row("Model", "Step", *columns)
+    print_row(*["---"] * (2 + len(columns)))
     missing = []
     for name, build in NETWORKS.items():
         if not re.search(options.only, name):
@@ -190,7 +208,12 @@ def main() -> None:
         }
         network = Network(model.to(options.device, dtype), inputs)
         label = f"{name}, {list(next(iter(inputs.values())).shape)}"
-        for compiled in (False, True) if re.search(options.compile, name) else (False,):
+        compiles = re.search(options.compile, name)
+        if options.backends:
+            ways = columns if compiles else columns[:-1]
+            print_backends(label, network, ways, options.seconds, cuda)
+            continue
+        for compiled in (False, True) if compiles else (False,):
             print_model(label, network, compiled, options.seconds, cuda)
     print(*missing, sep="", end="\n" * bool(missing))
 

@@ -100,6 +100,73 @@ def unet(batch: int) -> Network:
     return Network(model, inputs)
 
 
+def mamba2(batch: int) -> Network:
+    transformers = import_module("transformers")
+    sizes = {"hidden_size": 512, "num_heads": 16, "state_size": 16, "chunk_size": 16}
+    config = transformers.Mamba2Config(
+        vocab_size=1000, num_hidden_layers=1, n_groups=1, use_cache=False, **sizes
+    )
+    inputs = {"input_ids": torch.randint(1000, (batch, 256))}
+    return Network(transformers.Mamba2Model(config), inputs)
+
+
+def qwen3_next(batch: int) -> Network:
+    transformers = import_module("transformers")
+    sizes = {"hidden_size": 512, "intermediate_size": 1024, "num_hidden_layers": 2}
+    heads = {"num_attention_heads": 4, "linear_num_key_heads": 4, "linear_num_value_heads": 8}
+    layers = {"layer_types": ["linear_attention", "full_attention"], "mlp_only_layers": [0, 1]}
+    config = transformers.Qwen3NextConfig(
+        vocab_size=1000, use_cache=False, **sizes, **heads, **layers
+    )
+    inputs = {"input_ids": torch.randint(1000, (batch, 256))}
+    return Network(transformers.Qwen3NextModel(config), inputs)
+
+
+def video_autoencoder(batch: int) -> Network:
+    sizes = {"base_dim": 24, "num_res_blocks": 1}
+    model = import_module("diffusers").AutoencoderKLWan(**sizes)
+    return Network(model, {"sample": torch.randn(batch, 3, 5, 64, 64)})
+
+
+def image_autoencoder(batch: int) -> Network:
+    model = import_module("diffusers").AutoencoderKL(
+        down_block_types=["DownEncoderBlock2D"] * 3,
+        up_block_types=["UpDecoderBlock2D"] * 3,
+        block_out_channels=[32, 64, 64],
+        mid_block_add_attention=False,
+    )
+    return Network(model, {"sample": torch.randn(batch, 3, 128, 128)})
+
+
+def diffusion_transformer(batch: int) -> Network:
+    sizes = {"joint_attention_dim": 256, "caption_projection_dim": 384, "num_attention_heads": 6}
+    model = import_module("diffusers").SD3Transformer2DModel(
+        num_layers=2, qk_norm="rms_norm", pooled_projection_dim=256, **sizes
+    )
+    inputs = {
+        "hidden_states": torch.randn(2 * batch, 16, 32, 32),
+        "encoder_hidden_states": torch.randn(2 * batch, 64, 256),
+        "pooled_projections": torch.randn(2 * batch, 256),
+        "timestep": torch.full([2 * batch], 500),
+    }
+    return Network(model, inputs)
+
+
+def detr(batch: int) -> Network:
+    transformers = import_module("transformers")
+    backbone = transformers.ResNetConfig(depths=[2, 2, 2, 2], out_features=["stage4"])
+    config = transformers.DetrConfig(
+        backbone_config=backbone, encoder_layers=1, decoder_layers=1, dropout=0.0
+    )
+    inputs = {"pixel_values": torch.randn(batch, 3, 320, 320)}
+    return Network(transformers.DetrModel(config), inputs)
+
+
+def densenet(batch: int) -> Network:
+    model = import_module("timm").create_model("densenet121")
+    return Network(model, {"x": torch.randn(2 * batch, 3, 224, 224)})
+
+
 #: Each takes a factor for its batch size. The first three need only PyTorch.
 NETWORKS: dict[str, Callable[[int], Network]] = {
     "ResNet-18": resnet18,
@@ -108,4 +175,11 @@ NETWORKS: dict[str, Callable[[int], Network]] = {
     "Llama, two blocks": llama,
     "ConvNeXt-Atto": convnext,
     "U-Net": unet,
+    "Mamba-2, one block": mamba2,
+    "Qwen3-Next, two blocks": qwen3_next,
+    "Wan's video autoencoder": video_autoencoder,
+    "Image autoencoder": image_autoencoder,
+    "Diffusion transformer, two blocks": diffusion_transformer,
+    "DETR": detr,
+    "DenseNet-121": densenet,
 }
