@@ -25,7 +25,7 @@ from . import (
     small,
     timing,
 )
-from .workloads import DTYPES, FUSIONS, SUITES, SWEEPS, USUAL_DTYPES, cases
+from .workloads import DTYPES, FORMULAS, FUSIONS, SUITES, SWEEPS, USUAL_DTYPES, Case, cases
 
 
 @contextmanager
@@ -56,14 +56,14 @@ def compare_off_centre(library: ctypes.CDLL, pattern: str, rounds: int) -> None:
 
 
 def compare_fusions(
-    library: ctypes.CDLL, old: ctypes.CDLL | None, pattern: str, rounds: int
+    chosen: Iterator[Case], library: ctypes.CDLL, old: ctypes.CDLL | None, rounds: int
 ) -> None:
     columns = ["normkit", *["baseline"] * bool(old), *fusions.PEERS]
     names = "".join(f"{name:>11}" for name in columns)
     print(f"{'fusions, microseconds':48}{names}{'speedups':>14}{baseline.HEADING if old else ''}")
     times = {}
     speedups: dict[str, list[list[float]]] = {}
-    for case in cases(FUSIONS, pattern):
+    for case in chosen:
         torch.compiler.reset()
         field = fusions.make_field(case, partial(contestants.normkit, library=library))
         if old:
@@ -108,7 +108,7 @@ def compare_quickly(library: ctypes.CDLL, old: ctypes.CDLL, options: argparse.Na
 
 
 def parse_options() -> argparse.Namespace:
-    usual = [*SUITES, "small", "fusions", "off-centre", "enable", "accuracy"]
+    usual = [*SUITES, "small", "fusions", "formulas", "off-centre", "enable", "accuracy"]
     quick = [*SUITES, "small", "fusions", *SWEEPS]
     parser = argparse.ArgumentParser(prog="python -m bench", description=__doc__)
     parser.add_argument("library", help="the built libnormkit_bench.so")
@@ -158,7 +158,9 @@ def main() -> None:
         if table == "off-centre":
             compare_off_centre(library, options.only, options.rounds)
         elif table == "fusions":
-            compare_fusions(library, old, options.only, options.rounds)
+            compare_fusions(cases(FUSIONS, options.only), library, old, options.rounds)
+        elif table == "formulas":
+            compare_fusions(cases(FORMULAS, options.only), library, None, options.rounds)
         elif table == "small":
             small.compare(library, old, options.only, options.rounds)
         elif table == "enable":

@@ -30,7 +30,7 @@ def forward_function(case: Case, x: Tensor, weight: Tensor, bias: Tensor) -> Cal
     work = case.workload
     width = (work.shape[work.axis],)
     mean, var = (statistic.to(weight.dtype) for statistic in case.running_statistics())
-    if work.over_channels:  # as timm does it
+    if work.over_channels and work.norm == "layer":  # as timm does it
         return lambda: F.layer_norm(x.permute(0, 2, 3, 1), width, weight, bias, EPS).permute(
             0, 3, 1, 2
         )
@@ -119,7 +119,16 @@ def native_contestant(
         run(1)
         names = ["out", "sum"]
         if case.backward:
-            names = ["out", "dweight", "dbias", "dresidual", "dscale", "dshift"]
+            names = [
+                "out",
+                "dweight",
+                "dbias",
+                "dresidual",
+                "dscale",
+                "dshift",
+                "dgate",
+                "dshortcut",
+            ]
         return [workload.tensors[name] for name in names if name in workload.tensors]
 
     return Contestant(run, results)

@@ -114,6 +114,7 @@ class Race:
     def __init__(self, case: Case, peers: Peers) -> None:
         torch.compiler.reset()
         transfers = (3 if case.backward else 2) + case.workload.adds * (1 if case.backward else 2)
+        transfers += len({"gate", "shortcut"} & set(case.more)) * (2 if case.backward else 1)
         self.title, self.moved = str(case), case.x.nbytes * transfers
         others = min(int(ROTATED_BYTES / self.moved), MOST_COPIES - 1)
         copies = [case, *(Case(case.workload, case.dtype, case.backward) for _ in range(others))]

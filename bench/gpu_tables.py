@@ -1,6 +1,6 @@
 """The shapes that are timed on a GPU, and the tuning numbers that are tried on them."""
 
-from .workloads import FUSIONS, SUITES, Workload
+from .workloads import FORMULAS, FUSIONS, SUITES, Workload
 
 ROW_NORMS = ("rms", "layer")
 LARGE_BATCH = Workload("batch", (128, 256, 56, 56))
@@ -36,7 +36,7 @@ NARROW_TABLES = {
         VAE,
     ],
 }
-TABLES = {**NARROW_TABLES, **SUITES, "fusions": FUSIONS}
+TABLES = {**NARROW_TABLES, **SUITES, "fusions": FUSIONS, "formulas": FORMULAS}
 
 LONG_ROWS = [Workload(norm, (16384, width)) for norm in ROW_NORMS for width in (1152, 4096)]
 FEW_ROWS = [TOKEN, Workload("rms", (128, 4096)), GPT2]

@@ -8,7 +8,7 @@
 
 enum norm { LAYER, RMS, GROUP, INSTANCE, BATCH };
 
-// Tensors of x's shape share their dense strides. Statistics are f32, or with an activation f64.
+// Tensors of x's shape share their dense strides. Statistics are f32, or with an epilogue f64.
 struct workload {
     int64_t norm, backward, inference, dtype, parameter_dtype, rank, axis, groups, statistics;
     int64_t shape[4], strides[4];
@@ -16,9 +16,10 @@ struct workload {
     void *x, *dy, *out, *weight, *bias, *dweight, *dbias, *mean, *rstd, *running_mean, *running_var;
 
     int64_t x_dtype, dx_dtype; // `dtype` is y's
-    int64_t sum_dtype, round_to, activation, modulation_stride;
+    int64_t sum_dtype, round_to, activation, modulation_stride, flags, group_size;
     double negative_slope;
     void *residual, *sum, *dsum, *dresidual, *scale, *shift, *dscale, *dshift;
+    void *gate, *dgate, *shortcut, *dshortcut;
 };
 
 normkit_status run_workload(const normkit_context *context, const struct workload *w);

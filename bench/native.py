@@ -5,15 +5,17 @@ from ctypes import POINTER, c_bool, c_char_p, c_double, c_int64, c_size_t, c_voi
 
 import torch
 
-from .workloads import EPS, NEGATIVE_SLOPE, Case
+from .workloads import ACTIVATIONS, EPS, NEGATIVE_SLOPE, Case
 
 NORMS = ["layer", "rms", "group", "instance", "batch"]
 DTYPES = {torch.float32: 1, torch.float16: 2, torch.bfloat16: 3}
 NUMBERS = "norm backward inference dtype parameter_dtype rank axis groups statistics"
 POINTERS = "x dy out weight bias dweight dbias mean rstd running_mean running_var"
-FUSED_NUMBERS = "x_dtype dx_dtype sum_dtype round_to activation modulation_stride"
-FUSED_POINTERS = "residual sum dsum dresidual scale shift dscale dshift"
-ACTIVATIONS = {"relu": 1, "leaky_relu": 2, "silu": 3}
+FUSED_NUMBERS = "x_dtype dx_dtype sum_dtype round_to activation modulation_stride flags group_size"
+FUSED_POINTERS = (
+    "residual sum dsum dresidual scale shift dscale dshift gate dgate shortcut dshortcut"
+)
+FLAGS = {"gate-first": 1 << 6, "l2": 1 << 7}
 
 
 class NativeWorkload(ctypes.Structure):
@@ -33,9 +35,13 @@ class NativeWorkload(ctypes.Structure):
     def __init__(self, case: Case, parameter_dtype: torch.dtype) -> None:
         work = case.workload
         samples, width = work.shape[0], work.shape[work.axis]
-        saved = torch.float64 if work.fusion in ACTIVATIONS else torch.float32
+        saved = (
+            torch.float64
+            if work.has("gate", "gate-first", "shortcut", *ACTIVATIONS)
+            else torch.float32
+        )
         statistics = {"group": samples * work.groups, "instance": samples * width, "batch": width}
-        count = statistics.get(work.norm, case.x.numel() // width)
+        count = statistics.get(work.norm, case.x.numel() // (work.group_size or width))
         self.tensors = {"x": case.x, "dy": case.dy, "out": case.out, **case.more}
         self.tensors["weight"] = case.weight.to(parameter_dtype)
         self.tensors["dweight"] = torch.zeros(width, dtype=parameter_dtype)
@@ -63,9 +69,11 @@ class NativeWorkload(ctypes.Structure):
             x_dtype=DTYPES[case.x.dtype],
             dx_dtype=DTYPES[case.out.dtype],
             sum_dtype=DTYPES[case.more.get("sum", case.x).dtype],
-            activation=ACTIVATIONS.get(work.fusion, 0),
+            activation=("", *ACTIVATIONS).index(work.activation),
+            flags=sum(flag for step, flag in FLAGS.items() if work.has(step)),
+            group_size=work.group_size,
             modulation_stride=case.more.get("scale", case.x).stride(0),
-            negative_slope=NEGATIVE_SLOPE if work.fusion == "leaky_relu" else 0,
+            negative_slope=NEGATIVE_SLOPE if work.has("leaky_relu") else 0,
             **{name: tensor.data_ptr() for name, tensor in self.tensors.items()},
         )
 

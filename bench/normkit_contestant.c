@@ -1,5 +1,6 @@
 // normkit as a C engine with OpenMP would call it. The arguments are built anew for each call.
 #include <omp.h>
+#include <stdbool.h>
 
 #include "native.h"
 
@@ -19,9 +20,13 @@ static normkit_tensor by_sample(const struct workload *w, void *data) {
                                (int64_t[]){w->modulation_stride, 1});
 }
 
+static bool has_epilogue(const struct workload *w) {
+    return w->activation || w->gate || w->shortcut;
+}
+
 #define PARAMETER(data) NORMKIT_TENSOR((normkit_dtype)w->parameter_dtype, data, w->shape[w->axis])
 #define STATISTIC(data)                                                                            \
-    NORMKIT_TENSOR(w->activation ? NORMKIT_F64 : NORMKIT_F32, data, w->statistics)
+    NORMKIT_TENSOR(has_epilogue(w) ? NORMKIT_F64 : NORMKIT_F32, data, w->statistics)
 
 static normkit_status forward(const normkit_context *context, const struct workload *w) {
     static normkit_status (*const norms[])(const normkit_context *,
@@ -31,7 +36,8 @@ static normkit_status forward(const normkit_context *context, const struct workl
     normkit_forward_args args = {.size = sizeof args,
                                  .eps = w->eps,
                                  .axes = NORMKIT_AXIS(w->axis),
-                                 .flags = w->inference ? NORMKIT_INFERENCE : 0,
+                                 .flags =
+                                     (uint32_t)w->flags | (w->inference ? NORMKIT_INFERENCE : 0),
                                  .groups = w->groups,
                                  .x = like_x(w, w->x_dtype, w->x),
                                  .y = like_x(w, w->dtype, w->out),
@@ -55,6 +61,13 @@ static normkit_status forward(const normkit_context *context, const struct workl
         args.scale = by_sample(w, w->scale);
         args.shift = by_sample(w, w->shift);
     }
+#ifndef BASELINE
+    args.group_size = w->group_size;
+    if (w->gate)
+        args.gate = like_x(w, w->dtype, w->gate);
+    if (w->shortcut)
+        args.shortcut = like_x(w, w->dtype, w->shortcut);
+#endif
     return norms[w->norm](context, &args);
 }
 
@@ -66,7 +79,7 @@ static normkit_status backward(const normkit_context *context, const struct work
     normkit_backward_args args = {.size = sizeof args,
                                   .eps = w->eps,
                                   .axes = NORMKIT_AXIS(w->axis),
-                                  .flags = w->bias ? 0 : NORMKIT_NO_BIAS,
+                                  .flags = (uint32_t)w->flags | (w->bias ? 0 : NORMKIT_NO_BIAS),
                                   .groups = w->groups,
                                   .x = like_x(w, w->sum_dtype, w->sum ? w->sum : w->x),
                                   .dy = like_x(w, w->dtype, w->dy),
@@ -79,7 +92,7 @@ static normkit_status backward(const normkit_context *context, const struct work
                                   .round_to = (int32_t)w->round_to,
                                   .activation = (int32_t)w->activation,
                                   .negative_slope = w->negative_slope};
-    if (w->activation || w->scale)
+    if (has_epilogue(w) || w->scale)
         args.bias = PARAMETER(w->bias);
     if (w->residual) {
         args.dx_addend = like_x(w, w->sum_dtype, w->dsum);
@@ -88,8 +101,20 @@ static normkit_status backward(const normkit_context *context, const struct work
     if (w->scale) {
         args.scale = by_sample(w, w->scale);
         args.dscale = by_sample(w, w->dscale);
+        args.shift = by_sample(w, has_epilogue(w) ? w->shift : NULL);
         args.dshift = by_sample(w, w->dshift);
     }
+#ifndef BASELINE
+    args.group_size = w->group_size;
+    if (w->gate) {
+        args.gate = like_x(w, w->dtype, w->gate);
+        args.dgate = like_x(w, w->dtype, w->dgate);
+    }
+    if (w->shortcut) {
+        args.shortcut = like_x(w, w->dtype, w->shortcut);
+        args.dshortcut = like_x(w, w->dtype, w->dshortcut);
+    }
+#endif
     return norms[w->norm](context, &args);
 }
 

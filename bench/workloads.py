@@ -11,6 +11,7 @@ EPS = 1e-5
 NEGATIVE_SLOPE = 0.2
 DTYPES = {"f32": torch.float32, "bf16": torch.bfloat16, "f16": torch.float16}
 USUAL_DTYPES = ("f32", "bf16")
+ACTIVATIONS = ("relu", "leaky_relu", "silu", "gelu")
 
 
 @dataclass(frozen=True)
@@ -20,11 +21,20 @@ class Workload:
     channels_last: bool = False
     groups: int = 0
     inference: bool = False
+    #: A word for each step beside the norm.
     fusion: str = ""
+    group_size: int = 0
+
+    def has(self, *steps: str) -> bool:
+        return not set(steps).isdisjoint(self.fusion.split())
 
     @property
     def adds(self) -> bool:
-        return self.fusion.startswith("residual")
+        return self.has("residual", "residual32")
+
+    @property
+    def activation(self) -> str:
+        return next(filter(self.has, ACTIVATIONS), "")
 
     @property
     def axis(self) -> int:
@@ -34,14 +44,14 @@ class Workload:
     @property
     def values_per_statistic(self) -> int:
         if self.norm in ("layer", "rms"):
-            return self.shape[self.axis]
+            return self.group_size or self.shape[self.axis]
         statistics = (self.groups or self.shape[1]) * (1 if self.norm == "batch" else self.shape[0])
         return math.prod(self.shape) // statistics
 
     @property
     def over_channels(self) -> bool:
-        """Whether this is LayerNorm over the channels of an image."""
-        return self.norm == "layer" and len(self.shape) == 4
+        """Whether this is LayerNorm or RMSNorm over the channels of an image."""
+        return self.norm in ("layer", "rms") and len(self.shape) == 4
 
     def __str__(self) -> str:
         notes = (
@@ -143,6 +153,21 @@ FUSIONS = [
     Workload("layer", (1024, 1, 768), fusion="modulation"),  # a scale for each token
     Workload("layer", (16384, 1, 48), fusion="modulation"),
 ]
+#: Fusions that 0.1.0 lacked, so no baseline runs them.
+FORMULAS = [
+    Workload("rms", (16384, 128), fusion="gate"),  # Qwen3-Next's heads, of 512 tokens
+    Workload("rms", (512, 4096), fusion="gate-first"),  # Mamba-2 1.3B
+    Workload("rms", (512, 8192), fusion="gate-first groups", group_size=1024),  # Codestral Mamba
+    Workload("layer", (512, 4096), fusion="groups", group_size=128),  # Cohere's heads
+    Workload("rms", (16384, 128), fusion="l2"),  # the keys of a delta network
+    Workload("rms", (1, 96, 240, 208), fusion="l2 silu"),  # Wan's autoencoder
+    Workload("layer", (3200, 512), fusion="gelu"),  # wav2vec2 large
+    Workload("group", (2, 512, 3200), groups=512, fusion="gelu"),  # and base
+    Workload("batch", (16, 256, 56, 56), fusion="shortcut relu"),  # ResNet-50
+    Workload("batch", (16, 1024, 14, 14), channels_last=True, fusion="shortcut relu"),
+    Workload("group", (2, 256, 64, 64), groups=32, fusion="modulation silu"),  # guided diffusion
+    Workload("group", (2, 256, 64, 64), channels_last=True, groups=32, fusion="modulation silu"),
+]
 
 
 class Case:
@@ -164,9 +189,16 @@ class Case:
             stream = torch.float32 if workload.fusion == "residual32" else dtype
             names = ["residual", "sum", "dsum"] + ["dresidual"] * (stream != dtype)
             self.more = {name: torch.randn_like(self.x, dtype=stream) for name in names}
-        elif workload.fusion == "modulation":
-            slices = torch.randn(len(self.x), 1, 6 * width).to(dtype).chunk(6, dim=2)
-            self.more = dict(zip(("shift", "scale", "dshift", "dscale"), slices, strict=False))
+        if workload.has("modulation"):
+            slices = torch.randn(len(self.x), 6 * width).to(dtype).chunk(6, dim=1)
+            shape = [len(self.x)] + [
+                width if i == workload.axis else 1 for i in range(1, self.x.dim())
+            ]
+            for name, values in zip(("shift", "scale", "dshift", "dscale"), slices, strict=False):
+                self.more[name] = values.view(shape)
+        for name in ("gate", "shortcut"):
+            if workload.has(name, f"{name}-first"):
+                self.more |= {name: torch.randn_like(self.x), f"d{name}": torch.zeros_like(self.x)}
 
     def __str__(self) -> str:
         dtype = {dtype: name for name, dtype in DTYPES.items()}[self.dtype]

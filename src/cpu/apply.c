@@ -6,6 +6,8 @@ static void open_all(struct worker *w, struct area area, struct tile *tile) {
     normkit_open_parameters(w, area, tile);
     if (w->g->backward)
         normkit_open_gradient(w, area, tile);
+    else
+        normkit_open_shortcut(w, area, tile);
     normkit_open_output(w, area, tile);
 }
 
@@ -47,7 +49,7 @@ static void differentiate(const struct worker *w, struct area area, const struct
         loops->project(tile, POSITION_TOTALS,
                        records_from(totals->sums, area.positions.first - totals->window.first),
                        area.lines.first == totals->chunk.first);
-    if (has(w->g, OP_DX) || w->g->has_prologue)
+    if (has(w->g, OP_DX) || has(w->g, OP_DSHORTCUT) || w->g->has_prologue)
         loops->differentiate(tile, NULL);
 }
 

@@ -143,7 +143,9 @@ static void cut_samples(const struct geometry *g, struct order *o) {
     } else if (o->walk == ROWS) {
         o->chunk_size = rows_in_chunk(g, o);
     } else {
-        const int64_t fitting = COLUMN_BAND_BYTES / (g->positions * dtype_size(g->arithmetic));
+        // An epilogue keeps several copies of the band.
+        const int64_t fitting = COLUMN_BAND_BYTES / (g->has_epilogue ? 4 : 1) /
+                                (g->positions * dtype_size(g->arithmetic));
         const int64_t bands =
             divide_up(o->line_run, clamp(fitting, NARROWEST_COLUMN_BAND, WIDEST_SUM));
         o->band_lines = least(round_up(divide_up(o->line_run, bands), WIDEST_VECTOR), o->line_run);

@@ -49,7 +49,8 @@ static inline bool prefers_columns(const struct geometry *g) {
 // A channel of a few pixels would not repay its own sums and factors.
 static inline bool prefers_joined_groups(const struct geometry *g) {
     enum { MOST_PIXELS = 32, MOST_VALUES = 32768, LONGEST_GROUP = 8192 };
-    return g->members > 1 && !has_sample_parameters(g) && (g->walk == ROWS || g->positions == 1) &&
+    return g->members > 1 && !has_sample_parameters(g) && !has(g, OP_SHORTCUT) &&
+           (g->walk == ROWS || g->positions == 1) &&
            g->positions <= MOST_PIXELS / (g->has_epilogue ? 4 : 1) &&
            g->parameters * g->positions <= MOST_VALUES &&
            g->members * g->positions <= LONGEST_GROUP;

@@ -166,9 +166,11 @@ static void cut_columns(const struct geometry *g, const struct order *o, struct 
     if (!copies_tiles(g, s) && !g->by_position)
         return;
     // Whole carries, which is what keeps the cut from changing a sum.
-    const int64_t bytes = has_passes(g)        ? TUNED(pass_bytes)
-                          : copies_tiles(g, s) ? TUNED(tile_bytes) * 2
-                                               : TUNED(row_band_bytes) * 4;
+    // A band that is one tile goes through a backward's epilogue only once.
+    const bool is_small = g->positions * row_bytes(g, o, s) <= TUNED(tile_bytes) * 2;
+    const int64_t bytes = has_passes(g) && !(is_small && g->backward) ? TUNED(pass_bytes)
+                          : copies_tiles(g, s)                        ? TUNED(tile_bytes) * 2
+                                                                      : TUNED(row_band_bytes) * 4;
     const int64_t carries = most(bytes / (ROWS_PER_CARRY * row_bytes(g, o, s)), 1);
     s->tile_positions = least(carries * ROWS_PER_CARRY * o->copies * o->pixels, g->positions);
 }
@@ -270,19 +272,19 @@ static void choose_loops(const struct geometry *g, const struct order *o, struct
     s->streamed = (should_stream(g, o, s, s->output) ? BIT(s->output) : 0) |
                   (should_stream(g, o, s, OP_SUM) ? BIT(OP_SUM) : 0);
     const normkit_dtype round_to = if_narrower(g, g->round_to);
-    // Before a staged epilogue, a channel takes a leaky ReLU with a slope of 1. That changes
-    // nothing, and lets backward find z from the same factors as it does for any activation.
-    const bool is_staged = stages_epilogue(g);
-    const unsigned activation = !g->has_epilogue || g->by_position            ? 0
-                                : g->activation == NORMKIT_SILU && !is_staged ? SMOOTH
-                                                                              : RECTIFIES;
+    // Before a staged epilogue, or with a shortcut alone, a channel takes a leaky ReLU with a slope
+    // of 1. That changes nothing, and lets it share the loops and factors of any activation.
+    const bool is_neutral = stages_epilogue(g) || !g->activation;
+    const unsigned activation = !g->has_epilogue || g->by_position ? 0
+                                : g->activation == NORMKIT_SILU    ? SMOOTH
+                                                                   : RECTIFIES;
     s->formula = (struct formula){
         .form = (o->walk == COLUMNS ? BY_COLUMNS : 0) | (g->by_position ? BY_POSITION : 0) |
                 (is_plain(g) ? PLAIN : 0) | (round_to ? ROUNDS : 0) | activation,
         .round_to = round_to,
-        .leaks = is_staged || g->activation == NORMKIT_LEAKY_RELU,
+        .leaks = is_neutral || g->activation == NORMKIT_LEAKY_RELU,
         .inference = g->source == RUNNING,
-        .negative_slope = is_staged ? 1 : g->negative_slope,
+        .negative_slope = is_neutral ? 1 : g->negative_slope,
         .strip_rows = choose_strip(g, o, s)};
 
     const int64_t bytes = row_bytes(g, o, s);

@@ -56,9 +56,9 @@ struct schedule {
 void normkit_find_schedule(const struct geometry *g, const struct order *order, int64_t threads,
                            struct schedule *schedule);
 
-// By position, the loop that sums dweight writes dx even if nobody wants it.
+// The loop that sums dweight by position, or writes dshortcut, writes dx even if nobody wants it.
 static inline bool discards_dx(const struct geometry *g) {
-    return g->backward && g->by_position && !has(g, OP_DX);
+    return g->backward && (g->by_position || has(g, OP_DSHORTCUT)) && !has(g, OP_DX);
 }
 
 static inline bool has_groups(const struct geometry *g) { return g->groups * g->repeats > 1; }
@@ -68,11 +68,10 @@ static inline bool has_parameter_offsets(const struct geometry *g, const struct 
     return g->groups > 1 || order->short_sample;
 }
 
-// Only a channel's usual activations are forms of the loops. Any other epilogue is a pass over the
-// tile.
+// Only a channel's shortcut and usual activations are forms of the loops. Any other epilogue is a
+// pass over the tile.
 static inline bool stages_epilogue(const struct geometry *g) {
-    return g->has_epilogue &&
-           (g->by_position || has(g, OP_SHORTCUT) || g->activation > NORMKIT_SILU);
+    return g->has_epilogue && (g->by_position || g->activation > NORMKIT_SILU);
 }
 
 static inline bool finds_z(const struct geometry *g) { return !g->backward || g->has_epilogue; }

@@ -63,7 +63,7 @@ INLINE void place_staging(const struct plan *plan, struct arena *arena, struct s
     place_stage(s->staged & (BIT(OP_GATE) | BIT(OP_SHORTCUT)), arena, tile, &staging->side);
     place_stage(g->has_prologue, arena, tile, &staging->gated);
     place_stage(stages_epilogue(g), arena, tile, &staging->z);
-    staging->dgate = take_if(has(g, OP_DGATE), arena, tile);
+    staging->dside = take_if(has(g, OP_DGATE) || s->staged & BIT(OP_DSHORTCUT), arena, tile);
     staging->x_to_add = take_if(adds && s->staged & BIT(OP_X), arena, tile);
 
     const int64_t window = s->parameter_window * dtype_size(g->arithmetic);

@@ -207,11 +207,9 @@ static struct epilogue describe_pass(struct worker *w, struct area area, bool is
                            .activation = is_prologue ? NORMKIT_NO_ACTIVATION : g->activation,
                            .gate_activation = g->gate_activation,
                            .negative_slope = g->negative_slope};
-    if (has(g, OP_SHORTCUT))
-        job.shortcut = read_matrix(w, OP_SHORTCUT, area, &w->staging.side);
     if (has(g, OP_GATE) && is_prologue == g->has_prologue) {
         job.gate = read_matrix(w, OP_GATE, area, &w->staging.side);
-        job.dgate = in_stage(w, w->staging.dgate, area);
+        job.dgate = in_stage(w, w->staging.dside, area);
     }
     return job;
 }
@@ -283,7 +281,13 @@ void normkit_open_tile(struct worker *w, struct area area, struct tile *tile) {
         open_input(w, area, tile);
 }
 
+void normkit_open_shortcut(struct worker *w, struct area area, struct tile *tile) {
+    tile->shortcut = has(w->g, OP_SHORTCUT) ? read_matrix(w, OP_SHORTCUT, area, &w->staging.side)
+                                            : (struct matrix){NULL, 0, 0};
+}
+
 void normkit_open_gradient(struct worker *w, struct area area, struct tile *tile) {
+    normkit_open_shortcut(w, area, tile);
     if (stages_epilogue(w->g))
         undo_epilogue(w, area, tile);
     else
@@ -292,8 +296,25 @@ void normkit_open_gradient(struct worker *w, struct area area, struct tile *tile
 
 // ---- Outputs ----
 
+INLINE struct matrix write_matrix(const struct worker *w, enum operand operand, struct area area,
+                                  char *stage) {
+    const struct schedule *s = w->schedule;
+    struct matrix out = has(w->g, operand) && !is_staged(w, operand) ? in_place(w, operand, area)
+                                                                     : in_stage(w, stage, area);
+    // Past a window of a row lies another thread's output.
+    const bool is_shared = s->windows > 1 && w->g->by_position;
+    out.ahead = w->order->walk == COLUMNS
+                    ? most(s->output_ahead, s->formula.strip_rows) * out.stride
+                : is_shared ? 0
+                            : normkit_tuning.output_ahead;
+    return out;
+}
+
 void normkit_open_output(struct worker *w, struct area area, struct tile *tile) {
     const struct schedule *s = w->schedule;
+    tile->dshortcut = has(w->g, OP_DSHORTCUT)
+                          ? write_matrix(w, OP_DSHORTCUT, area, w->staging.dside)
+                          : (struct matrix){NULL, 0, 0};
     if (finishes_output(w->g)) {
         tile->addend = (struct matrix){NULL, 0, 0};
         tile->out = in_stage(w, (w->g->backward ? w->staging.output : w->staging.z).memory, area);
@@ -302,15 +323,8 @@ void normkit_open_output(struct worker *w, struct area area, struct tile *tile) 
     }
     tile->addend = has(w->g, OP_DX_ADDEND) ? read_matrix(w, OP_DX_ADDEND, area, &w->staging.addend)
                                            : (struct matrix){NULL, 0, 0};
-    const bool direct = has(w->g, s->output) && !is_staged(w, s->output);
-    tile->out = direct ? in_place(w, s->output, area) : in_stage(w, w->staging.output.memory, area);
+    tile->out = write_matrix(w, s->output, area, w->staging.output.memory);
     tile->stream = s->streamed && streams(w, s->output, tile->out, tile->columns);
-    // Past a window of a row lies another thread's output.
-    const bool is_shared = s->windows > 1 && w->g->by_position;
-    tile->out.ahead = w->order->walk == COLUMNS
-                          ? most(s->output_ahead, s->formula.strip_rows) * tile->out.stride
-                      : is_shared ? 0
-                                  : normkit_tuning.output_ahead;
 }
 
 void normkit_close_output(struct worker *w, struct area area, const struct tile *tile) {
@@ -321,9 +335,9 @@ void normkit_close_output(struct worker *w, struct area area, const struct tile 
         copy_tile(w, operand, FROM_STAGE, area, out);
     // These come last, since they may replace an input.
     if (has(w->g, OP_DGATE))
-        copy_tile(w, OP_DGATE, FROM_STAGE, area, in_stage(w, w->staging.dgate, area));
-    if (has(w->g, OP_DSHORTCUT))
-        copy_tile(w, OP_DSHORTCUT, FROM_STAGE, area, tile->dy);
+        copy_tile(w, OP_DGATE, FROM_STAGE, area, in_stage(w, w->staging.dside, area));
+    if (is_staged(w, OP_DSHORTCUT))
+        copy_tile(w, OP_DSHORTCUT, FROM_STAGE, area, tile->dshortcut);
 }
 
 // ---- Factors ----

@@ -29,7 +29,7 @@ struct staging {
     // For an epilogue or prologue. `side` is the gate or shortcut, `gated` the norm's input, and
     // `z` its output or in backward that one's gradient.
     struct stage side, gated, z;
-    char *dgate;
+    char *dside;    // the gradient of the gate or shortcut
     char *x_to_add; // for an x that is staged and then added to
 
     // Converted parameters by position, for a window of them.
@@ -50,9 +50,10 @@ bool normkit_next_tile(const struct worker *w, struct area whole, struct area *t
 
 // Sets the tile's shape and x. The caller sets its factors.
 void normkit_open_tile(struct worker *w, struct area area, struct tile *tile);
-// These add, in this order: the parameters by position; dy, which needs the factors; and the
-// output, with dx_addend.
+// These add, in this order: the parameters by position; the shortcut, or in backward that and dy,
+// which needs the factors; and the outputs, with dx_addend.
 void normkit_open_parameters(struct worker *w, struct area area, struct tile *tile);
+void normkit_open_shortcut(struct worker *w, struct area area, struct tile *tile);
 void normkit_open_gradient(struct worker *w, struct area area, struct tile *tile);
 void normkit_open_output(struct worker *w, struct area area, struct tile *tile);
 // Takes the output through what remains to be done, and to its place.

@@ -61,6 +61,16 @@ INLINE vec silu_gradient(vec z, vec dy) {
     return vec_mul(dy, vec_mul(sigmoid, vec_fma(vec_mul(z, odds), sigmoid, one)));
 }
 
+// `type` is STORAGE, or its pairs.
+INLINE vec add_shortcut(const struct tile *tile, normkit_dtype type, vec z, int64_t row,
+                        int64_t column, int n) {
+    if (!tile->shortcut.data)
+        return z;
+    const char *from = address(tile->shortcut, row, column);
+    prefetch(L2, from, tile->shortcut.ahead);
+    return vec_add(z, vec_load(type, from, n));
+}
+
 INLINE vec activate(unsigned form, const struct formula *formula, vec z) {
     const vec zero = vec_splat(0);
     if (form & SMOOTH)

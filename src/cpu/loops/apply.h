@@ -178,6 +178,10 @@ INLINE void select_columns(struct tile *tile, struct piece *piece, struct range 
         tile->dy.data += bytes;
     if (BACKWARD && tile->addend.data)
         tile->addend.data += bytes;
+    if (activates(form) && tile->shortcut.data)
+        tile->shortcut.data += bytes;
+    if (BACKWARD && activates(form) && tile->dshortcut.data)
+        tile->dshortcut.data += bytes;
     if (form & BY_COLUMNS) {
         tile->factors.data += reals;
     } else if (form & BY_POSITION) {

@@ -10,8 +10,15 @@ INLINE vec find_output(struct apply_job job, const struct lanes *l, int64_t row,
     vec normal = vec_splat(0), dx = vec_held(load_at(job, tile->dy, row, column, n));
     if (has_slope || activates(job.form))
         normal = find_normal(job, l, row, column, n);
-    if (activates(job.form))
-        dx = pass_gradient(job.form, tile->formula, vec_fma(normal, l->weight, l->bias), dx);
+    if (activates(job.form)) {
+        const vec z = vec_fma(normal, l->weight, l->bias);
+        dx = pass_gradient(job.form, tile->formula, add_shortcut(tile, job.type, z, row, column, n),
+                           dx);
+    }
+    if (activates(job.form) && tile->dshortcut.data) {
+        prefetch(L1, address(tile->dshortcut, row, column), tile->dshortcut.ahead);
+        vec_store(job.type, address(tile->dshortcut, row, column), dx, n);
+    }
     if (sums_totals(job.form)) {
         totals[0] = vec_fma(dx, rounded(job, normal), totals[0]);
         totals[1] = vec_add(totals[1], dx);

@@ -1,4 +1,4 @@
-// The loop for what surrounds a norm: a shortcut, an activation and a gate. It runs on a tile that
+// The loop for what surrounds a norm: an activation and a gate. It runs on a tile that
 // is in cache, so that no combination of them needs loops of its own.
 #include "activation.h"
 
@@ -62,9 +62,7 @@ INLINE void store_to(struct matrix matrix, int64_t row, int64_t column, vec valu
 
 INLINE void run_vector(const struct epilogue *job, bool backward, int64_t row, int64_t column,
                        int n) {
-    vec z = load_from(job->z, row, column, n);
-    if (job->shortcut.data)
-        z = vec_add(z, load_from(job->shortcut, row, column, n));
+    const vec z = load_from(job->z, row, column, n);
     vec y = z, dy = backward ? load_from(job->dy, row, column, n) : z, dz = dy;
     if (job->activation >= NORMKIT_SILU) {
         const struct curve f = job->activation == NORMKIT_GELU

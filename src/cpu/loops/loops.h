@@ -99,9 +99,10 @@ struct formula {
 // Some lines and positions, with the same storage type in all operands.
 struct tile {
     int64_t rows, columns;
-    struct matrix x, dy, addend, out; // addend.data may be NULL
-    struct factors factors;           // from the first line on
-    const char *weight, *bias;        // by position, from the first position on
+    struct matrix x, dy, addend, out;  // addend.data may be NULL
+    struct matrix shortcut, dshortcut; // only for a form that activates; either may have no data
+    struct factors factors;            // from the first line on
+    const char *weight, *bias;         // by position, from the first position on
     // Where rows have parameters of their own, as tokens or groups do, the distance in bytes to
     // each row's. It is also that to its pending totals. Otherwise NULL.
     const int64_t *parameter_offsets;
@@ -232,12 +233,12 @@ struct modulation {
     struct matrix from[TOTALS], to[TOTALS];
 };
 
-// out = activation(z + shortcut) * gate_activation(gate), all in the arithmetic type. A prologue is
+// out = activation(z) * gate_activation(gate), all in the arithmetic type. A prologue is
 // the same, with x as z. Given dy, it finds gradients instead: `out` is then z's plus `addend`.
 // Only z and `out` must have data, and an output may be one of the inputs.
 struct epilogue {
     int64_t rows, columns;
-    struct matrix z, shortcut, gate, dy, addend, out, dgate;
+    struct matrix z, gate, dy, addend, out, dgate;
     normkit_activation activation, gate_activation;
     double negative_slope;
 };

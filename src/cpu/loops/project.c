@@ -33,7 +33,7 @@ INLINE struct sides load_sides(const struct tile *tile, unsigned form, enum term
     if (activates(form)) {
         const vec z = vec_fma(normal, fetch(tile, form, WEIGHT, row, column, n),
                               fetch(tile, form, BIAS, row, column, n));
-        g = pass_gradient(form, tile->formula, z, g);
+        g = pass_gradient(form, tile->formula, add_shortcut(tile, STORAGE, z, row, column, n), g);
     }
     if (form & EXTREME)
         g = vec_mul(g, fetch(tile, form, DAMPING, row, column, n));
