@@ -58,6 +58,12 @@ typedef enum normkit_dtype {
     NORMKIT_F16 = 2,
     NORMKIT_BF16 = 3,
     NORMKIT_F64 = 4,
+    NORMKIT_I8 = 5,   // these three only for a quantized y
+    NORMKIT_E4M3 = 6, // the "fn" kind, which has no infinity
+    NORMKIT_E5M2 = 7,
+    NORMKIT_BOOL = 8, // only for mask: a byte, which is true unless 0
+    NORMKIT_I32 = 9,  // these two only for lengths and seed
+    NORMKIT_I64 = 10,
 } normkit_dtype;
 
 #define NORMKIT_MAX_RANK 8
@@ -139,8 +145,9 @@ typedef enum normkit_backend {
 // On a CPU, scratch memory is at most 4 MiB a thread plus a quarter of x's size, and usually far
 // less: a forward LayerNorm of packed f32 rows and parameters takes under 128 KiB a thread.
 // GroupNorm adds 320 bytes a thread for each channel of a group, and a modulated backward 16 for
-// each element of scale, unless its samples are tokens or other short runs of rows. group_size adds
-// 128 a thread for each feature. Calls use up to 50 KiB of stack, and so fit a thread that has 64.
+// each element of scale, unless its samples are tokens or other short runs of rows. group_size and
+// a quantized y add 128 a thread for each feature, and lengths 16 for each channel of each sample.
+// Calls use up to 50 KiB of stack, and so fit a thread that has 64.
 typedef struct normkit_context {
     size_t size;                       // sizeof(normkit_context)
     normkit_parallel_for parallel_for; // NULL: the calling thread does all the work
@@ -265,27 +272,50 @@ typedef enum normkit_flags {
     // `normalize`; or with the second flag in place of the first, 1 / sqrt(sum(x * x) + eps).
     NORMKIT_L2 = 1 << 7,
     NORMKIT_L2_EPS_UNDER_ROOT = 1 << 8,
+    // With a quantized y: y_scales is an input.
+    NORMKIT_GIVEN_SCALES = 1 << 9,
 } normkit_flags;
 
-// Fusions do a neighbour's work in the norm's own pass over memory. Any of a norm's may be
-// combined. Backward must be given the same inputs and options as forward.
+// Which norm takes which option. Each does a neighbour's work in the norm's own pass over memory,
+// and any of a norm's may be combined. Backward must be given the same inputs and options as
+// forward.
 //
 //                                                     layer, rms    group    instance, batch
+//     x = x with dropout, before a residual               yes
 //     s = x + residual, rounded to sum's type             yes
 //     s = s * gate_activation(gate), if gate is first     yes
 //     n = (s - mean) * rstd                               yes        yes           yes
+//         of each group_size features                     yes
+//         of the values that mask calls valid             yes        yes           yes
+//         of the values within lengths                               yes           yes
 //     n = n rounded to round_to                           yes
 //     z = n * weight + bias                               yes        yes           yes
 //     z = z * (1 + scale) + shift                         yes        yes
 //     z = z + shortcut                                               yes           yes
 //     y = activation(z)                                   yes        yes           yes
 //     y = y * gate_activation(gate), unless it is first   yes
+//     y = y / y_scales, if y has an 8-bit type            yes
 //
 // scale, shift and their gradients have an axis of samples, and then weight's shape. Gradients
 // pass through the roundings unchanged.
 //
-// The last three lines are the epilogue. With one, backward finds z again, so mean and rstd must be
-// f64. It does so to the bit if dy has y's type, and dx has x's. Without one, it may omit round_to.
+// A shortcut, an activation and a gate that is not first are the epilogue. With one, backward finds
+// z again, so mean and rstd must be f64. It does so to the bit if dy has y's type, and dx has x's.
+// Without one, it may omit round_to.
+//
+// Padding. `mask` broadcasts to x as in NumPy, and is true for the valid values. Or `lengths` says
+// how many of each sample's are valid along `length_axis`. A length that is negative or too long is
+// refused, or on CUDA clamped. The rest is padding, which enters no statistic and no gradient,
+// whatever it holds. There y and the gradients are 0, but a residual and dx_addend pass through.
+// An instance with too few values for a running statistic is left out of its average.
+//
+// Quantizing is for forward only. y * y_scales is then near what an f32 y would be. Values round to
+// nearest even and saturate. y_scales has an element for each block of each row: the block's
+// largest magnitude over the type's largest value, which is 0 for zeros, and NaN if there is one.
+// Given scales may also be a single element.
+//
+// Dropout makes each element of x 0 with that probability, and divides the rest by 1 - dropout.
+// Which it keeps follows from the seed and the element's number alone, on any back end.
 
 typedef enum normkit_activation {
     NORMKIT_NO_ACTIVATION = 0,
@@ -333,6 +363,14 @@ typedef struct normkit_forward_args {
     // does. It must divide the last normalized axis. weight still spans all features.
     int64_t group_size;
     int64_t gate_activation; // NORMKIT_SILU or NORMKIT_SIGMOID; 0 means the former
+
+    normkit_tensor mask;
+    normkit_tensor lengths;
+    int64_t length_axis; // 0 means the last axis that is not the channels'
+    double dropout;
+    normkit_tensor seed;     // one i64; required with dropout
+    normkit_tensor y_scales; // output, unless given; required with a quantized y
+    int64_t block_size;      // must divide a row's features; 0 means all of them
 } normkit_forward_args;
 
 typedef struct normkit_backward_args {
@@ -384,6 +422,11 @@ typedef struct normkit_backward_args {
     normkit_tensor dshortcut; // optional output
     int64_t group_size;
     int64_t gate_activation;
+    normkit_tensor mask;
+    normkit_tensor lengths;
+    int64_t length_axis;
+    double dropout; // acts on dx, and not on dresidual
+    normkit_tensor seed;
 } normkit_backward_args;
 
 #ifdef __cplusplus
@@ -480,7 +523,7 @@ typedef struct normkit_addresses {
     const void *x, *y, *weight, *bias, *mean, *rstd, *running_mean, *running_var;
     const void *residual, *sum, *scale, *shift, *moments;
     const void *dy, *dx, *dx_addend, *dweight, *dbias, *dresidual, *dscale, *dshift, *gradient_sums;
-    const void *gate, *shortcut, *dgate, *dshortcut;
+    const void *gate, *shortcut, *dgate, *dshortcut, *mask, *lengths, *seed, *y_scales;
 } normkit_addresses;
 
 // These make all of a call's checks that need no address. Of an operand's `data` they note only
@@ -517,7 +560,7 @@ NORMKIT_API normkit_status normkit_run(const normkit_prepared *prepared,
 // standard deviation. It takes the place of mean and rstd. gradient_sums has the shape
 // (2, channels): dweight and dbias. The last step's dweight and dbias are the whole batch's.
 
-// Writes args->moments. Of the other arguments it reads only x, axes and y's dtype.
+// Writes args->moments. Of the other arguments it reads only x, axes, y's dtype and the padding.
 NORMKIT_API normkit_status normkit_batch_norm_moments(const normkit_context *context,
                                                       const normkit_forward_args *args);
 

@@ -113,6 +113,8 @@ static normkit_status run(const normkit_context *context, const struct prepared 
                       context->workspace_size, call->workspace_size);
     if (call->backend == NORMKIT_CUDA)
         return normkit_gpu_run(context, &call->gpu, at);
+    if (has(&call->geometry, OP_LENGTHS))
+        TRY(normkit_check_lengths(&call->geometry, at));
     normkit_cpu_run(context, &call->cpu, at);
     return NORMKIT_OK;
 }

@@ -7,7 +7,14 @@
 
 enum { DLPACK_MAJOR_VERSION = 1 };
 enum { DLPACK_CPU = 1, DLPACK_CUDA = 2 };
-enum { DLPACK_FLOAT = 2, DLPACK_BFLOAT = 4 };
+enum {
+    DLPACK_INT = 0,
+    DLPACK_FLOAT = 2,
+    DLPACK_BFLOAT = 4,
+    DLPACK_BOOL = 6,
+    DLPACK_E4M3 = 10,
+    DLPACK_E5M2 = 12
+};
 
 struct dlpack_tensor {
     char *data;

@@ -4,7 +4,7 @@
 
 #include "normkit.h"
 
-enum { MOST_OPERANDS = 24 };
+enum { MOST_OPERANDS = 27 };
 
 struct field {
     const char *name;

@@ -4,10 +4,11 @@
 
 enum { ELEMENTS_TO_RELEASE_GIL = 1 << 14 };
 
-#define READ_OPTIONS(options, args, momentum)                                                      \
-    PyArg_ParseTuple(options, "dIILdiidLL", &(args)->eps, &(args)->axes, &(args)->flags,           \
+#define READ_OPTIONS(options, args, momentum, block_size)                                          \
+    PyArg_ParseTuple(options, "dIILdiidLLLLd", &(args)->eps, &(args)->axes, &(args)->flags,        \
                      &(args)->groups, momentum, &(args)->round_to, &(args)->activation,            \
-                     &(args)->negative_slope, &(args)->group_size, &(args)->gate_activation)
+                     &(args)->negative_slope, &(args)->group_size, &(args)->gate_activation,       \
+                     &(args)->length_axis, block_size, &(args)->dropout)
 
 bool start_request(struct request *request, PyObject *function, bool backward, PyObject *options) {
     const long number = PyLong_AsLong(function);
@@ -19,12 +20,12 @@ bool start_request(struct request *request, PyObject *function, bool backward, P
     request->forward = backward ? NULL : &request->args.forward;
     request->backward = backward ? &request->args.backward : NULL;
     if (backward) {
-        double unused = 0;
         *request->backward = normkit_make_backward_args(0);
-        return READ_OPTIONS(options, request->backward, &unused);
+        return READ_OPTIONS(options, request->backward, &(double){0}, &(int64_t){0});
     }
     *request->forward = normkit_make_forward_args(0);
-    return READ_OPTIONS(options, request->forward, &request->forward->momentum);
+    return READ_OPTIONS(options, request->forward, &request->forward->momentum,
+                        &request->forward->block_size);
 }
 
 const struct field *find_field(const struct request *request, PyObject *name) {

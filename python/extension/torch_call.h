@@ -33,7 +33,10 @@ static inline bool has_stopped(const struct call *call) { return call->outcome !
 void release_call(struct call *call);
 
 static inline int64_t bytes_in(normkit_dtype dtype) {
-    return dtype == NORMKIT_F64 ? 8 : dtype == NORMKIT_F32 ? 4 : 2;
+    return dtype == NORMKIT_F64 || dtype == NORMKIT_I64   ? 8
+           : dtype == NORMKIT_F32 || dtype == NORMKIT_I32 ? 4
+           : dtype <= NORMKIT_BF16                        ? 2
+                                                          : 1;
 }
 
 // Fails the call unless the tensor's storage holds all of it. FSDP, for one, frees the storage of

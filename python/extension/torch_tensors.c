@@ -41,11 +41,21 @@ PyObject *torch_bind(PyObject *module, PyObject *args) {
 }
 
 static normkit_dtype dtype_in(const struct dlpack_tensor *t) {
-    if (t->kind == DLPACK_BFLOAT)
+    switch (t->kind) {
+    case DLPACK_FLOAT:
+        return t->bits == 64 ? NORMKIT_F64 : t->bits == 32 ? NORMKIT_F32 : NORMKIT_F16;
+    case DLPACK_BFLOAT:
         return NORMKIT_BF16;
-    if (t->kind != DLPACK_FLOAT)
-        return 0;
-    return t->bits == 64 ? NORMKIT_F64 : t->bits == 32 ? NORMKIT_F32 : NORMKIT_F16;
+    case DLPACK_INT:
+        return t->bits == 64   ? NORMKIT_I64
+               : t->bits == 32 ? NORMKIT_I32
+               : t->bits == 8  ? NORMKIT_I8
+                               : 0;
+    case DLPACK_BOOL:
+        return NORMKIT_BOOL;
+    default:
+        return t->kind == DLPACK_E4M3 ? NORMKIT_E4M3 : t->kind == DLPACK_E5M2 ? NORMKIT_E5M2 : 0;
+    }
 }
 
 static bool is_empty(const struct dlpack_tensor *t) {
@@ -165,7 +175,7 @@ static bool is_negated(PyObject *object) {
 void read_argument(struct call *call, const char *name, PyObject *object, struct dlpack_tensor *t) {
     if (!read_tensor(object, t) || is_negated(object)) {
         PyErr_Clear();
-        stop_call(call, REFUSED, "%s is no plain, dense tensor of floating-point numbers", name);
+        stop_call(call, REFUSED, "%s is no plain, dense tensor of a type that we know", name);
         return;
     }
     require_storage_of(call, name, object, t);

@@ -56,20 +56,23 @@ def from_dlpack(name: str, source: Any, is_written: bool) -> Array:
         ) from error
     if not lender.is_bfloat16:
         return array
+    return array.view(dtype_named("bfloat16", name))
+
+
+def dtype_named(type_name: str, owner: str) -> np.dtype[Any]:
     try:
-        bfloat16: type[np.generic] = importlib.import_module("ml_dtypes").bfloat16
+        module = np if hasattr(np, type_name) else importlib.import_module("ml_dtypes")
     except ImportError:
-        raise TypeError(
-            f"{name} is bfloat16, which NumPy lacks: install ml_dtypes, or pass float32"
-        ) from None
-    return array.view(bfloat16)
+        raise TypeError(f"{owner} is {type_name}, which NumPy lacks: install ml_dtypes") from None
+    dtype: np.dtype[Any] = np.dtype(getattr(module, type_name))
+    return dtype
 
 
 def refuse_masked(name: str, *values: Any) -> None:
     if any(np.ma.is_masked(value) for value in values):
         raise ValueError(
-            f"{name} has masked values, but a mask would be ignored: fill them in with "
-            "numpy.ma.filled, or pass only the valid values"
+            f"{name} has masked values, but only those of an x that is one masked array count "
+            "as padding: fill them in with numpy.ma.filled"
         )
 
 

@@ -39,7 +39,8 @@ def backward(
 
     The gradient of a gate or shortcut, if there is one, comes last.
     """
-    call.read_data("dy", dy)
+    # What a masked dy hides has no gradient.
+    call.read_data("dy", dy.filled(0) if isinstance(dy, np.ma.MaskedArray) else dy)
     call.read(**{name: value for name, value in addends.items() if value is not UNSTATED})
     forward = recall(call.array("rstd")) or recall(call.array("mean"))
     if forward:
@@ -89,7 +90,7 @@ def check_against(forward: Forward, call: Call) -> None:
     for name, value in forward.settings.items():
         if call.settings[name] != value and (is_whole or not name.endswith("axis")):
             raise ValueError(f"{name} is {call.settings[name]!r}, but forward's was {value!r}")
-    for name in ("weight", "scale", "gate", "shortcut"):
+    for name in ("weight", "scale", "gate", "shortcut", "mask", "lengths"):
         if name in forward.operands and name not in call.operands:
             raise ValueError(f"{name} is required, since forward had one")
     if call.x.size == math.prod(forward.shape):

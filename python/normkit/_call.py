@@ -10,6 +10,7 @@ from ._arrays import Array, Input, Output, as_input, as_output
 from ._options import (
     DTYPE_CODES,
     GATE_FIRST,
+    OTHER_CODES,
     Activation,
     Norm,
     Options,
@@ -41,13 +42,34 @@ class Call:
     def __init__(self, norm: Norm, x: Input, eps: float, x_name: str = "x") -> None:
         self.norm, self.eps = norm, as_real("eps", eps)
         self.axes = self.flags = self.groups = self.round_to = self.activation = 0
-        self.group_size = self.gate_activation = 0
-        self.momentum = self.negative_slope = 0.0
+        self.group_size = self.gate_activation = self.length_axis = self.block_size = 0
+        self.momentum = self.negative_slope = self.dropout = 0.0
         # Forward and backward must agree on these.
         self.settings: dict[str, object] = {"function": FUNCTIONS[norm]}
         self.names: dict[str, str] = {}  # of the arguments that the library calls otherwise
         self.operands: dict[str, tuple[Array, int]] = {}
+        #: If x is a masked array, where it is masked. So are then the results of its shape.
+        self.masked: Array | None = None
+        if type(x) is not np.ndarray and isinstance(x, np.ma.MaskedArray):
+            x, self.masked = x.data, np.ma.getmaskarray(x)
         self.x = self.read_data(x_name, x)
+        if self.masked is not None and self.masked.any():
+            self.use_mask(~self.masked)
+
+    def read_exactly(self, name: str, array: Array) -> None:
+        self.operands[name] = array, OTHER_CODES[array.dtype.name]
+
+    def use_mask(self, mask: Input | None) -> None:
+        if mask is None:
+            return
+        array = as_input("mask", mask)
+        if array.dtype != bool:
+            raise TypeError(f"mask has dtype {array.dtype}, but must be bool, and True if valid")
+        before = self.array("mask")
+        self.read_exactly("mask", array if before is None else array & before)
+
+    def with_mask(self, result: Array) -> Array:
+        return result if self.masked is None else np.ma.MaskedArray(result, self.masked.copy())
 
     def axis_index(self, name: str, axis: int) -> int:
         if not -self.x.ndim <= as_index(name, axis) < self.x.ndim:
@@ -85,10 +107,10 @@ class Call:
             return "gate"
         return "shortcut" if "shortcut" in self.operands else None
 
-    def write(self, field: str, name: str, value: Output) -> Array:
+    def write(self, field: str, name: str, value: Output, code: int = 0) -> Array:
         array = as_output(name, value)
         self.names[field] = name
-        self.operands[field] = array, dtype_code(name, array.dtype)
+        self.operands[field] = array, code or dtype_code(name, array.dtype)
         if not array.flags.writeable:
             raise ValueError(f"{name} is read-only")
         if not is_addressable(array):
@@ -96,7 +118,14 @@ class Call:
         return array
 
     def write_like_x(self, field: str, out: Output | None) -> Array:
-        return self.write(field, "out", np.empty_like(self.x) if out is None else out)
+        if out is None:
+            return self.with_mask(self.write(field, "out", np.empty_like(self.x)))
+        if self.masked is not None and isinstance(out, np.ma.MaskedArray):
+            if not np.array_equal(np.ma.getmaskarray(out), self.masked):
+                raise ValueError("out is a masked array, but its mask is not x's")
+            self.write(field, "out", out.data)
+            return out
+        return self.write(field, "out", out)
 
     def arithmetic_dtype(self) -> DTypeLike:
         like_x = self.operands.keys() & {"x", "y", "residual", "sum", "dx", "gate", "shortcut"}
@@ -114,6 +143,9 @@ class Call:
             *fusions,
             self.group_size,
             self.gate_activation,
+            self.length_axis,
+            self.block_size,
+            self.dropout,
         )
         try:
             _core.run(self.norm, backward, _runtime.pool, self.operands, options)
@@ -122,7 +154,9 @@ class Call:
             raise ValueError(f"{self.names.get(first, first)} {rest}") from None
 
     def forward(self, out: Output | None, return_stats: bool, *more: Array) -> Any:
-        y = self.write_like_x("y", out)
+        return self.run_forward(self.write_like_x("y", out), return_stats, *more)
+
+    def run_forward(self, y: Array, return_stats: bool, *more: Array) -> Any:
         if return_stats:
             return y, *more, *self.run_with_statistics()
         self.run(backward=False)

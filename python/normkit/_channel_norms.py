@@ -3,11 +3,18 @@
 Each can add a `shortcut` of x's shape to its result, and then apply an `activation`: "relu",
 "leaky_relu", "silu", "gelu" or "sigmoid". Backward then needs the same, and forward's `bias` or
 `bias=None`, and the statistics are float64. The shortcut's gradient comes last in its result.
+
+Each leaves padding out of its statistics and gradients, and gives 0 there. `mask` is boolean,
+broadcasts to x, and is True for valid values. Or `lengths` counts each sample's along
+`length_axis`, by default the last that is not the channels'. Or x is a masked array, and then so is
+the result.
 """
 
 from typing import Any, Literal, TypedDict, Unpack, overload
 
-from ._arrays import Array, Input, Output
+import numpy as np
+
+from ._arrays import Array, Input, Output, as_input
 from ._backward import UNSTATED, Unstated, backward, wanted_gradients
 from ._call import Call
 from ._options import (
@@ -27,6 +34,9 @@ class ChannelOptions(TypedDict, total=False):
     activation: Activation
     negative_slope: float
     shortcut: Input | None
+    mask: Input | None
+    lengths: Input | None
+    length_axis: int | None
 
 
 class GroupOptions(ChannelOptions, total=False):
@@ -60,6 +70,18 @@ class ChannelCall(Call):
         if shortcut is not None:
             self.read_data("shortcut", shortcut)
         self.activate(activation, negative_slope)
+
+    def use_padding(self, mask: Input | None, lengths: Input | None, axis: int | None) -> None:
+        self.use_mask(mask)
+        if lengths is None:
+            return
+        array = as_input("lengths", lengths)
+        if array.dtype.kind not in "iu" and array.size:
+            raise TypeError(f"lengths has dtype {array.dtype}, but must hold integers")
+        self.read_exactly("lengths", array.astype(np.int64))
+        if axis is not None and self.axis_index("length_axis", axis) == 0:
+            raise ValueError("length_axis is 0, which holds the samples")
+        self.length_axis = 0 if axis is None else self.axis_index("length_axis", axis)
 
     def use_running(self, mean: Input | None, var: Input | None, training: bool) -> None:
         if not training:
@@ -121,6 +143,9 @@ def group_norm(
     activation: Activation = None,
     negative_slope: float = 0.01,
     shortcut: Input | None = None,
+    mask: Input | None = None,
+    lengths: Input | None = None,
+    length_axis: int | None = None,
     scale: Input | None = None,
     shift: Input | None = None,
 ) -> Any:
@@ -135,6 +160,7 @@ def group_norm(
     call = ChannelCall(Norm.GROUP, x, channel_axis, eps, groups)
     call.read(weight=weight, bias=bias, scale=scale, shift=shift)
     call.finish(shortcut, activation, negative_slope)
+    call.use_padding(mask, lengths, length_axis)
     return call.forward(out, return_stats)
 
 
@@ -156,6 +182,9 @@ def group_norm_backward(
     activation: Activation = None,
     negative_slope: float = 0.01,
     shortcut: Input | None = None,
+    mask: Input | None = None,
+    lengths: Input | None = None,
+    length_axis: int | None = None,
     dshortcut: Output | None = None,
     scale: Input | None = None,
     shift: Input | Unstated | None = UNSTATED,
@@ -169,6 +198,7 @@ def group_norm_backward(
     call = ChannelCall(Norm.GROUP, x, channel_axis, eps, groups)
     call.read(weight=weight, mean=mean, rstd=rstd, scale=scale)
     call.finish(shortcut, activation, negative_slope)
+    call.use_padding(mask, lengths, length_axis)
     gradients = {"dweight": dweight, "dbias": dbias}
     gradients |= wanted_gradients(
         dscale=(scale, dscale), dshift=(shift, dshift), dshortcut=(shortcut, dshortcut)
@@ -211,6 +241,9 @@ def instance_norm(
     activation: Activation = None,
     negative_slope: float = 0.01,
     shortcut: Input | None = None,
+    mask: Input | None = None,
+    lengths: Input | None = None,
+    length_axis: int | None = None,
 ) -> Any:
     """Normalizes each channel of each sample.
 
@@ -221,6 +254,7 @@ def instance_norm(
     call = ChannelCall(Norm.INSTANCE, x, channel_axis, eps)
     call.read(weight=weight, bias=bias)
     call.finish(shortcut, activation, negative_slope)
+    call.use_padding(mask, lengths, length_axis)
     call.track(running_mean, running_var, training, momentum, unbiased)
     return call.forward(out, return_stats)
 
@@ -245,6 +279,9 @@ def instance_norm_backward(
     activation: Activation = None,
     negative_slope: float = 0.01,
     shortcut: Input | None = None,
+    mask: Input | None = None,
+    lengths: Input | None = None,
+    length_axis: int | None = None,
     dshortcut: Output | None = None,
 ) -> tuple[Array, ...]:
     """Returns (dx, dweight, dbias) for `instance_norm`.
@@ -254,6 +291,7 @@ def instance_norm_backward(
     call = ChannelCall(Norm.INSTANCE, x, channel_axis, eps)
     call.read(weight=weight, mean=mean, rstd=rstd)
     call.finish(shortcut, activation, negative_slope)
+    call.use_padding(mask, lengths, length_axis)
     call.use_running(running_mean, running_var, training)
     gradients = {"dweight": dweight, "dbias": dbias}
     gradients |= wanted_gradients(dshortcut=(shortcut, dshortcut))
@@ -295,6 +333,9 @@ def batch_norm(
     activation: Activation = None,
     negative_slope: float = 0.01,
     shortcut: Input | None = None,
+    mask: Input | None = None,
+    lengths: Input | None = None,
+    length_axis: int | None = None,
 ) -> Any:
     """Normalizes each channel over all samples.
 
@@ -309,6 +350,7 @@ def batch_norm(
     call = ChannelCall(Norm.BATCH, x, channel_axis, eps)
     call.read(weight=weight, bias=bias)
     call.finish(shortcut, activation, negative_slope)
+    call.use_padding(mask, lengths, length_axis)
     call.track(running_mean, running_var, training, momentum, unbiased)
     return call.forward(out, return_stats)
 
@@ -333,6 +375,9 @@ def batch_norm_backward(
     activation: Activation = None,
     negative_slope: float = 0.01,
     shortcut: Input | None = None,
+    mask: Input | None = None,
+    lengths: Input | None = None,
+    length_axis: int | None = None,
     dshortcut: Output | None = None,
 ) -> tuple[Array, ...]:
     """Returns (dx, dweight, dbias) for `batch_norm`.
@@ -342,6 +387,7 @@ def batch_norm_backward(
     call = ChannelCall(Norm.BATCH, x, channel_axis, eps)
     call.read(weight=weight, mean=mean, rstd=rstd)
     call.finish(shortcut, activation, negative_slope)
+    call.use_padding(mask, lengths, length_axis)
     call.use_running(running_mean, running_var, training)
     gradients = {"dweight": dweight, "dbias": dbias}
     gradients |= wanted_gradients(dshortcut=(shortcut, dshortcut))

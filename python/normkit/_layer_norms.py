@@ -6,18 +6,24 @@ from typing import Any, Literal, TypedDict, Unpack, overload
 import numpy as np
 from numpy.typing import DTypeLike
 
-from ._arrays import Array, Input, Output
+from ._arrays import Array, Input, Output, as_input, as_output, dtype_named
 from ._backward import UNSTATED, Unstated, backward, wanted_gradients
 from ._call import Call, dtype_code
 from ._options import (
     GATE_FIRST,
+    GIVEN_SCALES,
+    OTHER_CODES,
     ZERO_CENTERED,
     Activation,
     GateActivation,
     Norm,
+    Quantize,
     as_index,
+    as_real,
     count_groups,
     gate_code,
+    quantized_type,
+    shape_of_scales,
 )
 
 Axes = int | Sequence[int]
@@ -40,6 +46,16 @@ class LayerOptions(TypedDict, total=False):
     group_size: int | None
     activation: Activation
     negative_slope: float
+    mask: Input | None
+    dropout: float
+    seed: int | None
+
+
+class QuantizingOptions(LayerOptions, total=False):
+    return_stats: bool
+    return_sum: bool
+    block_size: int | None
+    static_scale: Input | None
 
 
 class LayerCall(Call):
@@ -92,6 +108,54 @@ class LayerCall(Call):
             self.write("sum", "the sum", total)
         return [total] if returns else []
 
+    def drop(self, dropout: float, seed: int | None) -> None:
+        self.settings |= {"dropout": dropout, "seed": seed}
+        self.dropout = as_real("dropout", dropout)
+        if seed is not None:
+            self.read_exactly("seed", np.array([as_index("seed", seed)], np.int64))
+
+    def write_codes(
+        self,
+        quantize: Quantize,
+        block_size: int | None,
+        static_scale: Input | None,
+        out: Output | None,
+    ) -> tuple[Array, Array]:
+        dtype = dtype_named(quantized_type(quantize), "the output")
+        codes = np.empty_like(self.x, dtype) if out is None else as_output("out", out)
+        if codes.dtype != dtype:
+            raise TypeError(
+                f"out has dtype {codes.dtype}, but quantize={quantize!r} writes {dtype}"
+            )
+        self.write("y", "out", codes, OTHER_CODES[dtype.name])
+        axes = [axis for axis in range(self.x.ndim) if self.axes >> axis & 1]
+        shape = shape_of_scales(self.x.shape, axes, block_size)
+        self.block_size = block_size or 0
+        if static_scale is None:
+            return self.with_mask(codes), self.write(
+                "y_scales", "the scales", np.empty(shape, np.float32)
+            )
+        scales = as_input("static_scale", static_scale).astype(np.float32)
+        self.flags |= GIVEN_SCALES
+        self.names["y_scales"] = "static_scale"
+        return self.with_mask(codes), self.read_data("y_scales", scales)
+
+    def finish(
+        self,
+        out: Output | None,
+        return_stats: bool,
+        more: list[Array],
+        quantize: Quantize | None,
+        block_size: int | None,
+        static_scale: Input | None,
+    ) -> Any:
+        if quantize is not None:
+            codes, scales = self.write_codes(quantize, block_size, static_scale, out)
+            return self.run_forward(codes, return_stats, scales, *more)
+        if block_size is not None or static_scale is not None:
+            raise ValueError("quantize is required with block_size or static_scale")
+        return self.forward(out, return_stats, *more)
+
     def pass_through_sum(self, dsum: Input | None, dresidual: Output | None) -> None:
         if dsum is not None:
             self.read_data("dsum", dsum)
@@ -130,6 +194,15 @@ def layer_norm(
     return_sum: Literal[True],
     **options: Unpack[LayerOptions],
 ) -> tuple[Array, ...]: ...
+@overload
+def layer_norm(
+    x: Input,
+    weight: Input | None = ...,
+    bias: Input | None = ...,
+    *,
+    quantize: Quantize,
+    **options: Unpack[QuantizingOptions],
+) -> tuple[Array, ...]: ...
 def layer_norm(
     x: Input,
     weight: Input | None = None,
@@ -153,6 +226,12 @@ def layer_norm(
     group_size: int | None = None,
     activation: Activation = None,
     negative_slope: float = 0.01,
+    mask: Input | None = None,
+    dropout: float = 0.0,
+    seed: int | None = None,
+    quantize: Quantize | None = None,
+    block_size: int | None = None,
+    static_scale: Input | None = None,
 ) -> Any:
     """Returns (x - mean) / sqrt(variance + eps) * weight + bias, with statistics over `axis`.
 
@@ -173,6 +252,13 @@ def layer_norm(
     gate           has x's shape. Its `gate_activation`, "silu" or "sigmoid", multiplies the result;
                    or with `gate_first`, the norm's input.
     group_size     gives each run of so many features its own statistic, along one more axis.
+    mask           is boolean, broadcasts to x, and is True for the features that count. The others
+                   give 0. The mask of a masked array counts too.
+    dropout        zeroes elements of x before the residual, and scales up the rest. An integer
+                   `seed` decides which.
+    quantize       "int8", "e4m3" or "e5m2" makes the result (q, scales, ...), with y near
+                   q * scales. There is a scale for each row, or for each `block_size` features; or
+                   `static_scale` gives them, or one for all.
     """
     call = LayerCall(Norm.LAYER, x, axis, eps)
     call.read(weight=weight, bias=bias, scale=scale, shift=shift)
@@ -180,7 +266,10 @@ def layer_norm(
     call.use_gate(gate, gate_first, gate_activation)
     call.use_groups(group_size)
     call.activate(activation, negative_slope)
-    return call.forward(out, return_stats, *call.add(residual, return_sum, sum_dtype, sum_out))
+    call.use_mask(mask)
+    call.drop(dropout, seed)
+    more = call.add(residual, return_sum, sum_dtype, sum_out)
+    return call.finish(out, return_stats, more, quantize, block_size, static_scale)
 
 
 def layer_norm_backward(
@@ -213,12 +302,15 @@ def layer_norm_backward(
     activation: Activation = None,
     negative_slope: float = 0.01,
     dgate: Output | None = None,
+    mask: Input | None = None,
+    dropout: float = 0.0,
+    seed: int | None = None,
 ) -> tuple[Array, ...]:
     """Returns (dx, dweight, dbias) for `layer_norm`, with or without its statistics.
 
     dscale, dshift and dgate follow, for those that are given. After a residual, x is the sum,
     `dsum` is the sum's own gradient, and dx is that of both addends. `dresidual` takes a copy of dx
-    in its own type.
+    in its own type, from before any dropout.
 
     With `from_output`, x is forward's y, and `rstd` is needed. The gradients are then as accurate
     as (y - bias) / weight, and the call is refused if that keeps under half of y's digits.
@@ -232,6 +324,8 @@ def layer_norm_backward(
     call.use_gate(gate, gate_first, gate_activation)
     call.use_groups(group_size)
     call.activate(activation, negative_slope)
+    call.use_mask(mask)
+    call.drop(dropout, seed)
     call.pass_through_sum(dsum, dresidual)
     gradients = {"dweight": dweight, "dbias": dbias}
     gradients |= wanted_gradients(
@@ -267,6 +361,14 @@ def rms_norm(
     return_sum: Literal[True],
     **options: Unpack[LayerOptions],
 ) -> tuple[Array, ...]: ...
+@overload
+def rms_norm(
+    x: Input,
+    weight: Input | None = ...,
+    *,
+    quantize: Quantize,
+    **options: Unpack[QuantizingOptions],
+) -> tuple[Array, ...]: ...
 def rms_norm(
     x: Input,
     weight: Input | None = None,
@@ -289,6 +391,12 @@ def rms_norm(
     group_size: int | None = None,
     activation: Activation = None,
     negative_slope: float = 0.01,
+    mask: Input | None = None,
+    dropout: float = 0.0,
+    seed: int | None = None,
+    quantize: Quantize | None = None,
+    block_size: int | None = None,
+    static_scale: Input | None = None,
 ) -> Any:
     """Returns x / sqrt(mean(x ** 2) + eps) * weight, with the mean over `axis`.
 
@@ -301,7 +409,10 @@ def rms_norm(
     call.use_gate(gate, gate_first, gate_activation)
     call.use_groups(group_size)
     call.activate(activation, negative_slope)
-    return call.forward(out, return_stats, *call.add(residual, return_sum, sum_dtype, sum_out))
+    call.use_mask(mask)
+    call.drop(dropout, seed)
+    more = call.add(residual, return_sum, sum_dtype, sum_out)
+    return call.finish(out, return_stats, more, quantize, block_size, static_scale)
 
 
 def rms_norm_backward(
@@ -331,6 +442,9 @@ def rms_norm_backward(
     activation: Activation = None,
     negative_slope: float = 0.01,
     dgate: Output | None = None,
+    mask: Input | None = None,
+    dropout: float = 0.0,
+    seed: int | None = None,
 ) -> tuple[Array, ...]:
     """Returns (dx, dweight) for `rms_norm`. The options are those of `layer_norm_backward`."""
     call = LayerCall(Norm.RMS, x, axis, eps, "y" if from_output else "x")
@@ -339,6 +453,8 @@ def rms_norm_backward(
     call.use_gate(gate, gate_first, gate_activation)
     call.use_groups(group_size)
     call.activate(activation, negative_slope)
+    call.use_mask(mask)
+    call.drop(dropout, seed)
     call.pass_through_sum(dsum, dresidual)
     gradients = {"dweight": dweight} | wanted_gradients(
         dscale=(scale, dscale), dshift=(shift, dshift), dgate=(gate, dgate)

@@ -9,12 +9,16 @@ from typing import Literal, NamedTuple
 
 #: By name, so that neither ml_dtypes nor PyTorch need be imported.
 DTYPE_CODES = {"float32": 1, "float16": 2, "bfloat16": 3, "float64": 4}
+#: The types of a quantized output, and of masks, lengths and seeds.
+OTHER_CODES = {"int8": 5, "float8_e4m3fn": 6, "float8_e5m2": 7, "bool": 8, "int32": 9, "int64": 10}
 ACCUMULATE, INFERENCE, BIASED_RUNNING_VAR, ZERO_CENTERED = 1, 2, 4, 8
-NO_BIAS, NO_SHIFT, GATE_FIRST, L2, L2_EPS_UNDER_ROOT = 16, 32, 64, 128, 256
+NO_BIAS, NO_SHIFT, GATE_FIRST, L2, L2_EPS_UNDER_ROOT, GIVEN_SCALES = 16, 32, 64, 128, 256, 512
 
 Activation = Literal["relu", "leaky_relu", "silu", "gelu", "sigmoid"] | None
 ACTIVATIONS: tuple[Activation, ...] = (None, "relu", "leaky_relu", "silu", "gelu", "sigmoid")
 GateActivation = Literal["silu", "sigmoid"]
+Quantize = Literal["int8", "e4m3", "e5m2"]
+QUANTIZED_TYPES = {"int8": "int8", "e4m3": "float8_e4m3fn", "e5m2": "float8_e5m2"}
 
 
 class Norm(enum.IntEnum):
@@ -39,6 +43,9 @@ class Options(NamedTuple):
     negative_slope: float = 0.0
     group_size: int = 0
     gate_activation: int = 0
+    length_axis: int = 0
+    block_size: int = 0
+    dropout: float = 0.0
 
 
 def as_index(name: str, value: int) -> int:
@@ -79,3 +86,22 @@ def count_groups(shape: Sequence[int], group_size: int | None) -> int:
             f"axis, whose extent is {shape[-1]}"
         )
     return math.prod(shape) // group_size
+
+
+def quantized_type(quantize: Quantize) -> str:
+    if quantize not in tuple(QUANTIZED_TYPES):
+        raise ValueError(f"quantize is {quantize!r}, but must be one of {tuple(QUANTIZED_TYPES)}")
+    return QUANTIZED_TYPES[quantize]
+
+
+def shape_of_scales(shape: Sequence[int], axes: Sequence[int], block_size: int | None) -> list[int]:
+    """A row's one scale broadcasts against it. Its blocks' scales lie along a last axis."""
+    features = math.prod(shape[axis] for axis in axes)
+    if block_size is None:
+        return [min(size, 1) if axis in axes else size for axis, size in enumerate(shape)]
+    if as_index("block_size", block_size) < 1 or features % block_size:
+        raise ValueError(
+            f"block_size is {block_size}, but must be a positive divisor of a row's {features} "
+            "features"
+        )
+    return [*(size for axis, size in enumerate(shape) if axis not in axes), features // block_size]

@@ -1,5 +1,6 @@
 #include "addresses.h"
 
+#include <inttypes.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -107,6 +108,19 @@ normkit_status normkit_check_addresses(const struct geometry *g, const struct ad
         FOR_EACH_OPERAND (other, g->operands & ~later_outputs)
             if (UNLIKELY(bounds_meet(placed, place(&g->layouts[other], at->of[other]))))
                 TRY(check_pair(g, at, output, other));
+    }
+    return NORMKIT_OK;
+}
+
+normkit_status normkit_check_lengths(const struct geometry *g, const struct addresses *at) {
+    const struct layout *layout = &g->layouts[OP_LENGTHS];
+    const int64_t samples = layout->begin == layout->end ? 0 : layout->at[0].extent;
+    for (int64_t sample = 0; sample < samples; sample++) {
+        const int64_t length = integer_at(g, at, OP_LENGTHS, sample);
+        if (length < 0 || length > g->longest)
+            return REFUSE("lengths[%" PRId64 "] is %" PRId64
+                          ", but must lie between 0 and %" PRId64,
+                          sample, length, g->longest);
     }
     return NORMKIT_OK;
 }

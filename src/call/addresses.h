@@ -15,4 +15,7 @@ normkit_status normkit_check_addresses(const struct geometry *g, const struct ad
 normkit_status normkit_check_workspace(const struct geometry *g, const struct addresses *at,
                                        const void *workspace, size_t size);
 
+// It reads them, so they must be on the CPU.
+normkit_status normkit_check_lengths(const struct geometry *g, const struct addresses *at);
+
 #endif

@@ -42,6 +42,14 @@ static int64_t last_stride(const normkit_tensor *x, uint32_t axes) {
     return INT64_MAX;
 }
 
+static COLD normkit_status refuse_type(const char *name, const char *wanted) {
+    return REFUSE("%s has the wrong dtype: it must be %s", name, wanted);
+}
+
+static normkit_status check_real(const char *name, const normkit_tensor *tensor) {
+    return tensor->dtype <= NORMKIT_F64 ? NORMKIT_OK : refuse_type(name, "f32, f16, bf16 or f64");
+}
+
 // ---- x ----
 
 static uint32_t default_axes(const struct request *r, const normkit_tensor *x) {
@@ -84,7 +92,7 @@ static void split_groups(struct geometry *g, int64_t size) {
     g->line_run = g->statistics = g->lines *= g->groups;
     g->sample_lines *= g->groups;
     g->walk = ROWS;
-    FOR_EACH_OPERAND (operand, is_empty(g) ? 0 : g->operands & operands_like_x())
+    FOR_EACH_OPERAND (operand, is_empty(g) ? 0 : g->operands & (operands_like_x() | BIT(OP_MASK)))
         normkit_move_outwards(&g->layouts[operand], size);
 }
 
@@ -129,6 +137,7 @@ static normkit_status see_x(const struct request *r, struct reference *ref, stru
                      : r->norm == NORMKIT_BATCH_NORM ? axes
                                                      : axes | NORMKIT_AXIS(0);
     TRY(normkit_make_layout(ref->name, x, ref->line_axes, &g->layouts[r->input]));
+    TRY(check_real(ref->name, x));
     if (r->axes & ~all_axes(x))
         return REFUSE("axes names axis %d, but x has rank %d", highest_bit(r->axes), x->rank);
     ref->line_axes &= all_axes(x);
@@ -204,8 +213,75 @@ static normkit_status describe_table(enum operand operand, const normkit_tensor 
     return NORMKIT_OK;
 }
 
-static normkit_status describe_operand(const struct reference *ref, enum operand operand,
-                                       const normkit_tensor *tensor, struct geometry *g) {
+static normkit_status describe_mask(const struct reference *ref, const normkit_tensor *mask,
+                                    struct layout *layout) {
+    TRY(normkit_make_layout("mask", mask, 0, layout));
+    if (mask->dtype != NORMKIT_BOOL)
+        return refuse_type("mask", "bool");
+    normkit_tensor broadcast = *ref->x;
+    broadcast.dtype = NORMKIT_BOOL;
+    bool fits = mask->rank <= broadcast.rank;
+    for (int axis = broadcast.rank - 1, own = mask->rank - 1; axis >= 0; axis--, own--) {
+        const bool repeats = own < 0 || mask->shape[own] == 1;
+        fits &= repeats || mask->shape[own] == broadcast.shape[axis];
+        broadcast.strides[axis] = repeats ? 0 : mask->strides[own];
+    }
+    if (!fits)
+        return REFUSE("mask has shape %s, which does not broadcast to %s's %s", SHAPE_TEXT(mask),
+                      ref->name, SHAPE_TEXT(ref->x));
+    return normkit_make_layout("mask", &broadcast, ref->line_axes, layout);
+}
+
+static normkit_status see_lengths(const struct reference *ref, int64_t axis, struct geometry *g) {
+    const uint32_t pixel_axes = all_axes(ref->x) & ~ref->line_axes & ~NORMKIT_AXIS(0);
+    if (!pixel_axes || ref->line_axes == NORMKIT_AXIS(0))
+        return REFUSE("lengths needs axes of samples, channels and more, but x has shape %s",
+                      SHAPE_TEXT(ref->x));
+    axis = axis ? axis : highest_bit(pixel_axes);
+    if (axis < 0 || axis >= ref->x->rank || !(pixel_axes >> axis & 1))
+        return REFUSE(
+            "length_axis is %" PRId64 ", but must be an axis of x other than the channels'", axis);
+    g->pixels = count_along(ref->x, pixel_axes);
+    g->length_step = count_along(ref->x, pixel_axes & ~(NORMKIT_AXIS(axis + 1) - 1));
+    g->longest = ref->x->shape[axis];
+    return NORMKIT_OK;
+}
+
+static normkit_status see_blocks(int64_t size, struct geometry *g) {
+    if (size < 0 || (size > 0 && g->positions % size != 0))
+        return REFUSE("block_size is %" PRId64
+                      ", but must be a positive divisor of a row's %" PRId64 " features",
+                      size, g->positions);
+    g->block_size = size ? size : most(g->positions, 1);
+    return NORMKIT_OK;
+}
+
+static normkit_status describe_scales(const struct reference *ref, const normkit_tensor *scales,
+                                      struct geometry *g) {
+    struct layout *layout = &g->layouts[OP_Y_SCALES];
+    struct shape blocks;
+    select_shape(ref->x, ref->line_axes, &blocks);
+    const int64_t per_row = g->positions / g->block_size;
+    blocks.extents[blocks.rank++] = per_row;
+    TRY(normkit_make_layout("y_scales", scales, 0, layout));
+    if (writes(g, OP_Y_SCALES) || count_along(scales, UINT32_MAX) != 1)
+        return check_vector(ref, "y_scales", scales, &blocks);
+    layout->at[0] = (struct axis){most(g->lines * per_row, 1), 0};
+    return NORMKIT_OK;
+}
+
+static normkit_status describe_integers(const struct reference *ref, enum operand operand,
+                                        const normkit_tensor *tensor, struct layout *layout) {
+    const char *name = operand_rules[operand].name;
+    const bool is_seed = operand == OP_SEED;
+    TRY(normkit_make_layout(name, tensor, 0, layout));
+    if (tensor->dtype != NORMKIT_I64 && (is_seed || tensor->dtype != NORMKIT_I32))
+        return refuse_type(name, is_seed ? "i64" : "i32 or i64");
+    return check_vector(ref, name, tensor, &(struct shape){1, {is_seed ? 1 : ref->x->shape[0]}});
+}
+
+static normkit_status describe_reals(const struct reference *ref, enum operand operand,
+                                     const normkit_tensor *tensor, struct geometry *g) {
     const char *name = operand_rules[operand].name;
     struct layout *layout = &g->layouts[operand];
     switch (operand_rules[operand].shape) {
@@ -229,9 +305,23 @@ static normkit_status describe_operand(const struct reference *ref, enum operand
         g->samples = ref->x->shape[0];
         g->sample_lines = g->modulated ? g->lines / most(g->samples, 1) : g->lines;
         return check_sample_vectors(ref, name, tensor);
+    case PER_BLOCK:
+        return describe_scales(ref, tensor, g);
     default:
         return describe_table(operand, tensor, g->parameters, g);
     }
+}
+
+static normkit_status describe_operand(const struct reference *ref, enum operand operand,
+                                       const normkit_tensor *tensor, struct geometry *g) {
+    const enum shape_rule rule = operand_rules[operand].shape;
+    if (rule == BROADCAST)
+        return describe_mask(ref, tensor, &g->layouts[operand]);
+    if (rule == PER_SAMPLE || rule == SINGLE)
+        return describe_integers(ref, operand, tensor, &g->layouts[operand]);
+    TRY(describe_reals(ref, operand, tensor, g));
+    return operand == OP_Y && g->block_size ? NORMKIT_OK
+                                            : check_real(operand_rules[operand].name, tensor);
 }
 
 static normkit_status check_output(enum operand operand, const normkit_tensor *tensor,
@@ -286,6 +376,8 @@ static void copy_options(const struct request *r, struct geometry *g) {
     g->floor = r->flags & NORMKIT_L2 ? r->eps : 0;
     g->eps = r->flags & NORMKIT_L2 ? 0 : r->eps;
     g->momentum = r->momentum;
+    g->dropout = r->dropout;
+    g->block_size = 0;
     g->negative_slope = r->negative_slope;
     g->accumulates = r->flags & NORMKIT_ACCUMULATE;
     g->unbiased = !(r->flags & NORMKIT_BIASED_RUNNING_VAR);
@@ -323,6 +415,14 @@ normkit_status normkit_find_geometry(const struct request *r, struct geometry *g
     g->sample_lines = g->lines;
     if (r->group_size)
         TRY(see_groups(&ref, r->group_size, g));
+    if (asks_to_quantize(r))
+        TRY(see_blocks(r->block_size, g));
+    if (gives(r, OP_LENGTHS))
+        TRY(see_lengths(&ref, r->length_axis, g));
+    if (g->block_size || g->dropout > 0) { // which go along rows
+        g->walk = ROWS;
+        g->line_run = g->lines;
+    }
     FOR_EACH_OPERAND (operand, r->operands & ~BIT(r->input)) {
         TRY(describe_operand(&ref, operand, view_of(r, operand), g));
         TRY(check_output(operand, view_of(r, operand), g));

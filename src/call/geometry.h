@@ -60,9 +60,16 @@ struct geometry {
     bool is_l2;
     double floor;
 
-    // Set for the call's operands only. Like x, an operand of its shape has the lines as its outer
-    // axes, and the positions as its inner ones. A vector has only inner ones, unless there is one
-    // for each sample or row.
+    double dropout;
+    // A quantized y has a scale for each so many elements of a row. Otherwise it is 0.
+    int64_t block_size;
+    // With lengths: a sample has `pixels` positions, and a length counts runs of `length_step` of
+    // them, up to `longest`.
+    int64_t pixels, length_step, longest;
+
+    // Set for the call's operands only. Like x, a mask or an operand of its shape has the lines as
+    // its outer axes, and the positions as its inner ones. A vector has only inner ones, unless
+    // there is one for each sample or row.
     struct layout layouts[OPERANDS];
 };
 
@@ -78,6 +85,9 @@ static inline normkit_dtype type_of(const struct geometry *g, enum operand opera
 static inline bool is_f64(const struct geometry *g) { return g->arithmetic == NORMKIT_F64; }
 static inline bool is_empty(const struct geometry *g) { return g->lines == 0 || g->positions == 0; }
 static inline bool from_output(const struct geometry *g) { return g->input == OP_Y; }
+static inline bool is_padded(const struct geometry *g) {
+    return g->operands & (BIT(OP_MASK) | BIT(OP_LENGTHS));
+}
 static inline bool reads_gradient_sums(const struct geometry *g) {
     return has(g, OP_GRADIENT_SUMS) && !writes(g, OP_GRADIENT_SUMS);
 }
@@ -111,6 +121,19 @@ static inline bool has_sample_parameters(const struct geometry *g) {
 // By position, the parameters of a sample's `groups` lines, with their repeats.
 static inline int64_t parameter_positions(const struct geometry *g) {
     return g->groups * g->positions;
+}
+
+// Of lengths or the seed, on the CPU.
+static inline int64_t integer_at(const struct geometry *g, const struct addresses *at,
+                                 enum operand operand, int64_t index) {
+    const char *from = at->of[operand] + index * g->layouts[operand].at[0].stride;
+    int64_t wide = 0;
+    int32_t narrow = 0;
+    if (type_of(g, operand) == NORMKIT_I64)
+        memcpy(&wide, from, sizeof wide);
+    else
+        memcpy(&narrow, from, sizeof narrow);
+    return wide + narrow;
 }
 
 // Sees a GroupNorm by position instead: a line is a whole group of a sample.

@@ -70,7 +70,7 @@ INLINE normkit_status describe(const char *name, const normkit_tensor *tensor, i
 
 normkit_status normkit_make_layout(const char *name, const normkit_tensor *tensor, uint32_t outer,
                                    struct layout *layout) {
-    if (tensor->dtype < NORMKIT_F32 || tensor->dtype > NORMKIT_F64)
+    if (tensor->dtype < NORMKIT_F32 || tensor->dtype > NORMKIT_I64)
         return tensor->dtype == 0 && !tensor->data
                    ? REFUSE("%s is required", name)
                    : REFUSE("%s has dtype %d, which is not a normkit_dtype", name, tensor->dtype);
@@ -138,4 +138,33 @@ void normkit_move_outwards(struct layout *layout, int64_t kept) {
         else if (axis.extent > 1)
             layout->at[++layout->outer_rank] = axis;
     }
+}
+
+static void append_inner(struct layout *layout, struct axis axis) {
+    struct axis *next = &layout->at[layout->inner_rank];
+    if (layout->inner_rank > 0 && axis.stride == next[-1].stride * next[-1].extent)
+        next[-1].extent *= axis.extent;
+    else if (axis.extent > 1)
+        layout->at[layout->inner_rank++] = axis;
+}
+
+void normkit_shorten(struct layout *layout, int64_t step, int64_t extent, int64_t kept) {
+    const struct layout whole = *layout;
+    layout->inner_rank = 0;
+    layout->at[0] = (struct axis){1, dtype_size(whole.type)};
+    for (int64_t i = 0, below = 1; i < whole.inner_rank; below *= whole.at[i++].extent) {
+        const struct axis axis = whole.at[i];
+        if (below > step || below * axis.extent <= step || kept == extent) {
+            append_inner(layout, axis);
+            continue;
+        }
+        const int64_t faster = step / below; // of the axes that were merged with it
+        append_inner(layout, (struct axis){faster, axis.stride});
+        append_inner(layout, (struct axis){kept, axis.stride * faster});
+        append_inner(layout,
+                     (struct axis){axis.extent / faster / extent, axis.stride * faster * extent});
+    }
+    layout->inner_rank = (int16_t)most(layout->inner_rank, 1);
+    memcpy(layout->at + layout->inner_rank, whole.at + whole.inner_rank,
+           (size_t)whole.outer_rank * sizeof(struct axis));
 }

@@ -59,6 +59,10 @@ void normkit_move_inwards(struct layout *layout, int64_t extent);
 // inner axes become the first outer ones.
 void normkit_move_outwards(struct layout *layout, int64_t kept);
 
+// Of the inner indices, `step` lie between neighbours along an axis of this `extent`. That axis
+// keeps only its first `kept`, which is not 0.
+void normkit_shorten(struct layout *layout, int64_t step, int64_t extent, int64_t kept);
+
 // For an output, which must not overlap itself.
 normkit_status normkit_check_distinct(const char *name, const normkit_tensor *tensor);
 

@@ -18,10 +18,14 @@ enum operand {
     OP_BIAS,
     OP_SCALE,
     OP_SHIFT,
+    OP_MASK,
+    OP_LENGTHS,
+    OP_SEED,
     OP_PARTS,
     OP_MOMENTS,
     OP_SUM,
     OP_Y,
+    OP_Y_SCALES,
     OP_MEAN,
     OP_RSTD,
     OP_RUNNING_MEAN,
@@ -40,6 +44,7 @@ enum operand {
 
 // A set of operands has a bit for each.
 typedef uint32_t operand_set;
+_Static_assert(OPERANDS <= 32, "each has a bit");
 #define BIT(operand) (UINT32_C(1) << (operand))
 #define FOR_EACH_OPERAND(operand, set)                                                             \
     for (operand_set operand##_left = (set), operand;                                              \
@@ -51,7 +56,11 @@ enum shape_rule {
     PER_PARAMETER,
     PER_STATISTIC,
     PER_SAMPLE_PARAMETER, // an axis of samples, and then the weight's shape
-    MOMENT_TABLE,         // these three are f64, with a column for each channel
+    PER_BLOCK,            // of a quantized y
+    BROADCAST,            // bool, with axes that x has or that have an extent of 1
+    PER_SAMPLE,           // these two are integers
+    SINGLE,
+    MOMENT_TABLE, // these three are f64, with a column for each channel
     SUM_TABLE,
     MOMENT_TABLES,
 };
@@ -91,8 +100,9 @@ struct operand_rule {
 #define IN_BOTH(name, shape, owners, forward, backward)                                            \
     ROW(name, shape, owners, {FORWARD(name, forward)}, {BACKWARD(name, backward)})
 
-// Inference only reads the running statistics, and the steps of a batch across processes write
-// their tables. It stands in the header so that loops over it unroll into a few instructions.
+// Given scales are only read, as running statistics are in inference, and the steps of a batch
+// across processes write their tables. It stands in the header so that loops over it unroll into a
+// few instructions.
 // clang-format off
 static const struct operand_rule operand_rules[OPERANDS] = {
     [OP_X]             = IN_BOTH    (x,             LIKE_X,               ALL_NORMS,       READ,    READ),
@@ -119,6 +129,10 @@ static const struct operand_rule operand_rules[OPERANDS] = {
     [OP_SHIFT]         = IN_BOTH    (shift,         PER_SAMPLE_PARAMETER, MODULATED_NORMS, READ,    READ),
     [OP_DSCALE]        = IN_BACKWARD(dscale,        PER_SAMPLE_PARAMETER, MODULATED_NORMS,          WRITTEN),
     [OP_DSHIFT]        = IN_BACKWARD(dshift,        PER_SAMPLE_PARAMETER, MODULATED_NORMS,          WRITTEN),
+    [OP_MASK]          = IN_BOTH    (mask,          BROADCAST,            ALL_NORMS,       READ,    READ),
+    [OP_LENGTHS]       = IN_BOTH    (lengths,       PER_SAMPLE,           CHANNEL_NORMS,   READ,    READ),
+    [OP_SEED]          = IN_BOTH    (seed,          SINGLE,               FEATURE_NORMS,   READ,    READ),
+    [OP_Y_SCALES]      = IN_FORWARD (y_scales,      PER_BLOCK,            FEATURE_NORMS,   WRITTEN),
     [OP_MOMENTS]       = IN_BOTH    (moments,       MOMENT_TABLE,         BATCH_NORM_ONLY, READ,    READ),
     [OP_GRADIENT_SUMS] = IN_BACKWARD(gradient_sums, SUM_TABLE,            BATCH_NORM_ONLY,          READ),
     [OP_PARTS]         = {"parts", MOMENT_TABLES, BATCH_NORM_ONLY, {{UNUSED, 0}}, 0},

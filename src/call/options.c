@@ -30,7 +30,7 @@ static const char *either(const struct request *r, enum operand first, enum oper
 
 static normkit_status check_flags(const struct request *r) {
     const uint32_t running = NORMKIT_INFERENCE | NORMKIT_BIASED_RUNNING_VAR;
-    if (r->flags >= 2 * NORMKIT_L2_EPS_UNDER_ROOT)
+    if (r->flags >= 2 * NORMKIT_GIVEN_SCALES)
         return FAIL(NORMKIT_UNSUPPORTED, "flags is 0x%x, with bits that this version does not know",
                     r->flags);
     if (r->flags & NORMKIT_ACCUMULATE && !r->backward)
@@ -92,6 +92,22 @@ static normkit_status check_epilogue(const struct request *r) {
     return NORMKIT_OK;
 }
 
+static normkit_status check_dropout(const struct request *r) {
+    TRY(check_owner(r, "dropout", FEATURE_NORMS));
+    return r->dropout >= 0 && r->dropout <= 1
+               ? NORMKIT_OK
+               : REFUSE("dropout is %g, but must lie between 0 and 1", r->dropout);
+}
+
+static normkit_status check_quantizing(const struct request *r) {
+    if (asks_to_quantize(r))
+        return check_owner(r, "a quantized y", FEATURE_NORMS);
+    return REFUSE("%s is given, but only a forward with an 8-bit y has it",
+                  gives(r, OP_Y_SCALES) ? "y_scales"
+                  : r->block_size       ? "block_size"
+                                        : "NORMKIT_GIVEN_SCALES");
+}
+
 // An absent operand could be one that was forgotten, so its absence has to be stated.
 static normkit_status require_stated(const struct request *r, enum operand operand,
                                      const char *needed_by) {
@@ -106,6 +122,12 @@ static normkit_status require_stated(const struct request *r, enum operand opera
 normkit_status normkit_check_companions(const struct request *r) {
     if (gives(r, OP_SUM) && !gives(r, OP_RESIDUAL))
         return REFUSE("sum is given, but residual is not");
+    if (r->dropout > 0 && !gives(r, OP_SEED))
+        return REFUSE("seed is required with dropout");
+    if (r->dropout > 0 && !r->backward && !gives(r, OP_RESIDUAL))
+        return REFUSE("dropout is set, but residual is not given");
+    if (asks_to_quantize(r) && !gives(r, OP_Y_SCALES))
+        return REFUSE("y_scales is required, since y has an 8-bit type");
     if (!r->backward)
         return NORMKIT_OK;
     const char *beside_dx = either(r, OP_DX_ADDEND, OP_DRESIDUAL);
@@ -152,6 +174,13 @@ normkit_status normkit_check_options(const struct request *r) {
                       (long long)r->gate_activation);
     if (r->group_size)
         TRY(check_owner(r, "group_size", FEATURE_NORMS));
+    if (gives(r, OP_MASK) && gives(r, OP_LENGTHS))
+        return REFUSE("mask and lengths are both given, but exclude each other");
+    if (r->dropout != 0)
+        TRY(check_dropout(r));
+    if (asks_to_quantize(r) || gives(r, OP_Y_SCALES) || r->block_size ||
+        r->flags & NORMKIT_GIVEN_SCALES)
+        TRY(check_quantizing(r));
     if (r->input == OP_Y && gives(r, OP_X))
         return REFUSE("y is given, but so is x, whose place it takes");
     return NORMKIT_OK;

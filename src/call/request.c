@@ -13,6 +13,8 @@ INLINE void find_operands(struct request *request, operand_set required, struct 
     }
     if (request->flags & NORMKIT_INFERENCE)
         written &= ~(BIT(OP_RUNNING_MEAN) | BIT(OP_RUNNING_VAR));
+    if (request->flags & NORMKIT_GIVEN_SCALES)
+        written &= ~BIT(OP_Y_SCALES);
     request->operands = operands;
     request->written = operands & written;
 }
@@ -22,12 +24,16 @@ INLINE void find_operands(struct request *request, operand_set required, struct 
     .args = (const char *)(given), .axes = (given)->axes, .flags = (given)->flags,                 \
     .groups = (given)->groups, .round_to = (given)->round_to, .activation = (given)->activation,   \
     .eps = (given)->eps, .negative_slope = (given)->negative_slope,                                \
-    .group_size = (given)->group_size, .gate_activation = (given)->gate_activation
+    .group_size = (given)->group_size, .gate_activation = (given)->gate_activation,                \
+    .length_axis = (given)->length_axis, .dropout = (given)->dropout
 
 struct request normkit_forward_request(normkit_norm norm, const normkit_forward_args *args,
                                        struct addresses *at) {
-    struct request request = {
-        .norm = norm, .input = OP_X, .momentum = args->momentum, SHARED_FIELDS(args)};
+    struct request request = {.norm = norm,
+                              .input = OP_X,
+                              .momentum = args->momentum,
+                              .block_size = args->block_size,
+                              SHARED_FIELDS(args)};
     find_operands(&request, BIT(OP_X) | BIT(OP_Y), at);
     return request;
 }
@@ -42,14 +48,15 @@ struct request normkit_backward_request(normkit_norm norm, const normkit_backwar
 }
 
 struct request normkit_moments_request(const normkit_forward_args *args, struct addresses *at) {
-    at->of[OP_X] = (char *)args->x.data;
-    at->of[OP_MOMENTS] = (char *)args->moments.data;
+    const operand_set padding = normkit_forward_request(NORMKIT_BATCH_NORM, args, at).operands &
+                                (BIT(OP_MASK) | BIT(OP_LENGTHS));
     return (struct request){.norm = NORMKIT_BATCH_NORM,
                             .args = (const char *)args,
-                            .operands = BIT(OP_X) | BIT(OP_MOMENTS),
+                            .operands = BIT(OP_X) | BIT(OP_MOMENTS) | padding,
                             .written = BIT(OP_MOMENTS),
                             .input = OP_X,
-                            .axes = args->axes};
+                            .axes = args->axes,
+                            .length_axis = args->length_axis};
 }
 
 struct request normkit_gradient_sums_request(const normkit_backward_args *args,

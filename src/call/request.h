@@ -13,9 +13,9 @@ struct request {
     enum operand input;
 
     uint32_t axes, flags;
-    int64_t groups, group_size, gate_activation;
+    int64_t groups, group_size, gate_activation, length_axis, block_size;
     int32_t round_to, activation;
-    double eps, momentum, negative_slope;
+    double eps, momentum, negative_slope, dropout;
 };
 
 static inline bool gives(const struct request *request, enum operand operand) {
@@ -30,6 +30,11 @@ static inline const normkit_tensor *view_of(const struct request *request, enum 
 static inline bool asks_for_epilogue(const struct request *request) {
     return request->activation || gives(request, OP_SHORTCUT) ||
            (gives(request, OP_GATE) && !(request->flags & NORMKIT_GATE_FIRST));
+}
+
+static inline bool asks_to_quantize(const struct request *request) {
+    return !request->backward && gives(request, OP_Y) &&
+           is_quantized((normkit_dtype)view_of(request, OP_Y)->dtype);
 }
 
 // ---- request.c: each also stores the operands' addresses ----

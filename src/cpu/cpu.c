@@ -1,6 +1,7 @@
 #include "cpu.h"
 
 #include "few_rows.h"
+#include "lengths.h"
 #include "platform/float_mode.h"
 #include "threads.h"
 
@@ -28,7 +29,10 @@ size_t normkit_cpu_plan(struct plan *plan, int64_t threads) {
         normkit_join_groups(&plan->geometry);
     normkit_find_order(g, &plan->order);
     // A few rows get one worker: if they fall back to the driver, the other shares have returned.
-    normkit_find_schedule(g, &plan->order, plan->few_rows ? 1 : threads, &plan->schedule);
+    if (goes_by_sample(g))
+        normkit_schedule_samples(g, threads, &plan->schedule);
+    else
+        normkit_find_schedule(g, &plan->order, plan->few_rows ? 1 : threads, &plan->schedule);
     normkit_measure_scratch(plan);
     return fits_stack(plan) ? 0 : scratch_bytes(plan);
 }
@@ -39,7 +43,6 @@ static NOINLINE void run_driver(const normkit_context *context, const struct pla
     struct job job;
     job.plan = plan;
     job.at = at;
-    job.loops = normkit_loops();
     job.memory = make_arena(memory).memory;
     normkit_place_shared(plan, job.memory, &job.shared);
     normkit_run_passes(context, &job);

@@ -1,5 +1,7 @@
 #include "driver.h"
 
+#include "lengths.h"
+
 // ---- Bands and chunks ----
 
 static struct range band_at(const struct schedule *s, int64_t index) {
@@ -100,6 +102,8 @@ static void run_chunk(const struct job *job, struct worker *w, struct results *r
         open_totals(plan, chunk, (struct range){0, w->g->positions}, &r->totals);
     for (int64_t i = 0; i < chunk.count; i++) {
         run_band(plan, w, r, band_of(w->schedule, chunk, i));
+        if (w->g->block_size)
+            normkit_quantize(w, band_of(w->schedule, chunk, i));
         if (sums_by_line(plan))
             add_terms(w, r, i == 0);
     }
@@ -197,7 +201,10 @@ int normkit_list_passes(const struct plan *plan, struct pass passes[MOST_PASSES]
     const struct geometry *g = &plan->geometry;
     const struct schedule *s = &plan->schedule;
     int count = 0;
-    if (s->grouping != BY_STEP) {
+    if (s->grouping == BY_SAMPLE) {
+        passes[count++] = (struct pass){normkit_clear_padding, s->chunks, s->workers, false};
+        passes[count++] = (struct pass){normkit_run_sample, s->chunks, s->workers, false};
+    } else if (s->grouping != BY_STEP) {
         passes[count++] = (struct pass){run_chunk, s->chunks, s->workers, false};
     } else {
         const int64_t parts = s->bands * plan->order.parts;

@@ -8,7 +8,6 @@
 struct job {
     const struct plan *plan;
     const struct addresses *at;
-    const struct loops *loops;
     struct shared shared;
     char *memory;
 };

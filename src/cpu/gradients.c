@@ -10,13 +10,15 @@ static double damping_at(const struct geometry *g, struct factors f, int64_t i) 
 }
 
 // Brings the whole batch's sums to this part's count, over which they will be averaged.
-static struct records read_batch_sums(const struct worker *w, struct range band, struct factors f) {
+static struct records read_batch_sums(struct worker *w, struct range band, struct factors f) {
     const struct geometry *g = w->g;
     const struct table moments = normkit_table_of(g, w->at, OP_MOMENTS);
     const struct table sums = normkit_table_of(g, w->at, OP_GRADIENT_SUMS);
+    const struct equal_counts all = find_divisors(w, band);
     for (int64_t i = 0; i < band.count; i++) {
         const int64_t channel = band.first + i;
-        const double share = (double)g->positions / read_moments(&moments, 0, channel).count;
+        const double share =
+            (all.counts ? all.counts[i] : all.values) / read_moments(&moments, 0, channel).count;
         for (int total = 0; total < TOTALS; total++)
             field(w->band_sums, PRODUCT + total)[i] = read_table(&sums, 0, total, channel) *
                                                       damping_at(g, f, i) * share *
@@ -39,9 +41,13 @@ static struct records find_sums(struct worker *w, struct range band, struct part
         return sums;
     if (g->has_epilogue) // its sums have the offset in them already
         memset(field(sums, NORMAL), 0, (size_t)band.count * sizeof(double));
-    w->line_loops->weigh(&(struct weighing){sums, terms, f, band.count, g->members,
-                                            1 / values_per_statistic(g),
-                                            keeps_offset(g) && !g->has_epilogue});
+    FOR_EACH_RUN(run, find_divisors(w, band)) {
+        const int64_t first = run.statistics.first * g->members;
+        w->line_loops->weigh(
+            &(struct weighing){records_from(sums, first), records_from(terms, first),
+                               factors_from(g, f, first), run.statistics.count * g->members,
+                               g->members, 1 / run.values, keeps_offset(g) && !g->has_epilogue});
+    }
     return sums;
 }
 
@@ -100,11 +106,16 @@ static void settle_inference(struct worker *w, struct range band, struct part_su
     memset(factor(*f, SLOPE), 0, (size_t)(band.count * dtype_size(w->g->arithmetic)));
 }
 
-static bool set_slopes(const struct worker *w, struct range band, struct records sums,
-                       struct factors f) {
+static bool set_slopes(struct worker *w, struct range band, struct records sums, struct factors f) {
     const struct geometry *g = w->g;
-    return w->line_loops->set_slopes(f, sums, band.count, 1 / values_per_statistic(g), g->centred,
-                                     keeps_offset(g));
+    bool fits = true;
+    FOR_EACH_RUN(run, find_divisors(w, band)) {
+        const int64_t first = run.statistics.first * g->members;
+        fits &= w->line_loops->set_slopes(factors_from(g, f, first), records_from(sums, first),
+                                          run.statistics.count * g->members, 1 / run.values,
+                                          g->centred, keeps_offset(g));
+    }
+    return fits;
 }
 
 // A line that is shorter than the floor is divided by a constant.

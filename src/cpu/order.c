@@ -64,7 +64,7 @@ static void choose_walk(const struct geometry *g, struct order *o) {
     if (g->walk == COLUMNS && !g->by_position && g->line_run < 2 * WIDEST_VECTOR)
         while (wants_more_copies(g, o->copies))
             o->copies *= 2;
-    o->joins_members = g->members > 1 && g->source == MEASURED &&
+    o->joins_members = g->members > 1 && g->source == MEASURED && !is_padded(g) &&
                        (o->walk == ROWS ? g->positions <= LONGEST_JOINED_LINE &&
                                               g->members * g->positions <= LONGEST_JOINED_GROUP
                                         : g->positions == 1 && g->members <= WIDEST_SUM);

@@ -70,23 +70,62 @@ static void sum_moments(struct worker *w, struct area area, int64_t windows, int
         w->line_loops->join(moments, sums, SUM + 1, repeat);
 }
 
+// While the worker's centres are 0. The loops for padding always take some.
+static struct about about_zero(const struct worker *w, const void *prescales) {
+    return (struct about){is_padded(w->g) ? w->centres : NULL, prescales};
+}
+
+static char *centre_at(const struct worker *w, int64_t statistic) {
+    return (char *)w->centres + statistic * dtype_size(w->g->arithmetic);
+}
+
+static const double *add_counts(const struct worker *w, double *sums, int64_t statistics,
+                                const double *counts, bool first) {
+    w->loops[NORMKIT_F32].lines->tally((struct records){sums, 0}, 0, counts, statistics, first);
+    return sums;
+}
+
 // Sets each centre to the mean of a few of the statistic's values, or else to 0 and returns false.
 static bool guess_centres(struct worker *w, struct area part, const void *prescales,
                           struct records moments) {
     const struct geometry *g = w->g;
     const struct order *o = w->order;
     const int64_t count = statistics_of(g, part.lines).count;
-    if (o->guesses == 0 || part.positions.count < o->guesses * o->guess_positions) {
-        memset(w->centres, 0, (size_t)(count * dtype_size(g->arithmetic)));
+    memset(w->centres, 0, (size_t)(count * dtype_size(g->arithmetic)));
+    if (o->guesses == 0 || part.positions.count < o->guesses * o->guess_positions)
         return false;
-    }
     const int64_t spacing =
         part.positions.count / (o->guesses * o->guess_positions) * o->guess_positions;
     part.positions.count = o->guess_positions;
-    sum_moments(w, part, o->guesses, spacing, (struct about){NULL, prescales}, moments);
-    w->line_loops->average(w->centres, field(moments, SUM), count,
-                           (double)(o->guesses * o->guess_positions * g->members));
+    sum_moments(w, part, o->guesses, spacing, about_zero(w, prescales), moments);
+    struct equal_counts all = {.values = (double)(o->guesses * o->guess_positions * g->members),
+                               .all = count};
+    for (int64_t i = 0; is_padded(g) && i < o->guesses; i++, part.positions.first += spacing)
+        all.counts = add_counts(w, w->counts.guessed, count,
+                                normkit_count_valid(w, part.lines, part.positions), i == 0);
+    FOR_EACH_RUN(run, all)
+    w->line_loops->average(centre_at(w, run.statistics.first),
+                           field(moments, SUM) + run.statistics.first, run.statistics.count,
+                           run.values);
     return true;
+}
+
+// Returns a range that holds all centres that moved.
+static struct range recentre(const struct worker *w, struct equal_counts all, struct range some,
+                             struct records moments) {
+    struct range moved = {0, 0};
+    all.statistics.first = some.first;
+    all.all = end_of(some);
+    FOR_EACH_RUN(run, all) {
+        const int64_t first = run.statistics.first;
+        const struct range own = w->line_loops->recentre(
+            records_from(moments, first), centre_at(w, first), run.statistics.count, run.values);
+        if (own.count > 0) {
+            moved.first = moved.count > 0 ? moved.first : first + own.first;
+            moved.count = first + end_of(own) - moved.first;
+        }
+    }
+    return moved;
 }
 
 // A statistic whose centre was too far from its mean is summed again, from cache, with a better
@@ -97,26 +136,26 @@ void normkit_measure(struct worker *w, struct range band, int64_t part, const vo
     const struct area area = {band, part_range(g, w->order, part)};
     const int64_t count = statistics_of(g, band).count, real = dtype_size(g->arithmetic);
     const bool guessed = guess_centres(w, area, prescales, moments);
-    sum_moments(w, area, 1, 0, (struct about){guessed ? w->centres : NULL, prescales}, moments);
+    sum_moments(w, area, 1, 0,
+                guessed ? (struct about){w->centres, prescales} : about_zero(w, prescales),
+                moments);
     if (!g->centred) {
         memset(field(moments, SUM), 0, (size_t)count * sizeof(double));
         memset(field(moments, SUMMED_ABOUT), 0, (size_t)count * sizeof(double));
         return;
     }
-    const double values = (double)(area.positions.count * g->members);
+    const struct equal_counts all = count_values(w, band, area.positions);
     struct range again = {0, count};
     for (int repeat = 0;; repeat++) {
-        const struct range moved =
-            w->line_loops->recentre(records_from(moments, again.first),
-                                    (char *)w->centres + again.first * real, again.count, values);
+        const struct range moved = recentre(w, all, again, moments);
         if (moved.count == 0 || repeat == MOST_REPEATS)
             return;
         // For fewer lines, a tile that is a copy would have to be made again, and then once more.
         if (w->order->copies == 1 && !w->staging.input.memory)
-            again = (struct range){again.first + moved.first, moved.count};
+            again = moved;
         const struct range lines = {band.first + again.first * g->members,
                                     again.count * g->members};
-        const struct about about = {(char *)w->centres + again.first * real,
+        const struct about about = {centre_at(w, again.first),
                                     prescales ? (const char *)prescales + again.first * real
                                               : NULL};
         sum_moments(w, (struct area){lines, area.positions}, 1, 0, about,
@@ -130,6 +169,23 @@ static void copy_sums(const struct worker *w, struct records to, struct records 
         memcpy(field(to, which), field(from, which), (size_t)count * sizeof(double));
 }
 
+// Each statistic has its own two counts. One that has had no value yet has no centre to keep.
+static NOINLINE void merge_padded(struct worker *w, struct range band, struct range positions,
+                                  struct records moments) {
+    const int64_t count = statistics_of(w->g, band).count;
+    const double *before = w->counts.merged, *own = normkit_count_valid(w, band, positions);
+    for (int64_t first = 0, end = 0; first < count; first = end) {
+        while (end < count && before[end] == before[first] && own[end] == own[first])
+            end++;
+        const struct records into = records_from(w->band_sums, first),
+                             from = records_from(moments, first);
+        if (before[first] == 0)
+            copy_sums(w, into, from, SUM_FIELDS, end - first);
+        else if (own[first] > 0)
+            w->line_loops->merge(into, before[first], from, own[first], end - first);
+    }
+}
+
 struct records normkit_measure_band(struct worker *w, struct range band, const void *prescales,
                                     struct part_sums stored) {
     const struct geometry *g = w->g;
@@ -140,11 +196,18 @@ struct records normkit_measure_band(struct worker *w, struct range band, const v
         normkit_measure(w, band, 0, prescales, w->band_sums);
     for (int64_t part = 1; part < w->order->parts; part++) {
         const struct range positions = part_range(g, w->order, part);
+        const struct records moments =
+            stored.data ? sums_of_part(stored, part, band.first) : w->part_sums;
+        if (is_padded(g))
+            add_counts(w, w->counts.merged, count,
+                       normkit_count_valid(w, band, part_range(g, w->order, part - 1)), part == 1);
         if (!stored.data)
-            normkit_measure(w, band, part, prescales, w->part_sums);
-        w->line_loops->merge(w->band_sums, (double)(positions.first * g->members),
-                             stored.data ? sums_of_part(stored, part, band.first) : w->part_sums,
-                             (double)(positions.count * g->members), count);
+            normkit_measure(w, band, part, prescales, moments);
+        if (is_padded(g))
+            merge_padded(w, band, positions, moments);
+        else
+            w->line_loops->merge(w->band_sums, (double)(positions.first * g->members), moments,
+                                 (double)(positions.count * g->members), count);
     }
     return w->band_sums;
 }

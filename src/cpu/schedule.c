@@ -43,6 +43,8 @@ static bool choose_staging(const struct geometry *g, const struct order *o, stru
     bool transposed = false;
     operand_set other_types = 0, narrow = 0;
     s->staged = from_output(g) ? BIT(OP_Y) : 0;
+    if (g->dropout > 0) // dx is dropped in its copy, after dresidual has been taken from that
+        s->staged |= g->operands & (BIT(OP_DX) | BIT(OP_DRESIDUAL));
     FOR_EACH_OPERAND (operand, tiled) {
         const bool fits = fits_walk(g, o, operand);
         s->staged |= fits ? 0 : BIT(operand);
@@ -67,7 +69,7 @@ static bool choose_staging(const struct geometry *g, const struct order *o, stru
 }
 
 static bool copies_tiles(const struct geometry *g, const struct schedule *s) {
-    return s->staged || has(g, OP_RESIDUAL) || has_passes(g) || discards_dx(g);
+    return s->staged || has(g, OP_RESIDUAL) || has_passes(g) || discards_dx(g) || is_padded(g);
 }
 
 // ---- Bands and tiles ----
@@ -115,7 +117,7 @@ static void cut_rows(const struct geometry *g, const struct order *o, bool trans
                      struct schedule *s) {
     s->tile_positions = least(least(o->longest_sum, o->part_positions), g->position_run);
     if (g->by_position && s->tile_positions == g->positions && has(g, g->output) && !transposed &&
-        !g->has_epilogue && !g->is_l2 && !g->has_prologue)
+        !g->has_epilogue && !g->is_l2 && !g->has_prologue && !is_padded(g))
         s->grouping = WHOLE_ROWS;
     int64_t lines = least(lines_in_row_band(g, o, s, transposed), TUNED(most_band_lines));
     if (s->workers > 1 && !sums_by_position(g, o))
@@ -132,6 +134,10 @@ static void cut_rows(const struct geometry *g, const struct order *o, bool trans
         g->members == 1 ? s->tile_lines : most(s->tile_lines / g->members, 1) * g->members;
     if (o->joins_members || !copies_tiles(g, s))
         s->tile_lines = s->band_lines;
+    if (g->block_size) { // a band's y is kept until its rows are whole
+        s->band_lines = round_up(s->tile_positions < g->positions ? 1 : s->band_lines, g->groups);
+        s->tile_lines = least(s->tile_lines, s->band_lines);
+    }
 }
 
 static int64_t lines_in_column_band(const struct geometry *g, const struct order *o,
@@ -207,7 +213,7 @@ static void cut_windows(const struct geometry *g, const struct order *o, struct 
 static bool prefers_steps(const struct geometry *g, const struct order *o,
                           const struct schedule *s) {
     const int64_t workers = s->workers, bytes = row_bytes(g, o, s);
-    if (workers == 1 || s->chunks >= TUNED(chunks_per_worker) * workers)
+    if (workers == 1 || g->block_size || s->chunks >= TUNED(chunks_per_worker) * workers)
         return false;
     // It keeps numbers for every line and part, which short lines would not repay.
     const int64_t kept =
@@ -332,7 +338,8 @@ void normkit_find_schedule(const struct geometry *g, const struct order *o, int6
     s->run_lines = g->by_position && o->walk == ROWS ? o->sample_lines : o->line_run;
     const bool transposed = choose_staging(g, o, s);
     // A transposing copy goes down the rows, which must not lie a power of two apart.
-    s->stage_padding = transposed && g->by_position && o->walk == ROWS ? CACHE_LINE : 0;
+    s->stage_padding =
+        transposed && g->by_position && o->walk == ROWS && !g->block_size ? CACHE_LINE : 0;
     if (o->walk == ROWS)
         cut_rows(g, o, transposed, s);
     else

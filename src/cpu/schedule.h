@@ -22,6 +22,7 @@ enum grouping {
     BY_BAND,    // a thread takes a band through all steps, while it is in cache
     WHOLE_ROWS, // the same, but one loop takes each few rows through all steps
     BY_STEP,    // all threads take all data through one step, and then through the next
+    BY_SAMPLE,  // each sample has a plan of its own; see lengths.c
 };
 
 struct schedule {
@@ -79,7 +80,7 @@ static inline bool finds_z(const struct geometry *g) { return !g->backward || g-
 // RMSNorm as models use it has loops of its own.
 static inline bool is_plain(const struct geometry *g) {
     return !g->centred && g->walk == ROWS && !has(g, OP_BIAS) && !has(g, OP_DBIAS) &&
-           !g->modulated && !g->round_to;
+           !g->modulated && !g->round_to && !is_padded(g);
 }
 
 // A rounding's type, or 0 if it would change nothing.

@@ -58,8 +58,18 @@ INLINE void place_staging(const struct plan *plan, struct arena *arena, struct s
     place_stage(adds || s->staged & BIT(g->input), arena, tile, &staging->input);
     place_stage(s->staged & (BIT(OP_DY) | BIT(OP_RESIDUAL)), arena, tile, &staging->other);
     place_stage(s->staged & BIT(OP_DX_ADDEND), arena, tile, &staging->addend);
+    const int64_t band = s->band_lines * g->positions;
     place_stage(discards_dx(g) || s->staged & BIT(s->output) || (g->backward && g->has_prologue),
-                arena, tile, &staging->output);
+                arena, g->block_size ? band * dtype_size(g->arithmetic) : tile, &staging->output);
+    if (g->block_size) {
+        staging->block_scales = take(arena, band / g->block_size * (int64_t)sizeof(float));
+        staging->codes = take(arena, band);
+    }
+    // Masks are written and read in whole vectors, which may pass their ends.
+    const int64_t mask = s->tile_lines * s->tile_positions + 2 * WIDEST_VECTOR;
+    place_stage(is_padded(g), arena, mask, &staging->mask);
+    staging->mask_line = take_if(is_padded(g), arena, s->tile_positions + WIDEST_VECTOR);
+    staging->kept = take_if(g->dropout > 0, arena, mask);
     place_stage(s->staged & (BIT(OP_GATE) | BIT(OP_SHORTCUT)), arena, tile, &staging->side);
     place_stage(g->has_prologue, arena, tile, &staging->gated);
     place_stage(stages_epilogue(g), arena, tile, &staging->z);
@@ -105,10 +115,27 @@ INLINE void place_totals(const struct plan *plan, struct arena *arena, struct to
     totals->pending[1] = pending + (totals_of(g) - 1) * bytes;
 }
 
+INLINE void place_counts(struct arena *arena, int64_t lines, int64_t parts, struct counts *counts) {
+    const int64_t size = sizeof(double);
+    *counts = (struct counts){.asked = take(arena, lines * size)};
+    counts->guessed = take(arena, lines * size);
+    counts->merged = take(arena, lines * size);
+    counts->of_parts = take(arena, (parts + 1) * size);
+}
+
+// A sample's own plan is not known beforehand, so it gets the most that normkit.h allows.
+static int64_t bytes_for_sample(const struct geometry *g) {
+    return (4 << 20) - (64 << 10) + 320 * g->members;
+}
+
 INLINE void place_worker(const struct plan *plan, struct arena *arena, struct worker *w,
                          struct results *results) {
     const struct geometry *g = &plan->geometry;
     const struct order *o = &plan->order;
+    if (plan->schedule.grouping == BY_SAMPLE) {
+        w->sample_memory = take(arena, bytes_for_sample(g));
+        return;
+    }
     const int64_t lines = plan->schedule.band_lines, entries = lines * o->copies * o->pixels;
     const int64_t statistics = statistics_of(g, (struct range){0, lines}).count;
     w->entry_sums = take_sums(g, arena, SUM_FIELDS, entries > statistics ? entries : 0);
@@ -118,6 +145,8 @@ INLINE void place_worker(const struct plan *plan, struct arena *arena, struct wo
     w->entry_factors = take_factors(g, arena, entries > lines ? FACTORS : PRESCALE + 1, entries);
     w->group_factors = take_factors(g, arena, FACTORS, g->members > 1 ? statistics : 0);
     w->centres = take(arena, statistics * dtype_size(g->arithmetic));
+    if (is_padded(g))
+        place_counts(arena, lines, o->parts, &w->counts);
     place_staging(plan, arena, &w->staging);
     results->factors = take_factors(g, arena, FACTORS, lines);
     results->terms = take_records(arena, TOTALS, 0, g->by_position ? 0 : lines);
@@ -140,8 +169,14 @@ void normkit_place_shared(const struct plan *plan, char *memory, struct shared *
     place_shared(plan, &(struct arena){memory, 0}, shared);
 }
 
-void normkit_place_worker(const struct plan *plan, char *memory, int64_t thread,
-                          struct worker *worker, struct results *results) {
+void normkit_place_worker(const struct plan *plan, const struct addresses *at, char *memory,
+                          int64_t thread, struct worker *worker, struct results *results) {
+    worker->g = &plan->geometry;
+    worker->order = &plan->order;
+    worker->schedule = &plan->schedule;
+    worker->at = at;
+    worker->loops = normkit_loops();
+    worker->line_loops = worker->loops[plan->geometry.arithmetic].lines;
     char *own = memory + plan->shared_bytes + thread * plan->worker_bytes;
     place_worker(plan, &(struct arena){own, 0}, worker, results);
 }

@@ -31,7 +31,7 @@ struct results {
 void normkit_measure_scratch(struct plan *plan);
 // `memory` is the whole call's, and aligned.
 void normkit_place_shared(const struct plan *plan, char *memory, struct shared *shared);
-void normkit_place_worker(const struct plan *plan, char *memory, int64_t thread,
-                          struct worker *worker, struct results *results);
+void normkit_place_worker(const struct plan *plan, const struct addresses *at, char *memory,
+                          int64_t thread, struct worker *worker, struct results *results);
 
 #endif

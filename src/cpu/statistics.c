@@ -18,9 +18,14 @@ static void fill(const struct worker *w, void *array, int64_t count, double valu
 
 static void measure(struct worker *w, struct range band, const void *prescales,
                     struct part_sums stored, struct records statistics) {
-    w->line_loops->settle(statistics, normkit_measure_band(w, band, prescales, stored),
-                          statistics_of(w->g, band).count, values_per_statistic(w->g), w->g->eps,
-                          prescales);
+    const struct records moments = normkit_measure_band(w, band, prescales, stored);
+    FOR_EACH_RUN(run, find_divisors(w, band)) {
+        const int64_t first = run.statistics.first;
+        w->line_loops->settle(
+            records_from(statistics, first), records_from(moments, first), run.statistics.count,
+            run.values, w->g->eps,
+            prescales ? (const char *)prescales + first * dtype_size(w->g->arithmetic) : NULL);
+    }
     double *rstd = field(statistics, EXACT_RSTD);
     for (int64_t i = 0; w->g->floor > 0 && i < band.count; i++) {
         const double largest = 1 / w->g->floor / (prescales ? get_real(w->g, prescales, i) : 1);
@@ -113,8 +118,8 @@ static void choose_prescales(struct worker *w, struct range band, bool measured,
     double *variance = field(w->statistics, VARIANCE), *rstd = field(w->statistics, EXACT_RSTD);
     bool scales = false;
     for (int64_t i = 0; i < count; i++) {
-        const bool hopeless =
-            measured && isnan(variance[i]) && holds_nan(w, band.first + i * g->members);
+        const bool hopeless = measured && isnan(variance[i]) && !is_padded(g) && g->dropout == 0 &&
+                              holds_nan(w, band.first + i * g->members);
         const double prescale =
             hopeless   ? 1
             : measured ? prescale_for_measured(mean[i] + low[i], variance[i], rstd[i], is_f64(g))
@@ -177,35 +182,37 @@ static double prescale_at(const struct geometry *g, struct factors f, int64_t i)
     return f.extreme ? get_real(g, factor(f, PRESCALE), i) : 1;
 }
 
-static void write_own_moments(const struct worker *w, struct range band, struct factors f) {
+static void write_own_moments(struct worker *w, struct range band, struct factors f) {
     const struct table table = normkit_table_of(w->g, w->at, OP_MOMENTS);
+    const struct equal_counts all = find_divisors(w, band);
     for (int64_t i = 0; i < band.count; i++) {
         const double prescale = prescale_at(w->g, f, i);
         write_moments(&table, band.first + i,
-                      make_channel_moments((double)w->g->positions,
+                      make_channel_moments(all.counts ? all.counts[i] : all.values,
                                            field(w->statistics, MEAN)[i] * prescale,
                                            field(w->statistics, MEAN_LOW)[i] * prescale,
                                            field(w->statistics, VARIANCE)[i], prescale));
     }
 }
 
-static void find_running_terms(const struct worker *w, struct range band, struct factors f,
+static void find_running_terms(struct worker *w, struct range band, struct factors f,
                                struct records terms) {
     const struct geometry *g = w->g;
     const double instances = (double)g->lines / (double)g->parameters, mean_share = 1 / instances;
-    const double share = variance_share((double)g->positions, instances, g->unbiased);
     const double *mean = field(w->statistics, MEAN), *variance = field(w->statistics, VARIANCE);
-    VECTORIZED_FOR (int64_t i = 0; i < band.count; i++) {
-        field(terms, 0)[i] = mean[i] * mean_share;
-        field(terms, 1)[i] = variance[i] * share;
+    FOR_EACH_RUN(run, find_divisors(w, band)) {
+        const double share = variance_share(run.values, instances, g->unbiased);
+        VECTORIZED_FOR (int64_t i = run.statistics.first; i < end_of(run.statistics); i++) {
+            field(terms, 0)[i] = mean[i] * mean_share;
+            field(terms, 1)[i] = variance[i] * share;
+        }
     }
     for (int64_t i = 0; f.extreme && i < band.count; i++)
         field(terms, 1)[i] = field(terms, 1)[i] / prescale_at(g, f, i) / prescale_at(g, f, i);
 }
 
 // Leaves the mean in one part, as it is saved.
-static void report(const struct worker *w, struct range band, struct factors f,
-                   struct records terms) {
+static void report(struct worker *w, struct range band, struct factors f, struct records terms) {
     const struct geometry *g = w->g;
     const struct range statistics = statistics_of(g, band);
     double *mean = field(w->statistics, MEAN);

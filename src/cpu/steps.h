@@ -11,7 +11,7 @@
 #define NORMKIT_STEPS_H
 
 #include "cpu.h"
-#include "tiles.h"
+#include "padding.h"
 
 // One thread's. Nothing in it lasts from step to step, except as a cache.
 struct worker {
@@ -26,6 +26,8 @@ struct worker {
     struct records entry_sums, part_sums, band_sums, statistics;
     struct factors entry_factors, group_factors;
     void *centres;
+    struct counts counts;
+    char *sample_memory; // if the plan is BY_SAMPLE, in place of all the above
 };
 
 // The sums of all parts, if an earlier step has made them. Otherwise `data` is NULL, and the step
@@ -96,6 +98,11 @@ void normkit_apply(struct worker *w, struct range band, struct range positions,
 int64_t normkit_run_whole_rows(struct worker *w, struct range band, struct factors *factors,
                                const struct totals *totals);
 
+// ---- quantize.c ----
+
+// Writes y and its scales, from the copy that `apply` left.
+void normkit_quantize(const struct worker *w, struct range band);
+
 // ---- parameters.c ----
 
 // Short samples sum their own totals, tile by tile. The first of these gives the loop zeros for
@@ -118,7 +125,8 @@ static inline bool merges_samples(const struct geometry *g, const struct order *
 
 static inline bool merges_totals(const struct geometry *g, const struct order *order,
                                  const struct schedule *s) {
-    return writes_totals(g) && !has_batch_totals(g) && (s->sets > 1 || merges_samples(g, order));
+    return writes_totals(g) && !has_batch_totals(g) &&
+           (s->sets > 1 || merges_samples(g, order) || s->grouping == BY_SAMPLE);
 }
 // Those of a channel are few, and may need the range of a double.
 static inline normkit_dtype set_totals_type(const struct geometry *g) {
@@ -163,14 +171,29 @@ static inline struct factors factors_from(const struct geometry *g, struct facto
     return factors;
 }
 
-// What a statistic's sums are divided by.
-static inline double values_per_statistic(const struct geometry *g) {
-    return g->is_l2 ? 1 : (double)(g->positions * g->members);
+// How many positions of each line one row of a column walk has.
+static inline int64_t row_positions(const struct worker *w, struct area area) {
+    return area.positions.count < w->order->copies ? 1 : w->order->copies * w->order->pixels;
 }
 
 static inline struct range statistics_of(const struct geometry *g, struct range band) {
     return g->members == 1 ? band
                            : (struct range){band.first / g->members, band.count / g->members};
+}
+
+// The first of the runs of a band's statistics that have equally many values in these positions.
+static inline struct equal_counts count_values(struct worker *w, struct range band,
+                                               struct range positions) {
+    return (struct equal_counts){.values = (double)(positions.count * w->g->members),
+                                 .all = statistics_of(w->g, band).count,
+                                 .counts = is_padded(w->g) ? normkit_count_valid(w, band, positions)
+                                                           : NULL};
+}
+
+// The same for what whole statistics' sums are divided by.
+static inline struct equal_counts find_divisors(struct worker *w, struct range band) {
+    return w->g->is_l2 ? (struct equal_counts){.values = 1, .all = band.count}
+                       : count_values(w, band, (struct range){0, w->g->positions});
 }
 
 // The parameters of a band whose parameters vary by line.

@@ -49,13 +49,7 @@ static void run_threads(int64_t begin, int64_t end, void *arg) {
     const uint64_t float_mode = enter_default_float_mode();
     struct worker w;
     struct results r;
-    w.g = &plan->geometry;
-    w.order = &plan->order;
-    w.schedule = &plan->schedule;
-    w.at = job->at;
-    w.loops = job->loops;
-    w.line_loops = job->loops[plan->geometry.arithmetic].lines;
-    normkit_place_worker(plan, job->memory, begin, &w, &r);
+    normkit_place_worker(plan, job->at, job->memory, begin, &w, &r);
     for (int64_t thread = begin; thread < end; thread++) {
         const struct range units = units_of(&turn->pass, thread);
         if (turn->helps)
@@ -64,7 +58,7 @@ static void run_threads(int64_t begin, int64_t end, void *arg) {
             run_units(turn, &w, &r, units, 0, units.count);
     }
     if (plan->schedule.streamed)
-        job->loops[plan->schedule.tile_type].copy->fence();
+        w.loops[plan->schedule.tile_type].copy->fence();
     restore_float_mode(float_mode);
 }
 

@@ -1,3 +1,4 @@
+#include "math/dropout.h"
 #include "steps.h"
 
 // ---- Areas ----
@@ -33,11 +34,6 @@ bool normkit_next_tile(const struct worker *w, struct area whole, struct area *t
     tile->positions = positions_from(w, first, end_of(whole.positions));
     tile->lines = lines_from(w, whole.lines.first, end_of(whole.lines));
     return true;
-}
-
-// How many positions of each line one row of a column walk has.
-static int64_t row_positions(const struct worker *w, struct area area) {
-    return area.positions.count < w->order->copies ? 1 : w->order->copies * w->order->pixels;
 }
 
 static int64_t count_rows(const struct worker *w, struct area area) {
@@ -128,6 +124,35 @@ INLINE struct matrix read_matrix(const struct worker *w, enum operand operand, s
                                  : in_place(w, operand, area);
 }
 
+INLINE struct mask open_mask(struct worker *w, struct area area) {
+    return is_padded(w->g) ? normkit_open_mask(w, area) : (struct mask){NULL, 0, 0};
+}
+
+// A quantized y waits in a copy of its whole band.
+static struct matrix in_band(const struct worker *w, struct area area) {
+    const struct schedule *s = w->schedule;
+    const int64_t size = dtype_size(s->tile_type), stride = w->g->positions * size;
+    const int64_t row = area.lines.first % s->run_lines % s->band_lines;
+    return (struct matrix){w->staging.output.memory + row * stride + area.positions.first * size,
+                           stride, 0};
+}
+
+INLINE struct matrix write_matrix(const struct worker *w, enum operand operand, struct area area,
+                                  char *stage) {
+    const struct schedule *s = w->schedule;
+    if (w->g->block_size)
+        return in_band(w, area);
+    struct matrix out = has(w->g, operand) && !is_staged(w, operand) ? in_place(w, operand, area)
+                                                                     : in_stage(w, stage, area);
+    // Past a window of a row lies another thread's output.
+    const bool is_shared = s->windows > 1 && w->g->by_position;
+    out.ahead = w->order->walk == COLUMNS
+                    ? most(s->output_ahead, s->formula.strip_rows) * out.stride
+                : is_shared ? 0
+                            : normkit_tuning.output_ahead;
+    return out;
+}
+
 // ---- x ----
 
 // Streaming pays only for an output that is not in cache from being read, and takes whole elements.
@@ -147,6 +172,21 @@ static bool streams(const struct worker *w, enum operand operand, struct matrix 
            bytes / cost >= normkit_tuning.ragged_stream_bytes;
 }
 
+// Dropout goes by rows, and numbers x's elements line by line.
+static NOINLINE void add_dropout(const struct worker *w, struct area area, struct addition *job) {
+    const struct geometry *g = w->g;
+    const uint64_t seed = (uint64_t)integer_at(g, w->at, OP_SEED, 0);
+    const int64_t columns = area.positions.count, joined = columns == g->positions ? job->rows : 1;
+    for (int64_t row = 0; row < job->rows; row += joined)
+        w->line_loops->draw(
+            w->staging.kept + row * columns,
+            (struct range){(area.lines.first + row) * g->positions + area.positions.first,
+                           joined * columns},
+            seed, g->dropout);
+    job->kept = (struct mask){w->staging.kept, columns, 1};
+    job->gain = dropout_gain(g->dropout);
+}
+
 struct matrix normkit_add_residual(struct worker *w, struct area area) {
     const struct geometry *g = w->g;
     const normkit_dtype tile_type = w->schedule->tile_type;
@@ -160,6 +200,8 @@ struct matrix normkit_add_residual(struct worker *w, struct area area) {
                                 .wide = x_type != tile_type,
                                 .round_to = if_narrower(g, g->sum_type)};
     stage->held = area;
+    if (g->dropout > 0)
+        add_dropout(w, area, &addition);
     if (has(g, OP_SUM) && !is_staged(w, OP_SUM)) {
         const struct matrix sum = in_place(w, OP_SUM, area);
         if (streams(w, OP_SUM, sum, addition.columns)) {
@@ -204,6 +246,7 @@ static struct epilogue describe_pass(struct worker *w, struct area area, bool is
     const struct geometry *g = w->g;
     struct epilogue job = {.rows = count_rows(w, area),
                            .columns = count_columns(w, area),
+                           .mask = open_mask(w, area),
                            .activation = is_prologue ? NORMKIT_NO_ACTIVATION : g->activation,
                            .gate_activation = g->gate_activation,
                            .negative_slope = g->negative_slope};
@@ -246,7 +289,6 @@ static NOINLINE void undo_epilogue(struct worker *w, struct area area, struct ti
 // Runs forward's epilogue or undoes the prologue. Returns where the result lies.
 static NOINLINE struct matrix finish_output(struct worker *w, struct area area, struct tile tile) {
     const struct geometry *g = w->g;
-    const enum operand output = w->schedule->output;
     struct epilogue job = describe_pass(w, area, g->backward);
     job.z = job.out = tile.out;
     if (g->backward) {
@@ -256,10 +298,7 @@ static NOINLINE struct matrix finish_output(struct worker *w, struct area area, 
         if (has(g, OP_DX_ADDEND))
             job.addend = read_matrix(w, OP_DX_ADDEND, area, &w->staging.addend);
     }
-    if (has(g, output) && !is_staged(w, output)) {
-        job.out = in_place(w, output, area);
-        job.out.ahead = normkit_tuning.output_ahead;
-    }
+    job.out = write_matrix(w, w->schedule->output, area, job.out.data);
     w->loops[g->arithmetic].epilogue(&job);
     return job.out;
 }
@@ -275,6 +314,7 @@ void normkit_open_tile(struct worker *w, struct area area, struct tile *tile) {
     tile->columns = count_columns(w, area);
     tile->formula = &w->schedule->formula;
     tile->parameter_offsets = NULL;
+    tile->mask = open_mask(w, area);
     if (w->g->has_prologue)
         run_prologue(w, area, tile);
     else
@@ -296,20 +336,6 @@ void normkit_open_gradient(struct worker *w, struct area area, struct tile *tile
 
 // ---- Outputs ----
 
-INLINE struct matrix write_matrix(const struct worker *w, enum operand operand, struct area area,
-                                  char *stage) {
-    const struct schedule *s = w->schedule;
-    struct matrix out = has(w->g, operand) && !is_staged(w, operand) ? in_place(w, operand, area)
-                                                                     : in_stage(w, stage, area);
-    // Past a window of a row lies another thread's output.
-    const bool is_shared = s->windows > 1 && w->g->by_position;
-    out.ahead = w->order->walk == COLUMNS
-                    ? most(s->output_ahead, s->formula.strip_rows) * out.stride
-                : is_shared ? 0
-                            : normkit_tuning.output_ahead;
-    return out;
-}
-
 void normkit_open_output(struct worker *w, struct area area, struct tile *tile) {
     const struct schedule *s = w->schedule;
     tile->dshortcut = has(w->g, OP_DSHORTCUT)
@@ -327,12 +353,28 @@ void normkit_open_output(struct worker *w, struct area area, struct tile *tile) 
     tile->stream = s->streamed && streams(w, s->output, tile->out, tile->columns);
 }
 
+static NOINLINE void drop(const struct worker *w, struct area area, struct matrix dx) {
+    struct addition job = {.rows = area.lines.count,
+                           .columns = area.positions.count,
+                           .x = dx,
+                           .residual = dx,
+                           .sum = dx,
+                           .lacks_residual = true};
+    add_dropout(w, area, &job);
+    w->loops[w->g->arithmetic].copy->add(&job);
+}
+
 void normkit_close_output(struct worker *w, struct area area, const struct tile *tile) {
     const struct schedule *s = w->schedule;
     const struct matrix out = finishes_output(w->g) ? finish_output(w, area, *tile) : tile->out;
     const operand_set outputs = w->g->written & (BIT(OP_Y) | BIT(OP_DX) | BIT(OP_DRESIDUAL));
-    FOR_EACH_OPERAND (operand, outputs & ~(BIT(s->output) & ~s->staged))
-        copy_tile(w, operand, FROM_STAGE, area, out);
+    const operand_set copies = w->g->block_size ? 0 : outputs & ~(BIT(s->output) & ~s->staged);
+    if (copies & BIT(OP_DRESIDUAL))
+        copy_tile(w, OP_DRESIDUAL, FROM_STAGE, area, out);
+    if (copies & BIT(OP_DX) && w->g->dropout > 0)
+        drop(w, area, out);
+    if (copies & BIT(w->g->output))
+        copy_tile(w, w->g->output, FROM_STAGE, area, out);
     // These come last, since they may replace an input.
     if (has(w->g, OP_DGATE))
         copy_tile(w, OP_DGATE, FROM_STAGE, area, in_stage(w, w->staging.dside, area));

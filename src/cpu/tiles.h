@@ -29,7 +29,13 @@ struct staging {
     // For an epilogue or prologue. `side` is the gate or shortcut, `gated` the norm's input, and
     // `z` its output or in backward that one's gradient.
     struct stage side, gated, z;
-    char *dside;    // the gradient of the gate or shortcut
+    char *dside; // the gradient of the gate or shortcut
+    struct stage mask;
+    struct mask opened;  // what that holds
+    char *mask_line;     // room for one line of it
+    char *kept;          // dropout's mask
+    float *block_scales; // of a quantized band
+    char *codes;
     char *x_to_add; // for an x that is staged and then added to
 
     // Converted parameters by position, for a window of them.
@@ -48,7 +54,7 @@ bool normkit_next_tile(const struct worker *w, struct area whole, struct area *t
 #define FOR_EACH_TILE(w, whole, area)                                                              \
     for (struct area area = {{0, 0}, {0, 0}}; normkit_next_tile(w, whole, &area);)
 
-// Sets the tile's shape and x. The caller sets its factors.
+// Sets the tile's shape, x and mask. The caller sets its factors.
 void normkit_open_tile(struct worker *w, struct area area, struct tile *tile);
 // These add, in this order: the parameters by position; the shortcut, or in backward that and dy,
 // which needs the factors; and the outputs, with dx_addend.

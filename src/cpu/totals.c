@@ -51,6 +51,30 @@ static void update(struct operands call, struct vector result, struct range rang
     }
 }
 
+// With padding, a running statistic is the average of only those instances that have one.
+static NOINLINE void update_padded(struct operands call, int total, struct range range,
+                                   double *sums) {
+    const struct geometry *g = call.g;
+    const int64_t all = g->lines / g->parameters;
+    const int64_t alike = normkit_share_mask(g, (struct range){0, g->parameters}) ? range.count : 1;
+    for (int64_t done = 0; done < range.count; done += alike) {
+        const int64_t instances = normkit_count_instances(g, call.at, range.first + done, total);
+        if (instances == 0)
+            continue;
+        for (int64_t i = done; i < done + alike; i++)
+            sums[i] *= (double)all / (double)instances;
+        update(call, total_vector(call, total), (struct range){range.first + done, alike},
+               sums + done);
+    }
+}
+
+static void update_total(struct operands call, int total, struct range range, double *sums) {
+    if (is_padded(call.g) && !call.g->backward)
+        update_padded(call, total, range, sums);
+    else
+        update(call, total_vector(call, total), range, sums);
+}
+
 void normkit_accumulate(const struct worker *w, struct vector result, struct range range,
                         const char *values) {
     double sums[WIDEST_MERGE];
@@ -91,7 +115,7 @@ void normkit_finish_chunk(const struct worker *w, const struct totals *totals, i
         } else if (is_pending) {
             normkit_write_vector(w->loops, total_vector(call, total), window, type, sums);
         } else {
-            update(call, total_vector(call, total), window, sums);
+            update_total(call, total, window, sums);
         }
         if (is_pending)
             memset(sums, 0, (size_t)(window.count * dtype_size(type)));
@@ -178,7 +202,7 @@ void normkit_merge(const struct worker *w, struct range parameters, const void *
         add_sets(w, parameters, set_totals, (struct range){0, w->schedule->sets}, sums);
     }
     for (int total = 0; total < totals_of(w->g); total++)
-        update(call, total_vector(call, total), parameters, field(sums, total));
+        update_total(call, total, parameters, field(sums, total));
 }
 
 // ---- Without x ----
@@ -214,7 +238,7 @@ static void write_batch_totals(struct operands call) {
             const struct channel_moments m = read_moments(&moments, 0, channel);
             const double sum = g->backward ? read_table(&sums, 0, total, channel)
                                            : batch_statistic(m, total, g->unbiased);
-            if (g->backward || m.count > 0)
+            if (g->backward || has_enough(m.count, total, g->unbiased))
                 update(call, result, (struct range){channel, 1}, &sum);
         }
     }

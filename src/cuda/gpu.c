@@ -11,6 +11,7 @@
 
 static void keep_only_factors(struct gpu_call *call) {
     call->backward = call->modulated = false;
+    call->dropout = 0; // x is the sum already
     call->samples = 1;
     call->sample_lines = call->lines;
     call->addend.data = call->out.data = call->sum.data = call->dside.data = NULL;
@@ -49,6 +50,13 @@ static void place_sums(struct gpu_job *job, struct arena *arena) {
     const int64_t row =
         TOTALS * call->parameters * dtype_size(call->by_position ? call->arithmetic : NORMKIT_F64);
     job->records = reduces(call) && !s->whole ? take(arena, entry_bytes(call) * s->chunks) : NULL;
+    job->counts = has_padding(call) && reduces(call)
+                      ? take(arena, call->lines * s->chunks * (int64_t)sizeof(int32_t))
+                      : NULL;
+    job->largest = tables_magnitudes(job)
+                       ? take(arena, call->lines * call->positions / call->block_size *
+                                         (int64_t)sizeof(int32_t))
+                       : NULL;
     job->partials =
         s->partial_rows > (call->modulated ? 0 : 1) ? take(arena, s->partial_rows * row) : NULL;
 }
@@ -80,7 +88,9 @@ static normkit_status plan_jobs(struct gpu_plan *plan, size_t *workspace_size) {
         memcpy(plan->schedules[i], s, sizeof *s);
         place_sums(job, &arena);
         const bool merges = reduces(&job->call) && !s->whole;
-        plan->keeps_factors = whole.moments.data || (whole.measures && (whole.backward || merges));
+        plan->keeps_factors =
+            whole.moments.data ||
+            (whole.measures && (whole.backward || merges || tables_magnitudes(job)));
         plan->keeps_slopes = whole.gradient_sums.data || (whole.backward && merges);
     }
     place_entries(plan, job, &arena);
@@ -111,6 +121,7 @@ static normkit_status launch_jobs(const struct gpu_plan *plan, const struct addr
     struct job_with_axes given;
     struct gpu_job *job = &given.job;
     job->records = job->factors = job->slopes = job->partials = NULL;
+    job->counts = job->largest = NULL;
     normkit_make_gpu_call(&plan->geometry, at, &job->call, given.lists);
     if (plan->job_count == 0)
         return normkit_launch_empty(&given, queue);

@@ -13,7 +13,7 @@ struct gpu_plan {
     int job_count;
     bool uses_workspace, keeps_factors, keeps_slopes;
     // A `struct gpu_schedule` for aligned operands. Its header and the CPU's share some names.
-    char schedules[MOST_JOBS][640];
+    char schedules[MOST_JOBS][704];
 };
 
 // Completes a plan that has its geometry. The workspace's size holds for any addresses.

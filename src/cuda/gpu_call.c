@@ -58,6 +58,16 @@ static void place_statistics(struct placer *p, struct gpu_call *call) {
         call->gradient_sums = normkit_table_of(g, p->at, OP_GRADIENT_SUMS);
 }
 
+static void place_padding(struct placer *p, struct gpu_call *call) {
+    place_tensor(p, OP_MASK, &call->mask);
+    if (!has(p->g, OP_LENGTHS))
+        return;
+    place_vector(p, OP_LENGTHS, &call->lengths);
+    call->pixels = p->g->pixels;
+    call->length_step = p->g->length_step;
+    call->longest = p->g->longest;
+}
+
 static void place_totals(struct placer *p, struct gpu_call *call) {
     const struct geometry *g = p->g;
     if (writes(g, OP_GRADIENT_SUMS)) { // they are this part's dweight and dbias
@@ -94,6 +104,9 @@ void normkit_make_gpu_call(const struct geometry *g, const struct addresses *at,
         .is_l2 = g->is_l2,
         .eps = g->eps,
         .floor = g->floor,
+        .dropout = g->dropout,
+        .finds_scales = writes(g, OP_Y_SCALES),
+        .block_size = g->block_size,
 
         .lines = g->lines,
         .positions = g->positions,
@@ -125,6 +138,9 @@ void normkit_make_gpu_call(const struct geometry *g, const struct addresses *at,
     place_tensor(p, g->backward ? OP_DRESIDUAL : OP_SUM, &call->sum);
     place_tensor(p, g->by_position ? OP_GATE : OP_SHORTCUT, &call->side);
     place_tensor(p, g->by_position ? OP_DGATE : OP_DSHORTCUT, &call->dside);
+    place_padding(p, call);
+    place_vector(p, OP_SEED, &call->seed);
+    place_vector(p, OP_Y_SCALES, &call->y_scales);
     place_vector(p, OP_WEIGHT, &call->weight);
     place_vector(p, OP_BIAS, &call->bias);
     place_sample_vectors(p, OP_SCALE, &call->scale);

@@ -41,8 +41,9 @@ struct gpu_call {
     bool measures, inference; // the source of the statistics is MEASURED, or RUNNING
     bool from_output, works_from_saved, has_batch_totals;
     normkit_dtype arithmetic;
-    bool has_epilogue, has_prologue, is_l2;
-    double eps, floor;
+    bool has_epilogue, has_prologue, is_l2, finds_scales;
+    double eps, floor, dropout;
+    int64_t block_size, pixels, length_step, longest;
 
     int64_t lines, positions, members, parameters, statistics;
     int64_t line_run, position_run, samples, sample_lines, groups;
@@ -54,8 +55,8 @@ struct gpu_call {
 
     // `x` is y in backward from the output. `addend` is the residual or dx_addend, `out` is y or
     // dx, and `sum` is the sum or dresidual. `side` is the gate or the shortcut.
-    struct gpu_tensor x, dy, addend, out, sum, side, dside;
-    struct gpu_vector weight, bias, mean, rstd;
+    struct gpu_tensor x, dy, addend, out, sum, side, dside, mask;
+    struct gpu_vector weight, bias, mean, rstd, lengths, seed, y_scales;
     struct gpu_vector running_mean, running_var; // in inference
     // dweight and dbias, the running statistics in training, or the rows of gradient_sums.
     struct gpu_vector totals[TOTALS];
@@ -66,7 +67,7 @@ struct gpu_call {
 };
 
 // Forward and backward share their loads and stores, which therefore know a tensor by its role.
-enum role { X, DY, ADDEND, OUT, SUM, SIDE, DSIDE, ROLES };
+enum role { X, DY, ADDEND, OUT, SUM, SIDE, DSIDE, MASK, ROLES };
 
 EVERYWHERE const struct gpu_tensor *tensor_in(const struct gpu_call *call, enum role role) {
     return role == X       ? &call->x
@@ -75,7 +76,12 @@ EVERYWHERE const struct gpu_tensor *tensor_in(const struct gpu_call *call, enum 
            : role == SUM   ? &call->sum
            : role == SIDE  ? &call->side
            : role == DSIDE ? &call->dside
+           : role == MASK  ? &call->mask
                            : &call->addend;
+}
+
+EVERYWHERE bool has_padding(const struct gpu_call *call) {
+    return call->mask.data || call->lengths.data;
 }
 
 EVERYWHERE bool has_totals(const struct gpu_call *call) {
@@ -90,8 +96,9 @@ EVERYWHERE bool has_modulation(const struct gpu_call *call) {
     return call->scale.first.data || call->shift.first.data || has_sample_totals(call);
 }
 
-// Enough for the lines and positions of each tensor, and for the 10 vectors that a call can have.
-enum { MOST_GPU_AXES = ROLES * (NORMKIT_MAX_RANK + 1) + 10 * NORMKIT_MAX_RANK };
+// Enough for the lines and positions of each tensor, and for the vectors that a call can have: 10,
+// and lengths or a seed.
+enum { MOST_GPU_AXES = ROLES * (NORMKIT_MAX_RANK + 1) + 10 * NORMKIT_MAX_RANK + 1 };
 
 // Their header is C that nvcc cannot read as C++.
 struct geometry;

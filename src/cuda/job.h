@@ -63,6 +63,7 @@ struct gpu_schedule {
     int spread;         // a row has 2^spread times the threads that it needs, with fewer steps each
     int step_positions; // from one of a thread's packs to its next
     int64_t shared_bytes;
+    bool one_scale;                    // a dense form has a single y_scale for all blocks
     bool whole;                        // a tile holds whole statistics
     int64_t chunks, chunk_positions;   // of each line
     double per_value;                  // 1 / the number of a statistic's values
@@ -78,7 +79,8 @@ struct gpu_schedule {
     struct route routes[ROLES];
 };
 
-enum stage { WHOLE, REDUCE, APPLY };
+// Quantizing may take one more launch, FIND_LARGEST, before APPLY.
+enum stage { WHOLE, REDUCE, FIND_LARGEST, APPLY };
 
 // Records, factors and slopes each take this many numbers of the arithmetic type.
 enum { ENTRY_REALS = 4 };
@@ -88,10 +90,12 @@ struct gpu_job {
     enum stage stage;
 
     // In the workspace; NULL if the call has no need of them.
-    void *records;  // [line][chunk]
-    void *factors;  // [line]
-    void *slopes;   // [line]
-    void *partials; // [row][total][parameter]: of the arithmetic type by position, else doubles
+    void *records;    // [line][chunk]
+    void *factors;    // [line]
+    void *slopes;     // [line]
+    int32_t *counts;  // [line][chunk]: of the valid values, with padding
+    int32_t *largest; // [block]: magnitudes of a quantized y
+    void *partials;   // [row][total][parameter]: of the arithmetic type by position, else doubles
 
     struct gpu_call call;
 };
@@ -111,6 +115,12 @@ EVERYWHERE bool sums_positions(const struct gpu_call *call) {
     return call->by_position && (has_totals(call) || has_sample_totals(call));
 }
 
+// A tile finds its rows' scales by itself if they are whole, and one block each.
+EVERYWHERE bool tables_magnitudes(const struct gpu_job *job) {
+    return job->call.finds_scales &&
+           !(job->schedule.whole && job->call.block_size == job->call.positions);
+}
+
 // RMSNorm has no dbias, and is spared its sums.
 EVERYWHERE bool sums_dy(const struct gpu_call *call) {
     return call->by_position && (call->totals[1].data || (call->modulated && sums_positions(call)));
@@ -124,9 +134,9 @@ enum helper { MERGE_MOMENTS, MERGE_PROJECTIONS, FINISH_TOTALS, FINISH_MODULATED,
 
 // One table for each type of pack.
 struct gpu_kernels {
-    gpu_kernel tile[2][2][2][FORMS][2];    // [backward][in rows][by position][form][packed]
-    gpu_kernel helpers[2][HELPERS];        // [gathering]
-    gpu_kernel finish_empty, settle_batch; // always gathering
+    gpu_kernel tile[2][2][2][FORMS][2]; // [backward][in rows][by position][form][packed]
+    gpu_kernel helpers[2][HELPERS];     // [gathering]
+    gpu_kernel finish_empty, settle_batch, clear_magnitudes; // always gathering
 };
 
 #ifndef __cplusplus

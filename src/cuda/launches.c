@@ -75,13 +75,20 @@ static struct launch finish_of(const struct gpu_job *job) {
 normkit_status normkit_launch_job(struct job_with_axes *given, struct queue queue) {
     const struct gpu_job *job = &given->job;
     const struct gpu_call *call = &job->call;
+    if (job->largest)
+        TRY(launch(given, queue,
+                   (struct launch){kernels_of(job)->clear_magnitudes, 128, MOST_THREADS, 1, 0}));
     if (job->records) {
         TRY(launch_tiles(given, queue, REDUCE));
         TRY(launch(given, queue, merge_of(job)));
+        if (job->largest)
+            TRY(launch_tiles(given, queue, FIND_LARGEST));
         if (call->out.data || call->dside.data || sums_positions(call))
             TRY(launch_tiles(given, queue, APPLY));
     } else {
         TRY(launch_tiles(given, queue, reduces(call) ? WHOLE : APPLY));
+        if (job->largest)
+            TRY(launch_tiles(given, queue, APPLY));
     }
     return job->partials ? launch(given, queue, finish_of(job)) : NORMKIT_OK;
 }

@@ -27,6 +27,7 @@ static const struct gpu_tuning *const tuning = &normkit_gpu_tuning;
 
 static bool needs_full_form(const struct gpu_call *call) {
     return call->side.data || call->groups > 1 || call->activation > NORMKIT_SILU ||
+           has_padding(call) || call->block_size || call->dropout > 0 ||
            (call->by_position ? call->activation != 0 : has_modulation(call));
 }
 
@@ -51,7 +52,8 @@ static void choose_packs(const struct gpu_call *call, struct gpu_schedule *s) {
         (!call->round_to || call->round_to == call->x.type || dtype_size(call->round_to) > 2);
     s->type = uniform ? call->x.type : call->arithmetic;
     const int lanes = PACK_BYTES / (int)dtype_size(s->type);
-    s->lanes = s->type != NORMKIT_F64 && run % lanes == 0 ? lanes : 1;
+    s->lanes =
+        s->type != NORMKIT_F64 && run % lanes == 0 && call->block_size % lanes == 0 ? lanes : 1;
 
     const normkit_dtype bias_type = call->bias.data ? call->bias.type : s->type;
     s->parameter_type = call->weight.data ? call->weight.type : bias_type;
@@ -164,6 +166,8 @@ static void find_route(const struct gpu_call *call, const struct gpu_schedule *s
                               ((rows ? call->lines : call->positions) > 1
                                    ? (rows ? route->lines : route->positions).stride
                                    : 0);
+    if (tensor == &call->mask) // which is read byte by byte, with any strides
+        return;
     route->direct =
         ((uintptr_t)tensor->data | (uintptr_t)distances) % (uintptr_t)(s->lanes * size) == 0 &&
         (s->lanes == 1 || (across->stride == size && across->extent % s->lanes == 0));
@@ -192,6 +196,12 @@ static bool is_dense_vector(const struct gpu_vector *v, int lanes, int64_t dista
                0;
 }
 
+static bool has_one_scale(const struct gpu_call *call) {
+    const struct gpu_vector *v = &call->y_scales;
+    return v->axes.rank == 1 && list_of(&v->axes)->stride == 0 &&
+           (uintptr_t)v->data % (uintptr_t)dtype_size(v->type) == 0;
+}
+
 static enum form form_for_parameter(const struct gpu_call *call, const struct gpu_schedule *s,
                                     const struct gpu_vector *v, int64_t distance) {
     const bool in_packs = call->by_position && call->in_rows;
@@ -211,13 +221,15 @@ static enum form find_form(const struct gpu_job *job) {
                  call->groups <= MOST_DENSE_GROUPS && call->parameters <= MOST_DENSE_INDEX;
     for (int i = 0; i < ROLES; i++) {
         const struct gpu_tensor *tensor = tensor_in(call, i);
-        dense &= !tensor->data || is_dense_route(call, tensor, &s->routes[i]);
+        dense &= !tensor->data ||
+                 (i == MASK ? s->routes[i].direct : is_dense_route(call, tensor, &s->routes[i]));
     }
-    const struct gpu_vector *const by_element[] = {&call->mean,         &call->rstd,
-                                                   &call->running_mean, &call->running_var,
-                                                   &call->totals[0],    &call->totals[1]};
+    const struct gpu_vector *const by_element[] = {
+        &call->mean,      &call->rstd,      &call->running_mean, &call->running_var,
+        &call->totals[0], &call->totals[1], &call->lengths,      &call->seed};
     for (size_t i = 0; i < sizeof by_element / sizeof *by_element; i++)
         dense &= is_dense_vector(by_element[i], 1, 0);
+    dense &= is_dense_vector(&call->y_scales, 1, 0) || has_one_scale(call);
 
     for (int i = 0; i < TOTALS; i++)
         dense &= is_dense_vector(&call->sample_totals[i].first, 1, call->sample_totals[i].stride);
@@ -237,6 +249,7 @@ void normkit_choose_form(struct gpu_job *job) {
     struct gpu_schedule *s = &job->schedule;
     for (int i = 0; i < ROLES; i++)
         find_route(&job->call, s, tensor_in(&job->call, i), &s->routes[i]);
+    s->one_scale = has_one_scale(&job->call);
     s->form = find_form(job);
 }
 

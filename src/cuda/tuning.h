@@ -1,5 +1,5 @@
-// The numbers that shape the GPU's schedule, chosen for an H100. They are the same for every GPU, so
-// that all give the same bits. Only the benchmark changes them, to look for better ones.
+// The numbers that shape the GPU's schedule, chosen for an H100. They are the same for every GPU,
+// so that all give the same bits. Only the benchmark changes them, to look for better ones.
 #ifndef NORMKIT_GPU_TUNING_H
 #define NORMKIT_GPU_TUNING_H
 

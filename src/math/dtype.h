@@ -4,8 +4,16 @@
 #include "normkit.h"
 #include "platform/integers.h"
 
+// The loops use this number for a type of their own, of 16 bits.
+enum { SPARE_DTYPE = NORMKIT_I64 + 1 };
+
 static inline int64_t dtype_size(normkit_dtype type) {
-    return type == NORMKIT_F64 ? 8 : type == NORMKIT_F32 ? 4 : 2;
+    static const uint8_t sizes[SPARE_DTYPE + 1] = {0, 4, 2, 2, 8, 1, 1, 1, 1, 4, 8, 2};
+    return sizes[type];
+}
+
+EVERYWHERE bool is_quantized(normkit_dtype type) {
+    return type >= NORMKIT_I8 && type <= NORMKIT_E5M2;
 }
 
 // The type of the arithmetic on data of this type.

@@ -20,6 +20,11 @@ EVERYWHERE double variance_share(double count, double instances, bool unbiased) 
     return count / ((divisor > 1 ? divisor : 1) * instances);
 }
 
+// With padding, an instance may have too few values for a running mean, or for the variance.
+EVERYWHERE bool has_enough(double count, int total, bool unbiased) {
+    return count > (total == 1 && unbiased);
+}
+
 // A modulated sample's own sums of dy * normal and of dy give all four gradients: its terms of
 // dweight and dbias, and dscale. The second sum is dshift.
 EVERYWHERE double modulated_term(double sum, double scale) { return (1 + scale) * sum; }

@@ -62,8 +62,10 @@ static void visit(enum action action, const normkit_tensor *tensor, double *valu
         visit_typed(NORMKIT_F64, action, tensor, values);
     else if (type == NORMKIT_F16)
         visit_typed(NORMKIT_F16, action, tensor, values);
-    else
+    else if (type == NORMKIT_BF16)
         visit_typed(NORMKIT_BF16, action, tensor, values);
+    else
+        visit_typed(type, action, tensor, values);
 }
 
 double *read_view(const normkit_tensor *tensor) {

@@ -13,7 +13,10 @@ struct format {
     int bytes, precision, least_exponent; // the exponent of the smallest normal number
 };
 
+// The other types pass for integers here, and those of one byte for unsigned ones.
 static inline struct format format_of(normkit_dtype type) {
+    if (type > NORMKIT_F64)
+        return (struct format){"integer", type == NORMKIT_I64 ? 8 : type == NORMKIT_I32 ? 4 : 1};
     return type == NORMKIT_F64   ? (struct format){"f64", 8, 53, -1022}
            : type == NORMKIT_F32 ? (struct format){"f32", 4, 24, -126}
            : type == NORMKIT_F16 ? (struct format){"f16", 2, 11, -14}
@@ -61,9 +64,16 @@ static inline double decode(normkit_dtype type, const void *from) {
         double f64;
         float f32;
         uint16_t half;
+        uint8_t byte;
+        int32_t i32;
+        int64_t i64;
     } stored = {0};
     const struct format format = format_of(type);
     memcpy(&stored, from, (size_t)format.bytes);
+    if (type > NORMKIT_F64)
+        return format.bytes == 8   ? (double)stored.i64
+               : format.bytes == 4 ? stored.i32
+                                   : stored.byte;
     if (format.bytes > 2)
         return format.bytes == 8 ? stored.f64 : stored.f32;
     const int one = 1 << (format.precision - 1);
@@ -78,6 +88,10 @@ static inline double decode(normkit_dtype type, const void *from) {
 static inline void encode(normkit_dtype type, void *to, double value) {
     const struct format format = format_of(type);
     const float f32 = (float)value;
+    if (type > NORMKIT_F64) { // on a little-endian machine
+        memcpy(to, &(int64_t){fabs(value) < 0x1p63 ? (int64_t)value : 0}, (size_t)format.bytes);
+        return;
+    }
     if (format.bytes > 2) {
         memcpy(to, format.bytes == 8 ? (const void *)&value : &f32, (size_t)format.bytes);
         return;
@@ -88,6 +102,22 @@ static inline void encode(normkit_dtype type, void *to, double value) {
     if (isfinite(magnitude))
         bits = exponent_of(spacing / spacing_at(type, 0)) * one + (int)(magnitude / spacing);
     memcpy(to, &(uint16_t){(uint16_t)(signbit(value) ? bits | 0x8000 : bits)}, 2);
+}
+
+// ---- Quantized types ----
+
+static inline double largest_code(normkit_dtype type) {
+    return type == NORMKIT_I8 ? 127 : type == NORMKIT_E4M3 ? 448 : 57344;
+}
+
+static inline double value_of_code(normkit_dtype type, int code) {
+    if (type == NORMKIT_I8)
+        return code < 128 ? code : code - 256;
+    const int one = type == NORMKIT_E4M3 ? 8 : 4, bias = type == NORMKIT_E4M3 ? 7 : 15;
+    const int exponent = code % 128 / one, fraction = code % one;
+    const double magnitude =
+        ldexp((exponent > 0) + (double)fraction / one, (exponent ? exponent : 1) - bias);
+    return magnitude > largest_code(type) ? NAN : code < 128 ? magnitude : -magnitude;
 }
 
 #endif

@@ -19,6 +19,13 @@ static normkit_tensor part_of(normkit_tensor tensor, int part) {
     return slice(tensor, cuts[part], cuts[part + 1]);
 }
 
+// A mask may be the same for all samples.
+static void cut_padding(const struct problem *p, int part, normkit_tensor *mask,
+                        normkit_tensor *lengths) {
+    *mask = p->mask_axes & 1 ? part_of(*mask, part) : *mask;
+    *lengths = part_of(*lengths, part);
+}
+
 static normkit_tensor table_of(normkit_tensor tables, int part) {
     tables = slice(tables, part, part + 1);
     return normkit_make_tensor(NORMKIT_F64, tables.data, 2, tables.shape + 1, tables.strides + 1);
@@ -48,6 +55,7 @@ static void forward_in_parts(const struct problem *p, struct setting setting,
     for (int part = 0; part < PARTS; part++) {
         normkit_forward_args args = *whole;
         args.x = part_of(args.x, part);
+        cut_padding(p, part, &args.mask, &args.lengths);
         args.moments = table_of(gathered.tensor, part);
         call_step(*p, OWN_PART, setting, &args, NULL);
     }
@@ -57,6 +65,7 @@ static void forward_in_parts(const struct problem *p, struct setting setting,
     for (int part = 0; part < PARTS; part++) {
         normkit_forward_args args = *whole;
         args.x = part_of(args.x, part);
+        cut_padding(p, part, &args.mask, &args.lengths);
         args.y = part_of(args.y, part);
         args.shortcut = part_of(args.shortcut, part);
         args.moments = moments;
@@ -65,12 +74,13 @@ static void forward_in_parts(const struct problem *p, struct setting setting,
     }
 }
 
-static normkit_backward_args backward_of(normkit_backward_args args, int part,
-                                         normkit_tensor moments, normkit_tensor sums) {
+static normkit_backward_args backward_of(const struct problem *p, normkit_backward_args args,
+                                         int part, normkit_tensor moments, normkit_tensor sums) {
     normkit_tensor *operands[] = {&args.x,         &args.dy,       &args.dx,
                                   &args.dx_addend, &args.shortcut, &args.dshortcut};
     for (int i = 0; i < COUNT(operands); i++)
         *operands[i] = part_of(*operands[i], part);
+    cut_padding(p, part, &args.mask, &args.lengths);
     args.moments = moments;
     args.gradient_sums = sums;
     share_totals(part, &args.dweight, &args.dbias);
@@ -82,7 +92,7 @@ static void backward_in_parts(const struct problem *p, struct setting setting,
     struct buffer gathered = make_tables(p, setting, PARTS, 2, NULL);
     for (int part = 0; part < PARTS; part++) {
         const normkit_backward_args args =
-            backward_of(*whole, part, moments, table_of(gathered.tensor, part));
+            backward_of(p, *whole, part, moments, table_of(gathered.tensor, part));
         call_step(*p, OWN_PART, setting, NULL, &args);
     }
     double *sums = read_buffer(&gathered);
@@ -92,7 +102,7 @@ static void backward_in_parts(const struct problem *p, struct setting setting,
     make_read_only(&total);
     for (int part = 0; part < PARTS; part++) {
         const normkit_backward_args args =
-            backward_of(*whole, part, moments, table_of(total.tensor, 0));
+            backward_of(p, *whole, part, moments, table_of(total.tensor, 0));
         call(p, setting, NULL, &args);
     }
     free(sums);

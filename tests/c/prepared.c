@@ -3,8 +3,8 @@
 // clang-format off
 #define COMMON(DO) \
     DO(x) DO(y) DO(weight) DO(bias) DO(mean) DO(rstd) DO(running_mean) DO(running_var) DO(scale) \
-    DO(shift) DO(moments) DO(gate) DO(shortcut)
-#define FORWARD(DO) COMMON(DO) DO(residual) DO(sum)
+    DO(shift) DO(moments) DO(gate) DO(shortcut) DO(mask) DO(lengths) DO(seed)
+#define FORWARD(DO) COMMON(DO) DO(residual) DO(sum) DO(y_scales)
 #define BACKWARD(DO) COMMON(DO) \
     DO(dy) DO(dx) DO(dx_addend) DO(dweight) DO(dbias) DO(dresidual) DO(dscale) DO(dshift) \
     DO(gradient_sums) DO(dgate) DO(dshortcut)

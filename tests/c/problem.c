@@ -5,6 +5,11 @@
 #include <stdlib.h>
 
 struct problem complete(struct problem p) {
+    p.fusions |= p.fusions & DROPOUT ? RESIDUAL : 0;
+    if (p.quantized) { // both forwards must see the same input, in the same arithmetic
+        p.options &= ~(unsigned)IN_PLACE;
+        p.out_type = p.type;
+    }
     p.type = p.type ? p.type : NORMKIT_F32;
     p.out_type = p.out_type && !(p.options & IN_PLACE) ? p.out_type : p.type;
     p.residual_type = p.residual_type && p.fusions & RESIDUAL ? p.residual_type : p.type;
@@ -20,6 +25,8 @@ struct problem complete(struct problem p) {
     p.out_layout = p.out_layout && !(p.options & IN_PLACE) ? p.out_layout : p.layout;
     p.dy_layout = p.dy_layout ? p.dy_layout : p.layout;
     p.axes = p.axes ? p.axes : NORMKIT_AXIS(p.norm <= RMS ? p.rank - 1 : 1);
+    if (p.fusions & LENGTHS && !p.length_axis)
+        p.length_axis = p.rank - (p.axes == NORMKIT_AXIS(p.rank - 1) ? 2 : 1);
     p.eps = p.eps == ZERO_EPS ? 0 : p.eps == 0 ? 1e-5 : p.eps;
     if (p.options & INFERENCE || p.fusions & IN_PARTS)
         p.options |= NO_SAVED_STATISTICS;
@@ -41,12 +48,13 @@ const char *describe(const struct problem *p) {
     (void)snprintf(text + length, sizeof text - (size_t)length,
                    " axes 0x%x groups %" PRId64
                    " types %s/%s/%s/%s layouts %d/%d/%d/%d distribution %d options 0x%x eps %g"
-                   " fusions 0x%x types %d/%d/%d activation %d group size %" PRId64,
+                   " fusions 0x%x types %d/%d/%d activation %d group size %" PRId64
+                   " mask 0x%x length axis %d quantized %d by %" PRId64,
                    p->axes, p->groups, format_of(p->type).name, format_of(p->out_type).name,
                    format_of(p->parameter_type).name, format_of(p->statistic_type).name, p->layout,
                    p->out_layout, p->dy_layout, p->vector_layout, p->distribution, p->options,
                    p->eps, p->fusions, p->residual_type, p->sum_type, p->round_to, p->activation,
-                   p->group_size);
+                   p->group_size, p->mask_axes, p->length_axis, p->quantized, p->block_size);
     return text;
 }
 
@@ -63,6 +71,8 @@ static void index_elements(const struct problem *p, struct inputs *in) {
                                         : p->shape[0] * groups;
     in->modulations = in->parameters * (p->fusions & (SCALE | SHIFT) ? p->shape[0] : 1);
     in->parameter_of = allocate(in->elements, sizeof(int64_t));
+    in->number_of = allocate(in->elements, sizeof(int64_t));
+    in->blocks = others * (p->block_size ? in->parameters / p->block_size : in->parameters > 0);
     in->statistic_of = allocate(in->elements, sizeof(int64_t));
 
     for (int64_t i = 0; i < in->elements; i++) {
@@ -74,6 +84,7 @@ static void index_elements(const struct problem *p, struct inputs *in) {
         }
         const int64_t sample = p->norm == BATCH ? 0 : i / (in->elements / p->shape[0]);
         in->parameter_of[i] = parameter;
+        in->number_of[i] = other * in->parameters + parameter;
         in->statistic_of[i] = p->norm <= RMS
                                   ? other * runs + parameter / (in->parameters / runs)
                                   : sample * groups + parameter / (in->parameters / groups);
@@ -125,10 +136,76 @@ static double *random_array(int64_t count, normkit_dtype type, double mean, doub
     return values;
 }
 
+int64_t index_along(const struct problem *p, uint32_t axes, int64_t element) {
+    int64_t index = 0, below = 1;
+    for (int axis = p->rank - 1; axis >= 0; element /= p->shape[axis--])
+        if (axes & NORMKIT_AXIS(axis)) {
+            index += element % p->shape[axis] * below;
+            below *= p->shape[axis];
+        }
+    return index;
+}
+
+// A mask has runs that are short, middling or so long that whole statistics are padding.
+static void choose_padding(const struct problem *p, struct inputs *in) {
+    in->valid = allocate(in->elements, sizeof(double));
+    in->lengths = allocate(p->shape[0], sizeof(double));
+    in->counts = allocate(in->statistics, sizeof(double));
+    const int64_t size =
+        p->fusions & MASK && in->elements ? index_along(p, p->mask_axes, in->elements - 1) + 1 : 0;
+    const int64_t runs[] = {2, 20, size / 3 + 1}, run = runs[size ? random_bits() % 3 : 0];
+    double *mask = allocate(size, sizeof(double));
+    for (int64_t i = 0, valid = size && random_bits() % 3; i < size;
+         valid ^= random_bits() % (uint64_t)run == 0)
+        mask[i++] = (double)valid;
+    for (int64_t sample = 0; p->fusions & LENGTHS && sample < p->shape[0]; sample++) {
+        const uint64_t longest = (uint64_t)p->shape[p->length_axis], kind = random_bits() % 8;
+        in->lengths[sample] =
+            (double)(kind == 7 ? longest : (kind < 2 ? kind : random_bits()) % (longest + 1));
+    }
+    for (int64_t i = 0; i < in->elements; i++) {
+        in->valid[i] = p->fusions & MASK ? mask[index_along(p, p->mask_axes, i)]
+                       : p->fusions & LENGTHS
+                           ? (double)index_along(p, NORMKIT_AXIS(p->length_axis), i) <
+                                 in->lengths[index_along(p, 1, i)]
+                           : 1;
+        in->counts[in->statistic_of[i]] += in->valid[i];
+    }
+    free(mask);
+}
+
+static uint64_t scramble(uint64_t z) {
+    z = (z ^ z >> 30) * 0xbf58476d1ce4e5b9;
+    z = (z ^ z >> 27) * 0x94d049bb133111eb;
+    return z ^ z >> 31;
+}
+
+// Written again here, so that a change to the generator shows.
+static bool is_kept(int64_t number) {
+    const uint64_t key =
+        scramble(scramble((uint64_t)SEED) + (uint64_t)(number / 1024) * 0x9e3779b97f4a7c15);
+    uint32_t z = (uint32_t)((uint64_t)(number % 1024) * 0x9e3779b9 + key);
+    z = (z ^ z >> 16) * 0x7feb352d + (uint32_t)(key >> 32);
+    z = (z ^ z >> 15) * 0x846ca68b;
+    return z > floor(DROP_RATE * UINT32_MAX);
+}
+
+// In the arithmetic type, with one rounding.
+static double add_residual(const struct problem *p, const struct inputs *in, int64_t i) {
+    const double gain = !(p->fusions & DROPOUT) ? 1 : 1 / (1 - DROP_RATE);
+    if (!in->kept[i])
+        return in->residual[i];
+    return arithmetic_of(p) == NORMKIT_F64
+               ? fma(in->branch[i], gain, in->residual[i])
+               : fmaf((float)in->branch[i], (float)gain, (float)in->residual[i]);
+}
+
 struct inputs make_inputs(const struct problem *p) {
     static const enum distribution mixed[] = {NORMAL, HUGE_VALUES, OFFSET, TINY_VALUES, NORMAL};
     struct inputs in;
     index_elements(p, &in);
+    choose_padding(p, &in);
+    in.kept = allocate(in.elements, sizeof(double));
     in.x = allocate(in.elements, sizeof(double));
     in.branch = allocate(in.elements, sizeof(double));
     in.residual = allocate(in.elements, sizeof(double));
@@ -139,12 +216,12 @@ struct inputs make_inputs(const struct problem *p) {
             p->distribution == MIXED_SCALES ? mixed[s % COUNT(mixed)] : p->distribution;
         const int64_t count = in.elements / in.statistics;
         in.x[i] = round_to(p->type, draw(p, distribution, s, seen[s], count));
+        in.kept[i] = !(p->fusions & DROPOUT) || is_kept(in.number_of[i]);
         if (p->fusions & RESIDUAL) {
             in.branch[i] = round_to(p->type, in.x[i] / 2);
             in.residual[i] =
                 round_to(p->residual_type, draw(p, distribution, s, seen[s], count) / 2);
-            in.x[i] =
-                round_to(p->sum_type, round_to(arithmetic_of(p), in.branch[i] + in.residual[i]));
+            in.x[i] = round_to(p->sum_type, add_residual(p, &in, i));
         }
         seen[s]++;
     }
@@ -153,6 +230,11 @@ struct inputs make_inputs(const struct problem *p) {
     const double huge = ldexp(1, -6 - format_of(p->out_type).least_exponent);
     const bool huge_dy = p->options & HUGE_DY;
     in.dy = random_array(in.elements, p->out_type, huge_dy ? huge : 0, huge_dy ? huge / 4 : 1);
+    for (int64_t i = 0; i < in.elements; i++)
+        in.dy[i] = in.valid[i] ? in.dy[i] : 0;
+    in.y_scales = allocate(in.blocks, sizeof(double));
+    for (int64_t i = 0; p->quantized && i < in.blocks; i++) // some values saturate
+        in.y_scales[i] = (float)((double)(2 + i % 3) / largest_code(p->quantized));
     in.addend = random_array(in.elements, p->type, 0, p->options & WITH_ADDEND ? 1 : 0);
     in.side = p->fusions & (GATE | SHORTCUT) ? random_array(in.elements, p->out_type, 0, 1.5)
                                              : allocate(in.elements, sizeof(double));
@@ -177,10 +259,12 @@ struct inputs make_inputs(const struct problem *p) {
 }
 
 void free_inputs(struct inputs *in) {
-    void *arrays[] = {in->parameter_of, in->statistic_of, in->x,        in->dy,    in->addend,
-                      in->weight,       in->bias,         in->dweight,  in->dbias, in->running_mean,
-                      in->running_var,  in->branch,       in->residual, in->scale, in->shift,
-                      in->dscale,       in->dshift,       in->side};
+    void *arrays[] = {in->parameter_of, in->statistic_of, in->x,           in->dy,
+                      in->addend,       in->weight,       in->bias,        in->dweight,
+                      in->dbias,        in->running_mean, in->running_var, in->branch,
+                      in->residual,     in->scale,        in->shift,       in->dscale,
+                      in->dshift,       in->side,         in->number_of,   in->valid,
+                      in->lengths,      in->counts,       in->kept,        in->y_scales};
     for (int i = 0; i < COUNT(arrays); i++)
         free(arrays[i]);
 }

@@ -58,6 +58,12 @@ enum fusion {
     EPS_UNDER_ROOT = 1 << 11,
     // Group, instance and batch
     SHORTCUT = 1 << 12,
+    LENGTHS = 1 << 13,
+    // All
+    MASK = 1 << 14,
+    // Layer and RMS, with a residual and with a quantized y
+    DROPOUT = 1 << 15,
+    GIVEN_SCALES = 1 << 16,
 };
 
 // Which of the norm's functions a call is for.
@@ -79,12 +85,18 @@ struct problem {
     normkit_dtype residual_type, sum_type, round_to;
     normkit_activation activation;
     enum step step;
+    uint32_t mask_axes; // along which it varies
+    int length_axis;
+    normkit_dtype quantized; // the type of y in one more forward
+    int64_t block_size;
 };
 
 #define ZERO_EPS (-1.0)
 #define SHAPE(...) .rank = COUNT(((int64_t[]){__VA_ARGS__})), .shape = {__VA_ARGS__}
 #define MOMENTUM 0.25
 #define NEGATIVE_SLOPE 0.2
+#define DROP_RATE 0.3
+#define SEED (-0x123456789ab000)
 
 static inline normkit_dtype arithmetic_of(const struct problem *p) {
     const bool wide = p->type == NORMKIT_F64 || p->out_type == NORMKIT_F64 ||
@@ -100,6 +112,10 @@ static inline bool has_epilogue(const struct problem *p) {
     return p->activation || p->fusions & SHORTCUT || (p->fusions & GATE && !gates_first(p));
 }
 
+static inline bool is_padded_problem(const struct problem *p) {
+    return p->fusions & (MASK | LENGTHS);
+}
+
 // Backward picks its arithmetic from its own operands, which may leave out forward's widest.
 static inline struct problem as_backward_sees(struct problem p) {
     if (p.options & NO_DX)
@@ -110,8 +126,13 @@ static inline struct problem as_backward_sees(struct problem p) {
 }
 
 struct inputs {
-    int64_t elements, parameters, statistics, modulations;
+    int64_t elements, parameters, statistics, modulations, blocks;
     int64_t *parameter_of, *statistic_of; // for each element
+    int64_t *number_of;                   // of each element, as rows of features count them
+    // x and dy hold ordinary values and 0 in the padding. The library is given NaNs there.
+    double *valid, *lengths, *counts; // for each element, sample and statistic
+    double *kept;                     // by dropout
+    double *y_scales;                 // that are given
     double *x, *dy, *addend;
     double *side;                            // the gate or the shortcut, in y's type
     double *branch, *residual;               // with RESIDUAL, forward's inputs, whose sum is x
@@ -119,12 +140,13 @@ struct inputs {
     double *weight, *bias, *dweight, *dbias, *running_mean, *running_var;
 };
 
-// Those of x's shape, and then one for each statistic, modulation and parameter.
+// Those of x's shape, and then one for each statistic, modulation, parameter and block.
 enum result {
     Y,
     DX,
     DRESIDUAL,
     DSIDE,
+    CODES,
     SUM_OUT,
     MEAN_OUT,
     RSTD_OUT,
@@ -134,6 +156,7 @@ enum result {
     DBIAS,
     RUNNING_MEAN,
     RUNNING_VAR,
+    Y_SCALES,
     RESULTS
 };
 
@@ -141,6 +164,7 @@ static inline int64_t result_count(const struct inputs *inputs, enum result resu
     return result <= SUM_OUT    ? inputs->elements
            : result <= RSTD_OUT ? inputs->statistics
            : result <= DSHIFT   ? inputs->modulations
+           : result == Y_SCALES ? inputs->blocks
                                 : inputs->parameters;
 }
 
@@ -153,6 +177,9 @@ static inline int64_t modulation_of(const struct inputs *in, int64_t i) {
 // Replaces the zeros that stand for usual choices.
 struct problem complete(struct problem problem);
 const char *describe(const struct problem *problem);
+
+// The row-major index of an element of x, in a tensor that has only some of its axes.
+int64_t index_along(const struct problem *problem, uint32_t axes, int64_t element);
 
 struct inputs make_inputs(const struct problem *problem);
 void free_inputs(struct inputs *inputs);

@@ -2,9 +2,8 @@
 
 #include <stdlib.h>
 
-// Sums `terms` by `group_of` and divides. Compensated, so that long sums keep the extra digits.
-static wide *sum_by(const wide *terms, int64_t count, const int64_t *group_of, int64_t groups,
-                    wide divisor) {
+// Sums `terms` by `group_of`. Compensated, so that long sums keep the extra digits.
+static wide *sum_by(const wide *terms, int64_t count, const int64_t *group_of, int64_t groups) {
     wide *sums = allocate(groups, sizeof(wide)), *lost = allocate(groups, sizeof(wide));
     for (int64_t i = 0; i < count; i++) {
         const int64_t group = group_of[i];
@@ -12,15 +11,19 @@ static wide *sum_by(const wide *terms, int64_t count, const int64_t *group_of, i
         lost[group] = term - (sum - sums[group]);
         sums[group] = sum;
     }
-    for (int64_t group = 0; group < groups; group++)
-        sums[group] /= divisor;
     free(lost);
     return sums;
 }
 
 static wide *mean_by_statistic(const struct inputs *in, const wide *terms) {
-    return sum_by(terms, in->elements, in->statistic_of, in->statistics,
-                  in->elements > 0 ? (wide)in->elements / (wide)in->statistics : 1);
+    wide *valid = allocate(in->elements, sizeof(wide));
+    for (int64_t i = 0; i < in->elements; i++)
+        valid[i] = in->valid[i] ? terms[i] : 0;
+    wide *means = sum_by(valid, in->elements, in->statistic_of, in->statistics);
+    for (int64_t s = 0; s < in->statistics; s++)
+        means[s] /= fmax(in->counts[s], 1);
+    free(valid);
+    return means;
 }
 
 static void update_running(const struct problem *p, const struct inputs *in, const wide *variance,
@@ -28,16 +31,22 @@ static void update_running(const struct problem *p, const struct inputs *in, con
     wide *mean = ref->results[RUNNING_MEAN] = allocate(in->parameters, sizeof(wide));
     wide *var = ref->results[RUNNING_VAR] = allocate(in->parameters, sizeof(wide));
     const bool updates = p->options & RUNNING && !(p->options & INFERENCE) && in->elements > 0;
+    const bool unbiased = !(p->options & BIASED_RUNNING);
     for (int64_t c = 0; c < in->parameters; c++) {
-        mean[c] = in->running_mean[c] * (wide)(updates ? 1 - MOMENTUM : 1);
-        var[c] = in->running_var[c] * (wide)(updates ? 1 - MOMENTUM : 1);
-    }
-    for (int64_t s = 0; updates && s < in->statistics; s++) {
-        const wide count = (wide)in->elements / (wide)in->statistics;
-        const wide weight = MOMENTUM * (wide)in->parameters / (wide)in->statistics;
-        mean[s % in->parameters] += weight * ref->results[MEAN_OUT][s];
-        var[s % in->parameters] +=
-            weight * variance[s] * (p->options & BIASED_RUNNING ? 1 : count / (count - 1));
+        wide means = 0, variances = 0, with_mean = 0, with_variance = 0;
+        for (int64_t s = c; updates && s < in->statistics; s += in->parameters) {
+            const wide count = in->counts[s];
+            means += ref->results[MEAN_OUT][s];
+            variances += count > unbiased ? variance[s] * count / (count - unbiased) : 0;
+            with_mean += count > 0;
+            with_variance += count > unbiased;
+        }
+        mean[c] = in->running_mean[c];
+        var[c] = in->running_var[c];
+        if (with_mean > 0)
+            mean[c] += MOMENTUM * (means / with_mean - mean[c]);
+        if (with_variance > 0)
+            var[c] += MOMENTUM * (variances / with_variance - var[c]);
     }
 }
 
@@ -99,7 +108,7 @@ static void forward(const struct problem *p, const struct inputs *in, wide *term
     wide *rstd = ref->results[RSTD_OUT] = allocate(in->statistics, sizeof(wide));
     ref->condition = allocate(in->statistics, sizeof(wide));
     for (int64_t s = 0; s < in->statistics; s++) {
-        const wide count = (wide)in->elements / (wide)in->statistics;
+        const wide count = in->counts[s];
         const wide square = p->options & INFERENCE ? in->running_var[s % in->parameters]
                             : p->fusions & L2      ? variance[s] * count
                                                    : variance[s];
@@ -110,7 +119,7 @@ static void forward(const struct problem *p, const struct inputs *in, wide *term
     free(variance);
 
     for (int64_t i = 0; i < in->elements; i++)
-        ref->normal[i] = deviation[i] * rstd[in->statistic_of[i]];
+        ref->normal[i] = in->valid[i] ? deviation[i] * rstd[in->statistic_of[i]] : 0;
 }
 
 static wide plain_weight(const struct problem *p, const struct inputs *in, int64_t i) {
@@ -148,7 +157,7 @@ static void apply(const struct problem *p, const struct inputs *in, const double
             actual_y && fabsl(z) <= tolerance * (fabsl(ref->weight[i]) * size + ref->bias_size[i]);
         const wide activated =
             activate(p->activation, z, on_corner ? actual_y[i] * gate > 0 : z > 0, &dz[i]);
-        ref->results[Y][i] = activated * gate;
+        ref->results[Y][i] = in->valid[i] ? activated * gate : 0;
         dz[i] *= in->dy[i] * gate;
         ref->results[DSIDE][i] =
             p->fusions & GATE ? in->dy[i] * activated * ref->gate_slope[i] : dz[i];
@@ -173,7 +182,7 @@ static void sum_gradients(const struct problem *p, const struct inputs *in, cons
                                                           in->bias[in->parameter_of[i]]);
         }
         ref->results[result] =
-            sum_by(terms, elements, result <= DSHIFT ? modulation : in->parameter_of, count, 1);
+            sum_by(terms, elements, result <= DSHIFT ? modulation : in->parameter_of, count);
         for (int64_t i = 0; i < count; i++)
             ref->results[result][i] += before[result - DSCALE][i];
     }
@@ -192,17 +201,19 @@ static void backward(const struct problem *p, const struct inputs *in, const wid
     for (int64_t i = 0; i < in->elements; i++) {
         const int64_t s = in->statistic_of[i];
         const wide rstd = ref->results[RSTD_OUT][s];
-        const wide count = p->fusions & L2 ? (wide)in->elements / (wide)in->statistics : 1;
+        const wide count = p->fusions & L2 ? in->counts[s] : 1;
         if (!(p->options & INFERENCE) && !(has_floor(p) && rstd == 1 / (wide)p->eps))
             dx[i] -=
                 (p->norm == RMS ? 0 : through_mean[s]) + ref->normal[i] * through_rstd[s] * count;
-        dx[i] *= rstd;
+        dx[i] = in->valid[i] ? dx[i] * rstd : 0;
         if (gates_first(p)) {
             ref->results[DSIDE][i] = dx[i] * in->x[i] * ref->gate_slope[i];
             dx[i] *= ref->gate[i];
         }
         dx[i] += in->addend[i];
         ref->results[DRESIDUAL][i] = dx[i];
+        if (p->fusions & DROPOUT)
+            dx[i] = in->kept[i] ? dx[i] / (1 - (wide)DROP_RATE) : 0;
     }
     free(through_mean);
     free(through_rstd);
@@ -210,7 +221,7 @@ static void backward(const struct problem *p, const struct inputs *in, const wid
 
 struct reference compute_reference(const struct problem *problem, const struct inputs *inputs,
                                    const double *y) {
-    struct reference reference;
+    struct reference reference = {0};
     wide *dz = allocate(inputs->elements, sizeof(wide));
     wide *terms = allocate(inputs->elements, sizeof(wide));
     open_gates(problem, inputs, &reference);

@@ -35,7 +35,7 @@ void call_in(const normkit_context *context, const struct problem *p,
 struct solver {
     const struct problem *problem;
     int offset, count;
-    struct buffer buffers[30];
+    struct buffer buffers[36];
 };
 
 static const struct buffer absent;
@@ -72,9 +72,39 @@ static const struct buffer *add_modulation(struct solver *solver, bool wanted,
                   : &absent;
 }
 
-static const struct buffer *add_statistic(struct solver *solver, bool wanted, int64_t count) {
+// What the padding holds must not matter.
+static const struct buffer *add_padded(struct solver *solver, const struct inputs *in, bool wanted,
+                                       normkit_dtype type, enum layout layout,
+                                       const double *values) {
+    if (!values || !is_padded_problem(solver->problem))
+        return add_tensor(solver, wanted, type, layout, values);
+    double *spoilt = allocate(in->elements, sizeof(double));
+    for (int64_t i = 0; i < in->elements; i++)
+        spoilt[i] = in->valid[i] ? values[i] : in->parameter_of[i] % 3 ? NAN : INFINITY;
+    const struct buffer *buffer = add_tensor(solver, wanted, type, layout, spoilt);
+    free(spoilt);
+    return buffer;
+}
+
+static const struct buffer *add_mask(struct solver *solver, const struct inputs *in) {
     const struct problem *p = solver->problem;
-    return wanted ? add_buffer(solver, p->statistic_type, 1, &count, p->vector_layout, NULL)
+    if (!(p->fusions & MASK))
+        return &absent;
+    int64_t shape[NORMKIT_MAX_RANK], count = 1;
+    for (int axis = 0; axis < p->rank; axis++)
+        count *= shape[axis] = p->mask_axes & NORMKIT_AXIS(axis) ? p->shape[axis] : 1;
+    double *bytes = allocate(count, sizeof(double));
+    for (int64_t i = 0; i < in->elements; i++) // any byte but 0 is true
+        bytes[index_along(p, p->mask_axes, i)] = in->valid[i] * (double)(1 << i % 8);
+    const struct buffer *mask =
+        add_buffer(solver, NORMKIT_BOOL, p->rank, shape, p->dy_layout, bytes);
+    free(bytes);
+    return mask;
+}
+
+static const struct buffer *add_vector(struct solver *solver, bool wanted, normkit_dtype type,
+                                       int64_t count, const double *values) {
+    return wanted ? add_buffer(solver, type, 1, &count, solver->problem->vector_layout, values)
                   : &absent;
 }
 
@@ -93,43 +123,51 @@ struct solution solve(const struct problem *p, const struct inputs *in, struct s
                             : p->fusions & EPS_UNDER_ROOT ? NORMKIT_L2_EPS_UNDER_ROOT
                                                           : NORMKIT_L2);
     const bool gates = p->fusions & GATE, has_side = p->fusions & (GATE | SHORTCUT);
+    const bool drops = p->fusions & DROPOUT, gives_scales = p->fusions & GIVEN_SCALES;
     const double *first = adds ? in->branch : in->x;
 
-    const struct buffer *x = add_tensor(s, true, p->sum_type, p->layout, in->x);
-    const struct buffer *branch = adds ? add_tensor(s, true, p->type, p->layout, first) : x;
+    const struct buffer *x = add_padded(s, in, true, p->sum_type, p->layout, in->x);
+    const struct buffer *branch = adds ? add_padded(s, in, true, p->type, p->layout, first) : x;
     const struct buffer *residual =
         add_tensor(s, adds, p->residual_type, p->dy_layout, in->residual);
     const struct buffer *scale = add_modulation(s, p->fusions & SCALE, in->scale);
     const struct buffer *shift = add_modulation(s, p->fusions & SHIFT, in->shift);
-    const struct buffer *dy = add_tensor(s, true, p->out_type, p->dy_layout, in->dy);
+    const struct buffer *dy = add_padded(s, in, true, p->out_type, p->dy_layout, in->dy);
     const struct buffer *addend = add_tensor(s, has_addend, p->type, p->out_layout, in->addend);
-    const struct buffer *side = add_tensor(s, has_side, p->out_type, p->dy_layout, in->side);
+    const struct buffer *side = add_padded(s, in, has_side, p->out_type, p->dy_layout, in->side);
     const struct buffer *weight =
         add_parameter(s, !(options & NO_WEIGHT), p->parameter_type, in->weight);
     const struct buffer *bias = add_parameter(s, !(options & NO_BIAS), p->parameter_type, in->bias);
+    const struct buffer *mask = add_mask(s, in);
+    const struct buffer *lengths = add_vector(
+        s, p->fusions & LENGTHS, p->rank % 2 ? NORMKIT_I64 : NORMKIT_I32, p->shape[0], in->lengths);
+    const struct buffer *seed = add_vector(s, drops, NORMKIT_I64, 1, &(double){SEED});
     const struct buffer *out[RESULTS];
-    out[Y] = add_tensor(s, true, p->out_type, p->out_layout, in_place ? first : NULL);
+    out[CODES] = add_tensor(s, p->quantized, p->quantized, p->out_layout, NULL);
+    out[Y_SCALES] = add_vector(s, p->quantized, NORMKIT_F32, in->blocks,
+                               gives_scales && p->quantized ? in->y_scales : NULL);
+    out[Y] = add_padded(s, in, true, p->out_type, p->out_layout, in_place ? first : NULL);
     out[SUM_OUT] = has_sum && in_place && p->sum_type == p->residual_type
                        ? residual
                        : add_tensor(s, has_sum, p->sum_type, p->out_layout, NULL);
-    out[DRESIDUAL] =
-        add_tensor(s, has_dx && p->residual_type != p->type, p->residual_type, p->dy_layout, NULL);
+    out[DRESIDUAL] = add_tensor(s, has_dx && (p->residual_type != p->type || drops),
+                                p->residual_type, p->dy_layout, NULL);
     out[DSIDE] = in_place ? side : add_tensor(s, has_side, p->out_type, p->out_layout, NULL);
     out[DSCALE] = add_modulation(s, p->fusions & SCALE, accumulates ? in->dscale : NULL);
     out[DSHIFT] = add_modulation(s, p->fusions & SHIFT, accumulates ? in->dshift : NULL);
     out[DX] = has_addend && accumulates ? addend
               : has_dx && in_place      ? dy
                                         : add_tensor(s, has_dx, p->type, p->out_layout, NULL);
-    out[MEAN_OUT] = add_statistic(s, saves && p->norm != RMS, in->statistics);
-    out[RSTD_OUT] = add_statistic(s, saves, in->statistics);
+    out[MEAN_OUT] = add_vector(s, saves && p->norm != RMS, p->statistic_type, in->statistics, NULL);
+    out[RSTD_OUT] = add_vector(s, saves, p->statistic_type, in->statistics, NULL);
     out[DWEIGHT] = add_parameter(s, !(options & NO_DWEIGHT), p->parameter_type,
                                  accumulates ? in->dweight : NULL);
     out[DBIAS] =
         add_parameter(s, !(options & NO_BIAS), p->parameter_type, accumulates ? in->dbias : NULL);
     out[RUNNING_MEAN] = add_parameter(s, running, p->statistic_type, in->running_mean);
     out[RUNNING_VAR] = add_parameter(s, running, p->statistic_type, in->running_var);
-    const struct buffer *inputs[] = {x,      dy,       addend, weight, bias,
-                                     branch, residual, scale,  shift,  side};
+    const struct buffer *inputs[] = {x,     dy,    addend, weight, bias,    branch, residual,
+                                     scale, shift, side,   mask,   lengths, seed};
     for (int i = 0; i < COUNT(inputs); i++)
         if (inputs[i] != out[DX] && inputs[i] != out[SUM_OUT] && inputs[i] != out[DSIDE])
             make_read_only(inputs[i]);
@@ -159,7 +197,12 @@ struct solution solve(const struct problem *p, const struct inputs *in, struct s
         .gate = (gates ? side : &absent)->tensor,
         .shortcut = (gates ? &absent : side)->tensor,
         .group_size = p->group_size,
-        .gate_activation = p->fusions & SIGMOID_GATE ? NORMKIT_SIGMOID : 0};
+        .gate_activation = p->fusions & SIGMOID_GATE ? NORMKIT_SIGMOID : 0,
+        .mask = mask->tensor,
+        .lengths = lengths->tensor,
+        .length_axis = p->length_axis,
+        .dropout = drops ? DROP_RATE : 0,
+        .seed = seed->tensor};
 
     const normkit_backward_args backward = {
         .size = sizeof backward,
@@ -195,7 +238,20 @@ struct solution solve(const struct problem *p, const struct inputs *in, struct s
         .dgate = (gates ? out[DSIDE] : &absent)->tensor,
         .dshortcut = (gates ? &absent : out[DSIDE])->tensor,
         .group_size = p->group_size,
-        .gate_activation = forward.gate_activation};
+        .gate_activation = forward.gate_activation,
+        .mask = forward.mask,
+        .lengths = forward.lengths,
+        .length_axis = forward.length_axis,
+        .dropout = forward.dropout,
+        .seed = forward.seed};
+    if (p->quantized) {
+        normkit_forward_args quantizing = forward;
+        quantizing.flags |= gives_scales ? NORMKIT_GIVEN_SCALES : 0;
+        quantizing.y = out[CODES]->tensor;
+        quantizing.y_scales = out[Y_SCALES]->tensor;
+        quantizing.block_size = p->block_size;
+        call(p, setting, &quantizing, NULL);
+    }
     if (p->fusions & IN_PARTS) {
         call_in_parts(p, setting, &forward, &backward);
     } else {

@@ -106,6 +106,29 @@ static inline struct problem with_formula(struct problem p, int index) {
     return p;
 }
 
+enum { PADDINGS = 4 };
+
+// The usual mask, which all channels or rows share; one for each element; one for each sample; and
+// lengths, where there is an axis for them.
+static inline struct problem with_padding(struct problem p, int index) {
+    const uint32_t all = NORMKIT_AXIS(p.rank) - 1, axes = complete(p).axes;
+    const bool has_lengths = index == 3 && p.norm > RMS && p.rank > 2;
+    p.fusions |= has_lengths ? LENGTHS : MASK;
+    p.mask_axes = has_lengths     ? 0
+                  : index == 1    ? all
+                  : index == 2    ? 1
+                  : p.norm <= RMS ? axes
+                                  : all & ~axes;
+    return p;
+}
+
+static inline struct problem with_codes(struct problem p, int index) {
+    p.quantized = NORMKIT_I8 + index % 3;
+    p.block_size = index / 3 % 2 ? group_size_for(&p) : 0;
+    p.fusions |= index / 6 % 2 ? GIVEN_SCALES : 0;
+    return p;
+}
+
 // One of 2 * COUNT(walks): each walk, large enough for threads along its first axis or its last.
 static inline struct problem large_walk(int i, int64_t elements) {
     struct problem p = walks[i / 2];
@@ -168,12 +191,21 @@ static inline unsigned sometimes(unsigned fusions) {
     return random_below(3) == 0 ? (unsigned)random_bits() & fusions : 0;
 }
 
+static inline struct problem with_random_padding(struct problem p) {
+    const uint32_t pixel_axes = (NORMKIT_AXIS(p.rank) - 2) & ~p.axes;
+    const int axis = (int)random_below(p.rank);
+    p.length_axis = p.norm > RMS && pixel_axes >> axis & 1 ? axis : 0;
+    p.fusions |= p.length_axis ? LENGTHS : MASK;
+    p.mask_axes = p.length_axis ? 0 : (uint32_t)random_below(1 << p.rank);
+    return p;
+}
+
 static inline struct problem with_random_fusions(struct problem p, bool in_parts) {
     if (p.norm > RMS) {
         p.activation = (normkit_activation)random_below(NORMKIT_SIGMOID + 1);
         p.fusions = p.norm == BATCH && !(p.options & INFERENCE) && in_parts ? IN_PARTS : 0;
         p.fusions |= sometimes(SHORTCUT | (p.norm == GROUP ? MODULATION : 0));
-        return p;
+        return random_below(3) == 2 ? with_random_padding(p) : p;
     }
     p.fusions = (unsigned)random_below(2 * FROM_OUTPUT);
     if (p.rank == 1 || p.axes & 1)
@@ -188,7 +220,9 @@ static inline struct problem with_random_fusions(struct problem p, bool in_parts
         p.fusions |= (unsigned)random_bits() & (GATE | GATE_FIRST | SIGMOID_GATE);
         p.activation = (normkit_activation)(sometimes(7) % (NORMKIT_SIGMOID + 1));
     }
-    return p;
+    p.fusions |= sometimes(DROPOUT);
+    p = random_below(4) == 3 ? with_codes(p, (int)random_below(12)) : p;
+    return random_below(4) == 3 ? with_random_padding(p) : p;
 }
 
 #endif

@@ -6,9 +6,21 @@
 
 #include "reference.h"
 
-static const char *const result_names[] = {
-    "y",      "dx",      "dresidual", "dgate or dshortcut", "sum",        "mean", "rstd", "dscale",
-    "dshift", "dweight", "dbias",     "running_mean",       "running_var"};
+static const char *const result_names[] = {"y",
+                                           "dx",
+                                           "dresidual",
+                                           "dgate or dshortcut",
+                                           "codes",
+                                           "sum",
+                                           "mean",
+                                           "rstd",
+                                           "dscale",
+                                           "dshift",
+                                           "dweight",
+                                           "dbias",
+                                           "running_mean",
+                                           "running_var",
+                                           "y_scales"};
 static double worst[RESULTS];
 
 void print_worst_errors(void) {
@@ -88,10 +100,13 @@ static void judge_forward(const struct judge *judge) {
     const struct inputs *in = judge->in;
     const struct problem *p = judge->problem;
     // f64 has no wider type for its statistics, so off-centre data costs it a little more.
-    const bool more_roundings = has_epilogue(p) || p->fusions & (SCALE | SHIFT | IN_PARTS | GATE);
+    const bool more_roundings =
+        has_epilogue(p) || p->fusions & (SCALE | SHIFT | IN_PARTS | GATE | MASK | LENGTHS);
     const bool ordinary = p->distribution <= (judge->arithmetic == NORMKIT_F64 ? NORMAL : PIXELS) &&
                           in->elements >= 32 * in->statistics && !more_roundings;
     for (int64_t i = 0; i < in->elements; i++) {
+        if (!in->valid[i])
+            continue;
         const int64_t c = in->parameter_of[i];
         const wide gate = fabsl(judge->ref.last_gate[i]),
                    weight = fabsl(judge->ref.weight[i]) * gate;
@@ -127,6 +142,52 @@ static void judge_forward(const struct judge *judge) {
     free(mean_size);
 }
 
+static void judge_padding(const struct judge *judge) {
+    static const enum result results[] = {Y, DX, DRESIDUAL, DSIDE};
+    for (int r = 0; r < COUNT(results); r++) {
+        const double *values = judge->solution->results[results[r]];
+        for (int64_t i = 0; values && i < judge->in->elements; i++)
+            if (!judge->in->valid[i] && judge->ref.results[results[r]][i] == 0)
+                CHECK_THAT(values[i] == 0, "%s: %s[%" PRId64 "] is padding, but is %g",
+                           describe(judge->problem), result_names[results[r]], i, values[i]);
+    }
+}
+
+// A code is right if no other lies nearer to some y within the bounds.
+static void judge_codes(const struct judge *judge) {
+    const struct problem *p = judge->problem;
+    const struct inputs *in = judge->in;
+    const double *scales = judge->solution->results[Y_SCALES], top = largest_code(p->quantized);
+    wide *largest = allocate(in->blocks, sizeof(wide)), *doubt = allocate(in->blocks, sizeof(wide));
+    for (int64_t i = 0; i < in->elements; i++) {
+        const int64_t block = in->number_of[i] / (in->elements / in->blocks);
+        const wide y = judge->ref.results[Y][i], scale = scales[block];
+        const wide play =
+            (0x1p-20 * size_of_y(judge, i) + fabsl(judge->ref.weight[i]) * judge->ref.play[i]) *
+                fabsl(judge->ref.last_gate[i]) +
+            0x1p-149;
+        largest[block] = fmaxl(largest[block], fabsl(y));
+        doubt[block] = fmaxl(doubt[block], play);
+        const int code = (int)judge->solution->results[CODES][i];
+        const wide error = fabsl(value_of_code(p->quantized, code) * scale - y);
+        for (int other = code + 255; isfinite(y) && other <= code + 257; other += 2)
+            CHECK_THAT(
+                error <= 2 * play + fabsl(value_of_code(p->quantized, other % 256) * scale - y) ||
+                    (!isnan(error) && isnan(value_of_code(p->quantized, other % 256))),
+                "%s: codes[%" PRId64 "] is %d, for %Lg over %Lg", describe(p), i, code, y, scale);
+        const wide step = p->quantized == NORMKIT_I8 ? scale : fmaxl(fabsl(y) / 4, scale / 512);
+        CHECK(!isfinite(y) || error <= play + step + fmaxl(fabsl(y) - top * scale, 0));
+    }
+    for (int64_t block = 0; !(p->fusions & GIVEN_SCALES) && block < in->blocks; block++)
+        CHECK_THAT(fabsl(scales[block] * top - largest[block]) <=
+                           doubt[block] * 1.1 + 0x1p-126 * top ||
+                       isnan(doubt[block]),
+                   "%s: y_scales[%" PRId64 "] is %g, for %Lg", describe(p), block, scales[block],
+                   largest[block]);
+    free(largest);
+    free(doubt);
+}
+
 static void judge_dx(const struct judge *judge, enum result result) {
     const struct inputs *in = judge->in;
     wide *errors = allocate(in->statistics, sizeof(wide)),
@@ -138,8 +199,8 @@ static void judge_dx(const struct judge *judge, enum result result) {
                             : gates_first(judge->problem) ? fmaxl(fabsl(judge->ref.gate[i]), 1)
                                                           : 1;
         const wide error = factor > 0 ? error_at(judge, result, i) / factor : 0;
-        const wide size = judge->ref.results[RSTD_OUT][s] * in->dy[i] * judge->ref.last_gate[i] *
-                          judge->ref.weight[i] * condition_at(judge, i);
+        const wide size = (in->valid[i] ? judge->ref.results[RSTD_OUT][s] : 0) * in->dy[i] *
+                          judge->ref.last_gate[i] * judge->ref.weight[i] * condition_at(judge, i);
         errors[s] += error * error;
         sizes[s] += size * size + (result == DSIDE ? 0 : (wide)in->addend[i] * in->addend[i]);
     }
@@ -200,6 +261,9 @@ void check_accuracy(const struct problem *p, const struct inputs *in,
     struct judge judge = {p, in, solution, compute_reference(p, in, solution->results[Y]),
                           arithmetic_of(p)};
     judge_forward(&judge);
+    judge_padding(&judge);
+    if (p->quantized)
+        judge_codes(&judge);
     const struct problem backward = as_backward_sees(*p);
     if (arithmetic_of(&backward) != judge.arithmetic) {
         free_reference(&judge.ref);
@@ -235,7 +299,7 @@ void check_same(const struct problem *p, const struct inputs *in, const struct s
 
 static void check_last_sample_alone(struct problem p, struct inputs in, struct solution batch) {
     const bool depends_on_batch = p.norm == BATCH ? !(p.options & INFERENCE) : p.axes & 1;
-    if (p.shape[0] < 2 || in.elements == 0 || depends_on_batch || p.axes & 1)
+    if (p.shape[0] < 2 || in.elements == 0 || depends_on_batch || p.axes & 1 || p.fusions & DROPOUT)
         return;
     const int64_t skipped = in.elements - in.elements / p.shape[0];
     in.elements -= skipped;
@@ -244,6 +308,10 @@ static void check_last_sample_alone(struct problem p, struct inputs in, struct s
     in.dy += skipped;
     in.addend += skipped;
     in.side += skipped;
+    in.valid += skipped;
+    in.lengths += p.shape[0] - 1;
+    in.y_scales += in.blocks - in.blocks / p.shape[0];
+    in.blocks /= p.shape[0];
     in.branch += skipped;
     in.residual += skipped;
     const int64_t modulations_skipped = in.modulations - in.parameters;

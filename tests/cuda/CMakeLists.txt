@@ -1,5 +1,6 @@
 # The CPU's sweeps and hard cases, and the GPU's own tests: once for a GPU, and once for the emulator.
-set(shared_tests check.c parts.c solve.c test_formulas.c test_fusions.c test_hard_cases.c test_sweeps.c)
+set(shared_tests check.c parts.c solve.c test_formulas.c test_fusions.c test_hard_cases.c
+    test_padding.c test_quantizing.c test_sweeps.c)
 list(TRANSFORM shared_tests PREPEND ${PROJECT_SOURCE_DIR}/tests/c/)
 
 function(add_harness name)

@@ -86,16 +86,17 @@ void call(const struct problem *p, struct setting setting, const normkit_forward
           const normkit_backward_args *backward) {
     normkit_forward_args f = forward ? *forward : normkit_make_forward_args(0);
     normkit_backward_args b = backward ? *backward : normkit_make_backward_args(0);
-    normkit_tensor *of_forward[] = {&f.x,        &f.y,    &f.weight,       &f.bias,
-                                    &f.mean,     &f.rstd, &f.running_mean, &f.running_var,
-                                    &f.residual, &f.sum,  &f.scale,        &f.shift,
-                                    &f.moments,  &f.gate, &f.shortcut};
+    normkit_tensor *of_forward[] = {
+        &f.x,           &f.y,        &f.weight,  &f.bias,  &f.mean,    &f.rstd,    &f.running_mean,
+        &f.running_var, &f.residual, &f.sum,     &f.scale, &f.shift,   &f.moments, &f.gate,
+        &f.shortcut,    &f.mask,     &f.lengths, &f.seed,  &f.y_scales};
     normkit_tensor *of_backward[] = {
-        &b.x,           &b.dy,        &b.weight,  &b.mean,     &b.rstd,
-        &b.dx,          &b.dx_addend, &b.dweight, &b.dbias,    &b.running_mean,
-        &b.running_var, &b.bias,      &b.scale,   &b.shift,    &b.dresidual,
-        &b.dscale,      &b.dshift,    &b.y,       &b.moments,  &b.gradient_sums,
-        &b.gate,        &b.shortcut,  &b.dgate,   &b.dshortcut};
+        &b.x,           &b.dy,        &b.weight,  &b.mean,      &b.rstd,
+        &b.dx,          &b.dx_addend, &b.dweight, &b.dbias,     &b.running_mean,
+        &b.running_var, &b.bias,      &b.scale,   &b.shift,     &b.dresidual,
+        &b.dscale,      &b.dshift,    &b.y,       &b.moments,   &b.gradient_sums,
+        &b.gate,        &b.shortcut,  &b.dgate,   &b.dshortcut, &b.mask,
+        &b.lengths,     &b.seed};
     struct mirrors mirrors = {0};
     for (int i = 0; i < (forward ? COUNT(of_forward) : COUNT(of_backward)); i++)
         move_to_gpu(&mirrors, forward ? of_forward[i] : of_backward[i]);

@@ -79,6 +79,21 @@ TEST(each_formula_in_packs) {
     print_worst_errors();
 }
 
+TEST(padding_codes_and_dropout_in_packs) {
+    for (int i = 0; i < COUNT(packed); i++)
+        for (int kind = 0; kind < 2 * PADDINGS; kind++) {
+            struct problem problem = packed[i];
+            problem.type = types[(i + kind) % 3];
+            problem.options |= problem.norm >= INSTANCE ? RUNNING : 0;
+            problem.fusions |= problem.norm <= RMS && kind % 3 == 2 ? DROPOUT : 0;
+            if (kind < PADDINGS && (!quick || (i + kind) % 2 == 0))
+                verify_as_few_or_many(with_padding(problem, kind));
+            else if (kind >= PADDINGS && problem.norm <= RMS)
+                verify_as_few_or_many(with_codes(problem, (i + 3 * kind) % 12));
+        }
+    print_worst_errors();
+}
+
 TEST(blocks_that_take_several_tiles) {
     verify((struct problem){RMS, SHAPE(180, 2048), .group_size = 64, .fusions = GATE});
     verify((struct problem){LAYER, SHAPE(3, 16384), .type = NORMKIT_F16});

@@ -41,7 +41,7 @@ static struct block gather(const struct operands *operands) {
     for (int i = 0; i < operands->count; i++) {
         normkit_tensor *view = operands->at[i].view;
         sources[i] = *view;
-        if (retypes && view->data && random_below(2))
+        if (retypes && view->data && view->dtype <= NORMKIT_F64 && random_below(2))
             view->dtype = (int32_t)(1 + random_below(NORMKIT_F64));
         const struct span span = view->data ? span_of(view) : (struct span){0, 0};
         offsets[i] = block.size - span.begin;
@@ -120,7 +120,7 @@ static void change_option(struct request *request) {
     normkit_backward_args *backward = &request->args.backward;
 #define FIELD(name) *(request->is_backward ? &backward->name : &forward->name)
     // clang-format off
-    switch (random_below(11)) {
+    switch (random_below(15)) {
     case 0: FIELD(eps) = any_real(); break;
     case 1: FIELD(axes) = (uint32_t)any_integer(); break;
     case 2: FIELD(flags) ^= (uint32_t)any_integer(); break;
@@ -131,6 +131,10 @@ static void change_option(struct request *request) {
     case 7: *(request->is_backward ? &backward->eps : &forward->momentum) = any_real(); break;
     case 8: request->problem.norm = (enum norm_kind)random_below(NORM_KINDS); break;
     case 9: request->problem.step = (enum step)random_below(MERGE_PARTS + 1); break;
+    case 10: FIELD(group_size) = any_integer(); break;
+    case 11: FIELD(length_axis) = any_integer(); break;
+    case 12: FIELD(dropout) = any_real(); break;
+    case 13: *(request->is_backward ? &backward->gate_activation : &forward->block_size) = any_integer(); break;
     default: FIELD(size) = any_size(request->is_backward ? sizeof *backward : sizeof *forward);
     }
     // clang-format on
@@ -169,7 +173,7 @@ enum soundness { IN_BLOCK, ELSEWHERE, MALFORMED };
 // In long doubles, which none of this overflows.
 static enum soundness soundness_of(const normkit_tensor *view, struct block block) {
     if (view->rank < 0 || view->rank > NORMKIT_MAX_RANK || view->dtype < NORMKIT_F32 ||
-        view->dtype > NORMKIT_F64 || view->extension)
+        view->dtype > NORMKIT_I64 || view->extension)
         return MALFORMED;
     const long double size = format_of(view->dtype).bytes;
     long double count = 1, begin = (long double)(uintptr_t)view->data - (uintptr_t)block.bytes;

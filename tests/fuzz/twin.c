@@ -5,11 +5,12 @@ static struct operands forward_operands(normkit_forward_args *a, enum step step)
     const enum role out = step == WHOLE_NORM ? OUTPUT : IGNORED;
     const enum role running = a->flags & NORMKIT_INFERENCE ? in : out;
     // clang-format off
-    return (struct operands){15, {
+    return (struct operands){19, {
         {&a->x, INPUT}, {&a->weight, in}, {&a->bias, in}, {&a->residual, in}, {&a->scale, in},
         {&a->shift, in}, {&a->y, out}, {&a->sum, out}, {&a->mean, out}, {&a->rstd, out},
         {&a->running_mean, running}, {&a->running_var, running},
-        {&a->gate, in}, {&a->shortcut, in},
+        {&a->gate, in}, {&a->shortcut, in}, {&a->mask, INPUT}, {&a->lengths, INPUT}, {&a->seed, in},
+        {&a->y_scales, a->flags & NORMKIT_GIVEN_SCALES ? in : out},
         {&a->moments, step == WHOLE_NORM ? INPUT : OUTPUT}}};
     // clang-format on
 }
@@ -18,13 +19,14 @@ static struct operands backward_operands(normkit_backward_args *a, enum step ste
     const enum role in = step == WHOLE_NORM ? INPUT : IGNORED;
     const enum role out = step == WHOLE_NORM ? OUTPUT : IGNORED;
     // clang-format off
-    return (struct operands){24, {
+    return (struct operands){27, {
         {a->y.data ? &a->y : &a->x, INPUT}, {a->y.data ? &a->x : &a->y, INPUT}, {&a->dy, INPUT},
         {&a->weight, INPUT}, {&a->bias, INPUT}, {&a->mean, INPUT}, {&a->rstd, INPUT},
         {&a->running_mean, INPUT}, {&a->running_var, INPUT}, {&a->scale, INPUT},
         {&a->shift, INPUT}, {&a->moments, INPUT}, {&a->dx_addend, in}, {&a->dx, out},
         {&a->dweight, out}, {&a->dbias, out}, {&a->dresidual, out}, {&a->dscale, out},
         {&a->gate, INPUT}, {&a->shortcut, INPUT}, {&a->dgate, out}, {&a->dshortcut, out},
+        {&a->mask, INPUT}, {&a->lengths, INPUT}, {&a->seed, INPUT},
         {&a->dshift, out}, {&a->gradient_sums, step == WHOLE_NORM ? INPUT : OUTPUT}}};
     // clang-format on
 }

@@ -14,7 +14,7 @@ struct request {
     } args;
 };
 
-enum { MOST_OPERANDS = 20 };
+enum { MOST_OPERANDS = 27 };
 
 // All of a request's views, present or not, with x or what stands for it first.
 struct operands {

@@ -103,7 +103,6 @@ def without_storage():
 @pytest.mark.parametrize(
     ("name", "value", "error", "text"),
     [
-        ("x", np.ma.masked_less(X, 0), ValueError, "has masked values"),
         ("x", list(np.ma.masked_less(X, 0)), ValueError, "has masked values"),
         ("weight", np.ma.masked_less(WEIGHT, 3), ValueError, "has masked values"),
         ("out", np.ma.masked_less(X, 0), ValueError, "has masked values"),

@@ -11,6 +11,7 @@ from torch.compiler import is_compiling, is_dynamo_compiling
 
 from . import _private
 from ._call import Operands, Refusal, Results
+from ._dropout import drop
 from ._fallbacks import count_fallback, find_observer, find_obstacle
 from ._formula import pytorch_only
 from ._passes import Run, check_storage
@@ -94,7 +95,10 @@ def backward_by_formula(plan: Any, dy: Any, dsum: Any, drstd: Any, saved: Any) -
         drstd = by_row(plan.how, x, -drstd * named["rstd"] ** 3)
         drstd = drstd * given.x / math.prod(plan.how.shape)
     terms = [materialize(term) for term in (dx, dsum, drstd) if term is not None]
-    return None, sum(terms[1:], terms[0]) if terms else None, *gradients
+    result: list[Any] = [None, sum(terms[1:], terms[0]) if terms else None, *gradients]
+    if plan.how.dropout and terms:
+        result[RESIDUAL], result[X] = result[X], drop(plan.how, result[X], named["seed"])
+    return tuple(result)
 
 
 def differentiate(

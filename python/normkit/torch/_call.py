@@ -7,28 +7,34 @@ the leading fields, which get their names only when the call is planned or passe
 import math
 import numbers
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from .._options import (
     DTYPE_CODES,
+    OTHER_CODES,
     Activation,
     GateActivation,
     Norm,
+    Quantize,
     activation_options,
     as_index,
     count_groups,
     gate_code,
+    quantized_type,
+    shape_of_scales,
 )
 from . import _private
 
 CODES: dict[torch.dtype, int] = {getattr(torch, name): code for name, code in DTYPE_CODES.items()}
+ALL_CODES = CODES | {getattr(torch, name): code for name, code in OTHER_CODES.items()}
 #: As plain numbers, which are quicker to hash.
 LAYER, RMS, GROUP, INSTANCE, BATCH = (int(norm) for norm in Norm if norm <= Norm.BATCH)
 
-#: y, the residual sum, mean and rstd. All but y may be None.
+#: y, the residual sum, mean and rstd. All but y may be None. A quantized call has the codes,
+#: their scales and the sum.
 Results = Sequence[Tensor]
 
 
@@ -62,6 +68,10 @@ class Settings(NamedTuple):
     group_size: int | None = None
     l2: bool = False  # an RMSNorm that divides by the length
     eps_under_root: bool = False  # of an L2 norm, whose eps is otherwise its least divisor
+    length_dim: int = -1
+    dropout: float = 0.0
+    quantize: Quantize | None = None
+    block_size: int | None = None
 
 
 class Operands(NamedTuple):
@@ -78,10 +88,42 @@ class Operands(NamedTuple):
     shift: Tensor | None = None
     gate: Tensor | None = None
     shortcut: Tensor | None = None
+    mask: Tensor | None = None
+    lengths: Tensor | None = None
+    seed: Tensor | None = None  # of dropout
+    y_scales: Tensor | None = None  # that a quantized call is given
 
 
 #: The operands beside x that have its shape.
 LIKE_X = "residual", "gate", "shortcut"
+#: Those that hold no real numbers, with the types that they may have.
+EXACT = {"mask": [torch.bool], "lengths": [torch.int64, torch.int32], "seed": [torch.int64]}
+
+
+def with_fusions(
+    settings: tuple[Any, ...],
+    operands: tuple[Any, ...],
+    /,
+    activation: Activation = None,
+    negative_slope: float = 0.01,
+    shortcut: Tensor | None = None,
+    mask: Tensor | None = None,
+    lengths: Tensor | Sequence[int] | None = None,
+    length_dim: int = -1,
+    **others: Any,
+) -> tuple[Settings, Operands]:
+    """Adds the keywords of a norm over channels to the leading fields of its call."""
+    if unknown := [
+        name for name in others if settings[0] != GROUP or name not in ("scale", "shift")
+    ]:
+        function = f"{Norm(settings[0]).name.lower()}_norm"
+        raise TypeError(f"{function}() got an unexpected keyword argument {unknown[0]!r}")
+    if lengths is not None:  # they often stay on the CPU
+        lengths = torch.as_tensor(lengths, device=operands[0].device)
+    how = Settings(
+        *settings, activation=activation, negative_slope=negative_slope, length_dim=length_dim
+    )  # type: ignore[misc]
+    return how, Operands(*operands, shortcut=shortcut, mask=mask, lengths=lengths, **others)  # type: ignore[misc]
 
 
 def tensors_of(given: Operands) -> dict[str, Tensor]:
@@ -109,7 +151,7 @@ def is_plain(how: Settings, given: Operands) -> bool:
         return False
     if how.activation or how.zero_centered or how.over_channels or how.return_statistics:
         return False
-    if how.return_sum or how.sum_dtype is not None:
+    if how.return_sum or how.sum_dtype is not None or how.quantize:
         return False
     if how.dtype is None and how.round_to is None:
         return True
@@ -187,6 +229,17 @@ def check_kinds(how: Settings, given: Operands) -> None:
     gate_code(how.gate_activation)
     if how.group_size is not None:
         as_index("group_size", how.group_size)
+    for name, dtypes in EXACT.items():
+        if (tensor := getattr(given, name)) is not None and tensor.dtype not in dtypes:
+            raise TypeError(f"{name} has dtype {tensor.dtype}, but must be {dtypes[0]}")
+    if not 0 <= how.dropout <= 1:
+        raise ValueError(f"dropout is {how.dropout}, but must lie between 0 and 1")
+    if how.dropout and given.residual is None:
+        raise ValueError("residual is required with dropout")
+    if how.quantize is not None:
+        quantized_type(how.quantize)
+    elif how.block_size is not None or given.y_scales is not None:
+        raise ValueError("quantize is required with block_size or static_scale")
 
 
 def check_trailing(how: Settings, given: Operands) -> None:
@@ -206,6 +259,44 @@ def check_trailing(how: Settings, given: Operands) -> None:
             )
     count_groups(shape, how.group_size)
     check_fusions(given, shape)
+    if how.quantize:
+        blocks = shape_of_scales(x.shape, axes_of(how, x), how.block_size)
+        if (
+            given.y_scales is not None
+            and given.y_scales.numel() != 1
+            and not fits(given.y_scales, blocks)
+        ):
+            raise RuntimeError(
+                f"static_scale has shape {tuple(given.y_scales.shape)}, but must be "
+                f"{tuple(blocks)}, or have one element"
+            )
+
+
+def check_padding(how: Settings, given: Operands) -> None:
+    x, mask, lengths = given.x, given.mask, given.lengths
+    if mask is not None and lengths is not None:
+        raise ValueError("mask and lengths are both given, but exclude each other")
+    if mask is not None:
+        pairs = zip(reversed(mask.shape), reversed(x.shape), strict=False)
+        if mask.dim() > x.dim() or any(own not in (1, size) for own, size in pairs):
+            raise RuntimeError(
+                f"mask has shape {tuple(mask.shape)}, which does not broadcast to "
+                f"input's {tuple(x.shape)}"
+            )
+    if lengths is None:
+        return
+    if (
+        not -x.dim() <= as_index("length_dim", how.length_dim) < x.dim()
+        or how.length_dim % x.dim() < 2
+    ):
+        raise ValueError(
+            f"length_dim is {how.length_dim}, but must be a dimension after the channels of input, "
+            f"whose shape is {tuple(x.shape)}"
+        )
+    if lengths.shape != x.shape[:1]:
+        raise RuntimeError(
+            f"lengths has shape {tuple(lengths.shape)}, but input has {x.shape[0]} samples"
+        )
 
 
 def check_fusions(given: Operands, shape: tuple[int, ...]) -> None:
@@ -267,6 +358,7 @@ def check(how: Settings, given: Operands, is_part: bool = False) -> None:
         check_trailing(how, given)
     else:
         check_channels(how, given, is_part)
+    check_padding(how, given)
 
 
 def has_usual_numbers(how: Settings, given: Operands) -> bool:

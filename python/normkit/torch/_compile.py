@@ -39,11 +39,14 @@ def is_exporting() -> bool:
     return torch.compiler.is_exporting()
 
 
-def may_gain(how: Settings, x: Tensor) -> bool:
+def may_gain(how: Settings, x: Tensor, is_padded: bool) -> bool:
     """The compiler is slow on narrow groups, but slower on a lone activation's backward.
 
-    It joins the other norms to their neighbours, and is then about as fast as we are.
+    It joins the other norms to their neighbours, and is then about as fast as we are. The formulas
+    for padding, dropout and quantizing take it several passes.
     """
+    if how.quantize or how.dropout or is_padded:
+        return True
     is_narrow = how.norm == GROUP and x.dim() > 1 and x.shape[1] <= WIDEST_SLOW_GROUP * how.groups
     return is_narrow and (how.activation is not None or not torch.is_grad_enabled())
 
@@ -59,7 +62,8 @@ def serve_compiled(how: Settings, given: Operands) -> Results | None:
     elif _private.is_transformed():
         reason = "transform"
     else:
-        gains = (always or may_gain(how, given.x)) and not how.return_statistics
+        is_padded = given.mask is not None or given.lengths is not None
+        gains = (always or may_gain(how, given.x, is_padded)) and not how.return_statistics
         reason = find_obstacle(*given) or (None if gains else "compiler")
     if reason is not None:
         count_fallback(reason)
@@ -81,6 +85,9 @@ def expand(always: bool, *arguments: Any) -> list[Tensor]:
     if results is None:
         count_fallback("compiler")
         results = fall_back(how, given)
+    if how.quantize:  # a list cannot hold None, so given scales are returned too
+        scales = results[1] if given.y_scales is None else given.y_scales.clone()
+        return [results[0], scales, *[results[2]] * how.return_sum]
     return [results[0], results[1]] if how.return_sum else [results[0]]
 
 
@@ -103,12 +110,14 @@ def by_our_operators(how: Settings, given: Operands) -> Results | None:
 operator = define(
     "norm(bool always, Tensor x, Tensor? weight, Tensor? bias, Tensor(a!)? running_mean, "
     "Tensor(b!)? running_var, float momentum, Tensor? residual, Tensor? scale, Tensor? shift, "
-    "Tensor? gate, Tensor? shortcut, "
+    "Tensor? gate, Tensor? shortcut, Tensor? mask, Tensor? lengths, Tensor? seed, "
+    "Tensor? y_scales, "
     "int norm, bool drop_in, float? eps, SymInt[] shape, int groups, bool training, "
     "str? activation, float negative_slope, ScalarType? dtype, ScalarType? round_to, "
     "bool memory_efficient, bool contiguous, bool return_statistics, bool zero_centered, "
     "bool return_sum, ScalarType? sum_dtype, bool over_channels, bool gate_first, "
-    "str gate_activation, int? group_size, bool l2, bool eps_under_root) -> Tensor[]",
+    "str gate_activation, int? group_size, bool l2, bool eps_under_root, int length_dim, "
+    "float dropout, str? quantize, int? block_size) -> Tensor[]",
     "CompositeImplicitAutograd",
     expand,
 )

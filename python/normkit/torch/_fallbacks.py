@@ -7,7 +7,7 @@ from torch import Tensor
 
 from .. import _core
 from . import _private
-from ._call import CODES
+from ._call import ALL_CODES, CODES
 from ._private import count_dispatch_modes, has_function_modes, is_tracing, is_transformed, missing
 
 #: Whether CUDA tensors reach our kernels unasked. False until they have passed on a real GPU.
@@ -57,7 +57,7 @@ def find_obstacle(*operands: object) -> str | None:
             return "tensor subclass"
         if not (tensor.is_cpu or (tensor.is_cuda and takes_cuda())):
             return "device"
-        if tensor.dtype not in CODES:
+        if tensor.dtype not in (CODES if tensor is operands[0] else ALL_CODES):
             return "dtype"
         if tensor.layout != torch.strided or tensor.is_nested or tensor.dim() > MOST_AXES:
             return "layout"

@@ -5,6 +5,7 @@ where a backward must itself be differentiated.
 """
 
 import contextlib
+import functools
 import math
 import threading
 from collections.abc import Iterator
@@ -16,7 +17,9 @@ from torch import Tensor
 
 from . import _call
 from ._call import BATCH, GROUP, LAYER, RMS, Operands, Results, Settings, axes_of, eps_of
+from ._dropout import drop
 from ._private import is_tracing, is_transformed
+from ._quantize import quantize
 
 
 class ThreadState(threading.local):
@@ -79,20 +82,62 @@ def fall_back(how: Settings, given: Operands) -> Results:
 # ---- Normalizing ----
 
 
-class Reduction:
-    """Over the values of each statistic."""
+def check_lengths(how: Settings, given: Operands) -> None:
+    """Only where reading them neither waits for a device nor breaks a graph."""
+    lengths, longest = given.lengths, given.x.shape[how.length_dim]
+    if lengths is None or not lengths.is_cpu or is_for_a_graph() or is_transformed():
+        return
+    for sample, length in enumerate(lengths.tolist()):
+        if not 0 <= length <= longest:
+            raise ValueError(f"lengths[{sample}] is {length}, but must lie between 0 and {longest}")
 
-    def __init__(self, axes: list[int]) -> None:
-        self.axes = axes
+
+def mask_of(how: Settings, given: Operands) -> Tensor | None:
+    """It has x's shape."""
+    x, lengths = given.x, given.lengths
+    if lengths is None:
+        return None if given.mask is None else given.mask.expand(x.shape)
+    check_lengths(how, given)
+    along = torch.arange(x.shape[how.length_dim], device=x.device)
+    along = along.view(-1, *[1] * (x.dim() - 1 - how.length_dim % x.dim()))
+    return (along < lengths.view(-1, *[1] * (x.dim() - 1))).expand(x.shape)
+
+
+class Reduction:
+    """Over the valid values of each statistic."""
+
+    def __init__(self, axes: list[int], mask: Tensor | None = None) -> None:
+        self.axes, self.mask = axes, mask
+
+    def valid(self, x: Tensor, otherwise: Any = 0) -> Tensor:
+        return x if self.mask is None else x.where(self.mask, otherwise)
+
+    def total(self, x: Tensor) -> Tensor:
+        return x.sum(self.axes, keepdim=True)
+
+    @functools.cached_property
+    def count(self) -> Tensor:
+        assert self.mask is not None
+        return self.total(self.mask)
 
     def mean(self, x: Tensor) -> Tensor:
-        return x.mean(self.axes, keepdim=True)
+        if self.mask is None:
+            return x.mean(self.axes, keepdim=True)
+        return self.total(self.valid(x)) / self.count.clamp(min=1)
 
-    def extremes(self, x: Tensor) -> tuple[Tensor, Tensor]:
+    def own_extremes(self, x: Tensor) -> tuple[Tensor, Tensor]:
         if x.numel() == 0:
             zeros = x.sum(self.axes, keepdim=True)
             return zeros + torch.inf, zeros - torch.inf
-        return x.amin(self.axes, keepdim=True), x.amax(self.axes, keepdim=True)
+        low = self.valid(x, torch.inf).amin(self.axes, keepdim=True)
+        return low, self.valid(x, -torch.inf).amax(self.axes, keepdim=True)
+
+    def extremes(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        """Both are 0 for no values."""
+        low, high = self.own_extremes(x)
+        if self.mask is None:
+            return low, high
+        return low.where(self.count > 0, 0), high.where(self.count > 0, 0)
 
 
 class Measured(NamedTuple):
@@ -108,8 +153,9 @@ def measure(x: Tensor, over: Reduction, eps: Any, centres: bool) -> Measured:
     It first moves x close to mean 0 and size 1. The result does not depend on how far, so the shift
     and the scale are constants to autograd, and derivatives of every order stay right.
     """
+    low, high = over.extremes(x.detach())
+    x = over.valid(x, high)  # which overflows nothing
     fixed = x.detach()
-    low, high = over.extremes(fixed)
     size = high / 2 - low / 2 if centres else torch.maximum(high, -low)
     size = size.clamp(min=abs(eps) ** 0.5).clamp(min=torch.finfo(x.dtype).tiny)
     if centres:
@@ -124,6 +170,18 @@ def measure(x: Tensor, over: Reduction, eps: Any, centres: bool) -> Measured:
     variance = over.mean(x * x)
     rstd = (variance + eps / size / size).rsqrt()
     return Measured(x * rstd, mean, variance * size * size, rstd / size)
+
+
+@torch.no_grad()
+def update_running(given: Operands, found: Measured, count: Tensor) -> None:
+    """An instance with too few values is left out."""
+    unbiased = found.variance * count / (count - 1).clamp(min=1)
+    for fewest, running, values in zip((1, 2), given[3:5], (found.mean, unbiased), strict=True):
+        if running is not None:
+            has_enough = count >= fewest
+            instances = has_enough.sum(0).view_as(running)
+            batch = values.where(has_enough, 0).sum(0).view_as(running) / instances.clamp(min=1)
+            running.add_((batch - running) * (instances > 0) * given.momentum)
 
 
 def normalize_by_pytorch(how: Settings, given: Operands) -> Tensor:
@@ -143,11 +201,14 @@ def normalize_by_pytorch(how: Settings, given: Operands) -> Tensor:
     return normal
 
 
-def normalize_groups(how: Settings, x: Tensor, size: int) -> Tensor:
-    features = x.movedim(1, -1) if how.over_channels else x.flatten(-len(how.shape))
-    groups = features.unflatten(-1, (features.shape[-1] // size, size))
+def normalize_groups(how: Settings, x: Tensor, mask: Tensor | None, size: int) -> Tensor:
+    def in_groups(tensor: Tensor) -> Tensor:
+        features = tensor.movedim(1, -1) if how.over_channels else tensor.flatten(-len(how.shape))
+        return features.reshape(*features.shape[:-1], features.shape[-1] // size, size)
+
     alone = how._replace(shape=(size,), group_size=None, over_channels=False)
-    normal = normalize(alone, Operands(groups))[0].flatten(-2)
+    groups = Operands(in_groups(x), mask=None if mask is None else in_groups(mask))
+    normal = normalize(alone, groups)[0].flatten(-2)
     return normal.movedim(-1, 1) if how.over_channels else normal.reshape(x.shape)
 
 
@@ -165,15 +226,18 @@ def normalize_length(how: Settings, x: Tensor) -> Tensor:
 
 
 def normalize(how: Settings, given: Operands) -> tuple[Tensor, Any, Any]:
-    """Returns the normalized value, and mean and rstd if they are asked for."""
-    x, eps = given.x, eps_of(how, given.x)
+    """Returns the normalized value, and mean and rstd if they are asked for.
+
+    A mask has x's shape, and x is 0 in the padding.
+    """
+    x, eps, mask = given.x, eps_of(how, given.x), given.mask
     if how.group_size is not None:
-        return normalize_groups(how, x, how.group_size), None, None
+        return normalize_groups(how, x, mask, how.group_size), None, None
     if how.l2:
         return normalize_length(how, x), None, None
     # Compilers, exporters and other devices do far better with whole operators.
     prefers_operator = how.drop_in or is_for_a_graph() or not x.is_cpu
-    if prefers_operator and not (is_transformed() or how.return_statistics):
+    if prefers_operator and mask is None and not (is_transformed() or how.return_statistics):
         return normalize_by_pytorch(how, given), None, None
     if not how.training:
         mean, var = (spread(how, x, vector) for vector in given[3:5])
@@ -181,12 +245,16 @@ def normalize(how: Settings, given: Operands) -> tuple[Tensor, Any, Any]:
     image = list(range(2, x.dim()))
     if how.norm == GROUP:
         groups = x.unflatten(1, (how.groups, x.shape[1] // how.groups))
-        found = measure(groups, Reduction([*image, x.dim()]), eps, centres=True)
+        mask = None if mask is None else mask.unflatten(1, groups.shape[1:3])
+        found = measure(groups, Reduction([*image, x.dim()], mask), eps, centres=True)
         return found.normal.flatten(1, 2), None, None
-    if given.running_mean is not None:  # only this operator may update them under `torch.func`
-        normalize_by_pytorch(how, given._replace(x=x.detach()))
     axes = axes_of(how, x) if how.norm <= RMS else [0, *image] if how.norm == BATCH else image
-    found = measure(x, Reduction(axes), eps, centres=how.norm != RMS)
+    over = Reduction(axes, mask)
+    found = measure(x, over, eps, centres=how.norm != RMS)
+    if given.running_mean is not None and mask is not None:
+        update_running(given, found, over.count)
+    elif given.running_mean is not None:  # only this operator may update them under `torch.func`
+        normalize_by_pytorch(how, given._replace(x=x.detach()))
     return found.normal, found.mean.flatten(), found.rstd.flatten()
 
 
@@ -237,7 +305,17 @@ def finish(how: Settings, given: Operands) -> Tensor:
         y = F.leaky_relu(y, how.negative_slope)
     elif how.activation is not None:
         y = getattr(F, how.activation)(y)
-    return y if how.gate_first else gated(how, y, given.gate)
+    y = y if how.gate_first else gated(how, y, given.gate)
+    return y if given.mask is None else y.where(given.mask, 0)
+
+
+def without_padding(how: Settings, given: Operands) -> Operands:
+    """Spells lengths as a mask, and clears what lies in the padding, since 0 times NaN is NaN."""
+    if (mask := mask_of(how, given)) is None:
+        return given
+    names = [name for name in ("x", "gate", "shortcut") if getattr(given, name) is not None]
+    cleared = {name: getattr(given, name).where(mask, 0) for name in names}
+    return given._replace(mask=mask, lengths=None, **cleared)
 
 
 def by_formula(how: Settings, given: Operands) -> Results:
@@ -246,10 +324,14 @@ def by_formula(how: Settings, given: Operands) -> Results:
     how = how._replace(eps=eps_of(how, x))
     if given.residual is not None and sum_dtype is not None:
         wide = _call.wide_dtype(x.dtype, given.residual.dtype, sum_dtype)
-        x = total = (x.to(wide) + given.residual).to(sum_dtype)
+        x = x.to(wide) if given.seed is None else drop(how, x.to(wide), given.seed)
+        x = total = (x + given.residual).to(sum_dtype)
     sides = [side.dtype for side in (given.gate, given.shortcut) if side is not None]
-    x = x.to(_call.wide_dtype(x.dtype, dtype, *sides))
-    x = gated(how, x, given.gate) if how.gate_first else x
+    given = without_padding(how, given._replace(x=x.to(_call.wide_dtype(x.dtype, dtype, *sides))))
+    x = gated(how, given.x, given.gate) if how.gate_first else given.x
     normal, mean, rstd = normalize(how, given._replace(x=x))
-    y = finish(how, given._replace(x=normal)).to(dtype)
+    y = finish(how, given._replace(x=normal))
+    if how.quantize:
+        return *quantize(how, y, given.y_scales), total  # type: ignore[return-value]
+    y = y.to(dtype)
     return y.contiguous() if how.contiguous else y, total, mean, rstd  # type: ignore[return-value]

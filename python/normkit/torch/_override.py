@@ -71,7 +71,7 @@ class Raiser(Tensor):
     """Raises this thread's pending error at any operation. `throw_through`, in C, says why."""
 
     @classmethod
-    def __torch_dispatch__(cls, *arguments: Any, **keywords: Any) -> NoReturn:  # type: ignore[override]
+    def __torch_dispatch__(cls, *arguments: Any, **keywords: Any) -> NoReturn:
         raise vars(_pending).pop("error")
 
 

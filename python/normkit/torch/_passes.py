@@ -10,13 +10,13 @@ from torch import Tensor
 from .. import _core
 from .._options import INFERENCE, Options
 from . import _private
-from ._call import CODES, Operands, Refusal
+from ._call import ALL_CODES, Operands, Refusal
 from ._layout import Strides, packed
 
 Run = Callable[..., Any]
 #: An operator that changes its arguments may not return a list, so it pads its results to these.
 MOST_RESULTS = 7
-DTYPES = {code: dtype for dtype, code in CODES.items()}
+DTYPES = {code: dtype for dtype, code in ALL_CODES.items()}
 OPERAND_NAMES = "input", *Operands._fields[1:]
 
 _core.torch_bind(
@@ -83,7 +83,7 @@ class Pass(NamedTuple):
         tensors = operator(
             int(self.function), self.backward, *options, " ".join(given), list(given.values()),
             running, " ".join([r.name for r in made.values()]),
-            [CODES[r.dtype] for r in made.values()], [len(r.shape) for r in made.values()],
+            [ALL_CODES[r.dtype] for r in made.values()], [len(r.shape) for r in made.values()],
             [number for r in made.values() for number in (*r.shape, *r.strides)],
         )  # fmt: skip
         by_place = dict(zip(made, tensors, strict=False))
@@ -98,7 +98,8 @@ RUNNING = "running_mean", "running_var"
 SCHEMA = (
     "run_pass(int function, bool backward, float eps, int axes, int flags, int groups, "
     "float momentum, int round_to, int activation, float negative_slope, int group_size, "
-    "int gate_activation, str input_names, Tensor[] inputs, Tensor(a!)[] running, "
+    "int gate_activation, int length_axis, int block_size, float dropout, "
+    "str input_names, Tensor[] inputs, Tensor(a!)[] running, "
     "str result_names, int[] dtypes, int[] ranks, SymInt[] layouts) "
     f"-> ({', '.join(['Tensor'] * MOST_RESULTS)})"
 )
@@ -116,15 +117,16 @@ def read_results(
 
 
 def kernel(function: int, backward: bool, *arguments: Any) -> Any:
-    options, (names, inputs, running) = Options(*arguments[:10]), arguments[10:13]
+    count = len(Options._fields)
+    options, (names, inputs, running, *results) = Options(*arguments[:count]), arguments[count:]
     names = *names.split(), *RUNNING[: len(running)]
-    described = Pass(function, backward, options, names, read_results(*arguments[13:]))
+    described = Pass(function, backward, options, names, read_results(*results))
     return described.prepare(inputs[0].device)(*inputs, *running)
 
 
 def fake_kernel(*arguments: Any) -> tuple[Tensor | None, ...]:
-    x: Tensor = arguments[13][0]
-    results = read_results(*arguments[15:])
+    x: Tensor = arguments[-6][0]
+    results = read_results(*arguments[-4:])
     return tuple(r and x.new_empty_strided(r.shape, r.strides, dtype=r.dtype) for r in results)
 
 

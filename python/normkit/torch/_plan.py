@@ -12,6 +12,7 @@ from torch import Tensor
 
 from .._options import (
     GATE_FIRST,
+    GIVEN_SCALES,
     INFERENCE,
     L2,
     L2_EPS_UNDER_ROOT,
@@ -20,6 +21,8 @@ from .._options import (
     activation_options,
     count_groups,
     gate_code,
+    quantized_type,
+    shape_of_scales,
 )
 from . import _call, _formula, _layout, _private
 from ._call import BATCH, CODES, GROUP, INSTANCE, RMS, Operands, Refusal, Results, Settings
@@ -80,6 +83,9 @@ def options_of(how: Settings, x: Tensor) -> Options:
         negative_slope=negative_slope,
         group_size=how.group_size or 0,
         gate_activation=gate_code(how.gate_activation),
+        length_axis=how.length_dim % x.dim() if how.norm > RMS else 0,
+        block_size=how.block_size or 0,
+        dropout=how.dropout,
     )
 
 
@@ -108,11 +114,25 @@ def ask_pytorch(how: Settings, given: Operands, original: Original | None) -> Re
     return Result("y", tuple(y.shape), y.stride(), y.dtype)
 
 
+def quantizing_pass(how: Settings, given: Operands, y: Result, total: Result | None) -> Pass:
+    assert how.quantize
+    x, options, scales = given.x, options_of(how, given.x), None
+    if given.y_scales is None:
+        shape = shape_of_scales(x.shape, _call.axes_of(how, x), how.block_size)
+        scales = dense("y_scales", shape, torch.float32)
+    else:
+        options = options._replace(flags=options.flags | GIVEN_SCALES)
+    codes = y._replace(dtype=getattr(torch, quantized_type(how.quantize)))
+    return Pass(how.norm, False, options, Operands._fields, (codes, scales, total))
+
+
 def forward_pass(how: Settings, given: Operands, y: Result, records: bool) -> Pass:
     x, total, mean, rstd = given.x, None, None, None
     sum_dtype = _call.sum_dtype_of(how, given)
     if sum_dtype and (how.return_sum or how.sum_dtype or (records and not how.memory_efficient)):
         total = y._replace(name="sum", dtype=sum_dtype)
+    if how.quantize:
+        return quantizing_pass(how, given, y, total)
     if how.training and (records or how.return_statistics):
         if how.norm <= RMS:
             axes = _call.axes_of(how, x)
@@ -133,7 +153,7 @@ def forward_pass(how: Settings, given: Operands, y: Result, records: bool) -> Pa
 
 def needed_by_backward(how: Settings, given: Operands, forward: Pass) -> dict[str, str]:
     _, total, mean, rstd = forward.results
-    names = ["weight", "scale", "shift", "gate", "shortcut"]
+    names = ["weight", "scale", "shift", "gate", "shortcut", *_call.EXACT]
     if _call.has_epilogue(how, given) or how.memory_efficient or given.scale is not None:
         names.append("bias")
     names += ["running_mean", "running_var"] if not how.training else []
@@ -159,9 +179,9 @@ def backward_pass(plan: Plan, given: Operands, y: Result) -> Pass:
     }
     if plan.wanted & {"x", "residual"}:
         gradients["x"] = y._replace(name="dx", dtype=given.x.dtype)
-    # x and the residual share their gradient, unless their types differ.
+    # x and the residual share their gradient, unless their types or dropout set them apart.
     residual: Any = given.residual
-    if "residual" in plan.wanted and residual.dtype != given.x.dtype:
+    if "residual" in plan.wanted and (residual.dtype != given.x.dtype or plan.how.dropout):
         gradients["residual"] = y._replace(name="dresidual", dtype=residual.dtype)
     inputs = "dy", "dx_addend", *plan.saved
     results = None, *(gradients.get(name) for name in Operands._fields)
@@ -242,5 +262,11 @@ def require_servable(how: Settings, given: Operands) -> None:
     if not _call.has_usual_numbers(how, given) or (how.norm == BATCH and given.x.dim() < 2):
         raise Refusal
     _call.check(how, given)
+    if any(
+        t.dtype not in CODES
+        for name, t in _call.tensors_of(given).items()
+        if name not in _call.EXACT
+    ):
+        raise Refusal
     if _call.wanted_of(given) & {"running_mean", "running_var"}:
         raise Refusal

@@ -89,7 +89,7 @@ def prepare(key: Any, given: Operands, original: Original | None) -> Run:
     how = Settings(*settings)
     check_storage(given)
     try:
-        if find_obstacle(*given) == "device":
+        if find_obstacle(*given) in ("device", "dtype"):
             raise Refusal
         require_servable(how, given)
     except Exception as error:

@@ -15,10 +15,12 @@ from . import _call, _forwards, _private
 from ._autograd import materialize, runner_of
 from ._call import BATCH, Operands, Results, Settings
 from ._fallbacks import count_fallback, find_observer, find_obstacle
-from ._formula import Reduction, finish, measure
+from ._formula import Reduction, check_lengths, finish, measure, update_running, without_padding
 from ._modules import replace
 from ._passes import Pass, Result, check_storage, dense
-from ._plan import Plan, in_layout_of, own_output
+from ._plan import Plan, in_layout_of, options_of, own_output
+
+PADDING = "mask", "lengths"
 
 # ---- By the kernels ----
 
@@ -32,19 +34,20 @@ def run(step: int, backward: bool, options: Options, result: Result, **inputs: A
 def forward(group: Any, options: Options, y: Result, *operands: Any) -> Any:
     x = operands[0]
     shaped = dense("moments", [4, x.shape[1]], torch.float64)
-    own = run(Norm.OWN_PART, False, Options(), shaped, x=x)
+    named = Operands(*operands)._asdict()
+    own = run(Norm.OWN_PART, False, options, shaped, x=x, **{name: named[name] for name in PADDING})
     parts = own.new_empty((dist.get_world_size(group), *own.shape))
     dist.all_gather(list(parts), own, group)
     moments = run(Norm.MERGE_PARTS, False, Options(), shaped, x=parts)
-    named = Operands(*operands)._asdict()
     return run(BATCH, False, options, y, **named, moments=moments), None, moments, None
 
 
 def backward(
     group: Any, options: Options, y: Result, wanted: frozenset[str], dy: Tensor, *others: Any
 ) -> Any:
-    _, x, weight, bias, moments = others
+    _, x, weight, bias, moments, *padding = others
     inputs = {"x": x, "dy": materialize(dy), "weight": weight, "moments": moments}
+    inputs |= zip(PADDING, padding, strict=True)
     shaped = dense("gradient_sums", [2, x.shape[1]], torch.float64)
     sums = run(Norm.OWN_PART, True, options, shaped, **inputs)
     # These stay this process's own, like any layer's, for the trainer to average.
@@ -58,15 +61,18 @@ def backward(
 
 
 def by_kernels(group: Any, how: Settings, given: Operands) -> Results:
-    x, options = given.x, Options(_call.eps_of(how, given.x))
+    x, options = given.x, options_of(how, given.x)
     y = own_output(how, x)
     plan = Plan(how, partial(forward, group, options, y), wanted=_call.wanted_of(given))
     if plan.wanted:
-        plan.save({"x": "x", "weight": "weight", "bias": "bias", "moments": "mean"})
+        plan.save(
+            {"x": "x", "weight": "weight", "bias": "bias", "moments": "mean"}
+            | {name: name for name in PADDING}
+        )
         plan.backward = partial(backward, group, options, y, plan.wanted)
         plan.backward = partial(in_layout_of, y, plan.backward) if x.is_cuda else plan.backward
         plan.formula = partial(by_formula, group, how)
-    results: Results = runner_of(plan)(*given[:6])
+    results: Results = runner_of(plan)(*given)
     return results
 
 
@@ -88,36 +94,29 @@ class SumOverProcesses(torch.autograd.Function):
 
 
 class AcrossProcesses(Reduction):
-    def __init__(self, group: Any, x: Tensor) -> None:
-        super().__init__([0, *range(2, x.dim())])
+    def __init__(self, group: Any, x: Tensor, mask: Tensor | None) -> None:
+        everywhere = x.new_ones([], dtype=torch.bool).expand(x.shape)
+        super().__init__([0, *range(2, x.dim())], everywhere if mask is None else mask)
         self.group = group
-        self.count = self.add_up(torch.full([], x.numel() // x.shape[1], device=x.device))
 
-    def add_up(self, own: Tensor) -> Tensor:
-        total: Tensor = SumOverProcesses.apply(own, self.group)  # type: ignore[no-untyped-call]
+    def total(self, x: Tensor) -> Tensor:
+        total: Tensor = SumOverProcesses.apply(super().total(x), self.group)  # type: ignore[no-untyped-call]
         return total
 
-    def mean(self, x: Tensor) -> Tensor:
-        return self.add_up(x.sum(self.axes, keepdim=True)) / self.count.clamp(min=1)
-
-    def extremes(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        low, high = super().extremes(x)
+    def own_extremes(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        low, high = super().own_extremes(x)
         both = torch.stack([-low, high])
         dist.all_reduce(both, dist.ReduceOp.MAX, self.group)
-        both = both.where(self.count > 0, 0)
         return -both[0], both[1]
 
 
 def by_formula(group: Any, how: Settings, given: Operands) -> Results:
-    x = given.x.to(_call.wide_dtype(given.x.dtype))
-    over = AcrossProcesses(group, x)
-    found, count = measure(x, over, _call.eps_of(how, x), centres=True), over.count
-    with torch.no_grad():
-        unbiased = found.variance * count / (count - 1).clamp(min=1)
-        for running, batch in zip(given[3:5], (found.mean, unbiased), strict=True):
-            if running is not None:
-                running.add_((batch.flatten() - running) * (count > 0) * given.momentum)
-    return (finish(how, given._replace(x=found.normal)).to(given.x.dtype),)
+    dtype = given.x.dtype
+    given = without_padding(how, given._replace(x=given.x.to(_call.wide_dtype(dtype))))
+    over = AcrossProcesses(group, given.x, given.mask)
+    found = measure(given.x, over, _call.eps_of(how, given.x), centres=True)
+    update_running(given, found, over.count)
+    return (finish(how, given._replace(x=found.normal)).to(dtype),)
 
 
 # ---- The modules ----
@@ -139,7 +138,8 @@ def serve_across(group: Any, settings: tuple[Any, ...], operands: tuple[Any, ...
             raise RuntimeError(f"{name} is on {tensor.device}, but input is on {given.x.device}")
     if not torch.compiler.is_compiling():
         check_storage(given)
-    if reason := find_reason(how.eps, *given[:5]):
+    check_lengths(how, given)
+    if reason := find_reason(how.eps, *_call.tensors_of(given).values()):
         count_fallback(reason)
         return by_formula(group, how, given)
     return by_kernels(group, how, given)

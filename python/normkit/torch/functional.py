@@ -10,8 +10,8 @@ from typing import Any, Literal, TypedDict, Unpack, overload
 import torch
 from torch import Tensor
 
-from .._options import Activation, GateActivation
-from ._call import BATCH, GROUP, INSTANCE, LAYER, RMS, Operands, Settings
+from .._options import Activation, GateActivation, Quantize
+from ._call import BATCH, GROUP, INSTANCE, LAYER, RMS, Operands, Settings, with_fusions
 from ._fx import add_function, tracer_of
 from ._route import serve
 
@@ -42,6 +42,14 @@ class _Fusions(TypedDict, total=False):
     gate_activation: GateActivation
     group_size: int | None
     over_channels: bool
+    mask: Tensor | None
+    dropout: float
+
+
+class _Quantizing(_Fusions, total=False):
+    return_sum: bool
+    block_size: int | None
+    static_scale: Tensor | float | None
 
 
 def _fused(
@@ -69,21 +77,57 @@ def _fused(
     gate_activation: GateActivation = "silu",
     group_size: int | None = None,
     over_channels: bool = False,
+    mask: Tensor | None = None,
+    dropout: float = 0.0,
+    quantize: Quantize | None = None,
+    block_size: int | None = None,
+    static_scale: Tensor | float | None = None,
     **unknown: Any,
 ) -> Any:
     if unknown:
         name = "layer_norm" if norm == LAYER else "rms_norm"
         raise TypeError(f"{name}() got an unexpected keyword argument {next(iter(unknown))!r}")
-    can_undo = activation is None and gate is None and group_size is None
+    can_undo = activation is None and gate is None and group_size is None and mask is None
     how = Settings(
         norm, False, eps, tuple(shape), dtype=dtype, round_to=round_to, zero_centered=zero_centered,
         memory_efficient=memory_efficient and can_undo and not over_channels, return_sum=return_sum,
         sum_dtype=sum_dtype, activation=activation, negative_slope=negative_slope,
         gate_first=gate_first, gate_activation=gate_activation, group_size=group_size,
-        over_channels=over_channels,
+        over_channels=over_channels, dropout=dropout, quantize=quantize, block_size=block_size,
     )  # fmt: skip
-    results = serve(how, (input, weight, bias, None, None, 0.0, residual, scale, shift, gate))
+    seed = torch.randint(2**63 - 1, [1], device=input.device) if dropout else None
+    operands = (
+        input,
+        weight,
+        bias,
+        None,
+        None,
+        0.0,
+        residual,
+        scale,
+        shift,
+        gate,
+        None,
+        mask,
+        None,
+        seed,
+    )
+    if quantize is not None or static_scale is not None:
+        return _quantized(how, Operands(*operands), static_scale)
+    results = serve(how, operands)
     return (results[0], results[1]) if return_sum else results[0]
+
+
+def _quantized(how: Settings, given: Operands, scales: Tensor | float | None) -> tuple[Tensor, ...]:
+    addends = [each for each in (given.x, given.residual) if each is not None and how.return_sum]
+    if torch.is_grad_enabled() and any(each.requires_grad for each in addends):
+        raise RuntimeError("quantize has no backward, but the sum needs one: use torch.no_grad()")
+    if scales is not None:
+        scales = torch.as_tensor(scales, dtype=torch.float32, device=given.x.device)
+    with torch.no_grad():
+        results = serve(how, given._replace(y_scales=scales))
+    codes, scales = results[0], results[1] if scales is None else scales
+    return (codes, scales, results[2]) if how.return_sum else (codes, scales)
 
 
 @overload
@@ -108,6 +152,17 @@ def layer_norm(
     return_sum: Literal[True],
     **fusions: Unpack[_Fusions],
 ) -> tuple[Tensor, Tensor]: ...
+@overload
+def layer_norm(
+    input: Tensor,
+    normalized_shape: Sequence[int],
+    weight: Tensor | None = ...,
+    bias: Tensor | None = ...,
+    eps: float = ...,
+    *,
+    quantize: Quantize,
+    **fusions: Unpack[_Quantizing],
+) -> tuple[Tensor, ...]: ...
 def layer_norm(
     input: Tensor,
     normalized_shape: Sequence[int],
@@ -134,6 +189,12 @@ def layer_norm(
                       output; or with `gate_first`, the norm's input.
     group_size        gives each run of so many features a statistic of its own.
     over_channels     normalizes dimension 1 of an image or video, and not the last.
+    mask              is boolean, broadcasts to input, and is True for the features that count. The
+                      others give 0.
+    dropout           is the probability of zeroing an element of input, before the residual.
+    quantize          "int8", "e4m3" or "e5m2" makes the result (q, scales), and then any sum, with
+                      the output near `q * scales`. They have no gradient. There is a scale for each
+                      row, or for each `block_size` features; or `static_scale` gives them.
     """
     if tracer := tracer_of(input, weight):
         return add_function(
@@ -176,6 +237,16 @@ def rms_norm(
     return_sum: Literal[True],
     **fusions: Unpack[_Fusions],
 ) -> tuple[Tensor, Tensor]: ...
+@overload
+def rms_norm(
+    input: Tensor,
+    normalized_shape: Sequence[int],
+    weight: Tensor | None = ...,
+    eps: float | None = ...,
+    *,
+    quantize: Quantize,
+    **fusions: Unpack[_Quantizing],
+) -> tuple[Tensor, ...]: ...
 def rms_norm(
     input: Tensor,
     normalized_shape: Sequence[int],
@@ -228,35 +299,48 @@ def l2_norm(
     return serve(how, (samples, weight, bias))[0].reshape(input.shape)
 
 
+class _Padding(TypedDict, total=False):
+    mask: Tensor | None
+    lengths: Tensor | Sequence[int] | None
+    length_dim: int
+
+
+class _ChannelFusions(_Padding, total=False):
+    activation: Activation
+    negative_slope: float
+    shortcut: Tensor | None
+
+
+class _GroupFusions(_ChannelFusions, total=False):
+    scale: Tensor | None
+    shift: Tensor | None
+
+
 def group_norm(
     input: Tensor,
     num_groups: int,
     weight: Tensor | None = None,
     bias: Tensor | None = None,
     eps: float = 1e-5,
-    *,
-    activation: Activation = None,
-    negative_slope: float = 0.01,
-    shortcut: Tensor | None = None,
-    scale: Tensor | None = None,
-    shift: Tensor | None = None,
+    **fusions: Unpack[_GroupFusions],
 ) -> Tensor:
     """`torch.nn.functional.group_norm`, and then in this order, each if asked:
 
     scale, shift  make the output `output * (1 + scale) + shift`. They are (samples, channels).
     shortcut      has input's shape, and is added.
     activation    is "relu", "leaky_relu" with `negative_slope`, "silu", "gelu" or "sigmoid".
+
+    Padding enters no statistic and no gradient, and its output is 0. One of these says where it is:
+
+    mask          is boolean, broadcasts to input, and is True for valid values.
+    lengths       counts each sample's valid values along `length_dim`, by default the last.
     """
     if tracer := tracer_of(input, weight):
-        given = input, num_groups, weight, bias, eps
-        named = {"activation": activation, "negative_slope": negative_slope, "shortcut": shortcut}
-        return add_function(tracer, group_norm, *given, **named, scale=scale, shift=shift)
-    settings = GROUP, False, eps, (), num_groups, True, activation, negative_slope
-    if shortcut is None and scale is None and shift is None:
-        return serve(settings, (input, weight, bias))[0]
-    return serve(
-        settings, Operands(input, weight, bias, scale=scale, shift=shift, shortcut=shortcut)
-    )[0]
+        return add_function(tracer, group_norm, input, num_groups, weight, bias, eps, **fusions)
+    settings, operands = (GROUP, False, eps, (), num_groups), (input, weight, bias)
+    if fusions:
+        return serve(*with_fusions(settings, operands, **fusions))[0]
+    return serve(settings, operands)[0]
 
 
 def instance_norm(
@@ -268,21 +352,17 @@ def instance_norm(
     use_input_stats: bool = True,
     momentum: float = 0.1,
     eps: float = 1e-5,
-    *,
-    activation: Activation = None,
-    negative_slope: float = 0.01,
-    shortcut: Tensor | None = None,
+    **fusions: Unpack[_ChannelFusions],
 ) -> Tensor:
-    """`torch.nn.functional.instance_norm`, with the shortcut and activations of `group_norm`."""
+    """`torch.nn.functional.instance_norm`, with the keywords of `batch_norm`."""
     if tracer := tracer_of(input, weight):
         given = input, running_mean, running_var, weight, bias, use_input_stats, momentum, eps
-        named = {"activation": activation, "negative_slope": negative_slope, "shortcut": shortcut}
-        return add_function(tracer, instance_norm, *given, **named)
-    settings = INSTANCE, False, eps, (), 0, use_input_stats, activation, negative_slope
+        return add_function(tracer, instance_norm, *given, **fusions)
+    settings = INSTANCE, False, eps, (), 0, use_input_stats
     operands = input, weight, bias, running_mean, running_var, momentum
-    return serve(
-        settings, operands if shortcut is None else Operands(*operands, shortcut=shortcut)
-    )[0]
+    if fusions:
+        return serve(*with_fusions(settings, operands, **fusions))[0]
+    return serve(settings, operands)[0]
 
 
 def batch_norm(
@@ -294,18 +374,14 @@ def batch_norm(
     training: bool = False,
     momentum: float = 0.1,
     eps: float = 1e-5,
-    *,
-    activation: Activation = None,
-    negative_slope: float = 0.01,
-    shortcut: Tensor | None = None,
+    **fusions: Unpack[_ChannelFusions],
 ) -> Tensor:
-    """`torch.nn.functional.batch_norm`, with the shortcut and activations of `group_norm`."""
+    """`torch.nn.functional.batch_norm`, with `group_norm`'s shortcut, activations and padding."""
     if tracer := tracer_of(input, weight):
         given = input, running_mean, running_var, weight, bias, training, momentum, eps
-        named = {"activation": activation, "negative_slope": negative_slope, "shortcut": shortcut}
-        return add_function(tracer, batch_norm, *given, **named)
-    settings = BATCH, False, eps, (), 0, training, activation, negative_slope
+        return add_function(tracer, batch_norm, *given, **fusions)
+    settings = BATCH, False, eps, (), 0, training
     operands = input, weight, bias, running_mean, running_var, momentum
-    return serve(
-        settings, operands if shortcut is None else Operands(*operands, shortcut=shortcut)
-    )[0]
+    if fusions:
+        return serve(*with_fusions(settings, operands, **fusions))[0]
+    return serve(settings, operands)[0]

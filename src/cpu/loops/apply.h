@@ -109,12 +109,12 @@ INLINE void apply_form(const struct tile *given, const struct piece *given_piece
     struct range rows = piece.rows;
     if (!(form & BY_POSITION)) // by line, a call with dx_addend takes apply_any
         job.adds = false;
-    if (BACKWARD && is_folded(form) && job.infers) {
+    if (BACKWARD && is_folded(form) && is_light(form) && job.infers) {
         job.infers = true; // as a constant
         apply_rows(job, ONE_ROW, rows, 1);
         return;
     }
-    job.infers &= activates(form);
+    job.infers &= !is_light(form) && !(form & BY_POSITION);
     const bool is_short = formula.strip_rows == 1
                               ? steps_back(job, ONE_ROW) && tile.columns < VEC_LANES
                               : IS_WIDE || tile.columns <= (form & BY_COLUMNS ? 4 : 2) * VEC_LANES;
@@ -144,7 +144,10 @@ INLINE void apply_form(const struct tile *given, const struct piece *given_piece
     IF_USUAL(DO(column_features, BY_COLUMNS | BY_POSITION))                                        \
     IF_USUAL(DO(column_channels, BY_COLUMNS))                                                      \
     IF_FUSED(DO(column_rectified, BY_COLUMNS | RECTIFIES))                                         \
-    IF_FUSED(DO(column_smooth, BY_COLUMNS | SMOOTH))
+    IF_FUSED(DO(column_smooth, BY_COLUMNS | SMOOTH))                                               \
+    IF_FUSED(DO(masked, MASKED))                                                                   \
+    IF_FUSED(DO(column_masked, BY_COLUMNS | MASKED))                                               \
+    IF_FUSED(DO(masked_features, BY_POSITION | MASKED))
 
 typedef void piece_loop(const struct tile *, const struct piece *);
 
@@ -178,6 +181,8 @@ INLINE void select_columns(struct tile *tile, struct piece *piece, struct range 
         tile->dy.data += bytes;
     if (BACKWARD && tile->addend.data)
         tile->addend.data += bytes;
+    if (tile->mask.data)
+        tile->mask.data += columns.first * tile->mask.step;
     if (activates(form) && tile->shortcut.data)
         tile->shortcut.data += bytes;
     if (BACKWARD && activates(form) && tile->dshortcut.data)
@@ -199,7 +204,7 @@ static void apply_piece(const struct tile *tile, const struct piece *piece) {
 #define ENTRY(name, form) [form] = apply_##name,
     static piece_loop *const loops[EXTREME] = {SPECIALIZED(ENTRY)[EXTREME - 1] = NULL};
     const bool is_rare = BACKWARD && tile->addend.data && !(tile->formula->form & BY_POSITION);
-    piece_loop *loop = tile->factors.extreme || is_rare ? NULL : loops[tile->formula->form];
+    piece_loop *loop = tile->factors.extreme || is_rare ? NULL : loops[form_of(tile)];
     if (quickest_type() != STORAGE && loop && tile->formula->form & BY_COLUMNS)
         apply_in_pairs(loop, tile, piece);
     else

@@ -212,8 +212,12 @@ INLINE void add_vector(normkit_dtype type, const struct addition *job, int64_t r
     const char *x = address(job->x, row, column);
     const char *residual = job->residual.data + row * job->residual.stride + offset;
     char *out = job->sum.data + row * job->sum.stride + offset;
-    vec sum =
-        vec_add(vec_load(type == REAL_TYPE ? STORAGE : type, x, n), vec_load(type, residual, n));
+    const bool drops = UNLIKELY(job->kept.data);
+    const vec given = vec_load(type == REAL_TYPE ? STORAGE : type, x, n);
+    const vec addend = drops && job->lacks_residual ? vec_splat(0) : vec_load(type, residual, n);
+    vec sum = drops ? where_valid(job->kept, type, row, column,
+                                  vec_fma(given, vec_splat((real)job->gain), addend), addend)
+                    : vec_add(given, addend);
     if (type == REAL_TYPE && UNLIKELY(job->round_to))
         sum = round_lanes(job->round_to, sum);
     vec_store(type, out, sum, n);

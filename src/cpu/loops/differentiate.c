@@ -17,10 +17,12 @@ INLINE vec find_output(struct apply_job job, const struct lanes *l, int64_t row,
     }
     if (activates(job.form) && tile->dshortcut.data) {
         prefetch(L1, address(tile->dshortcut, row, column), tile->dshortcut.ahead);
-        vec_store(job.type, address(tile->dshortcut, row, column), dx, n);
+        vec_store(job.type, address(tile->dshortcut, row, column),
+                  unless_padding(job, dx, row, column), n);
     }
     if (sums_totals(job.form)) {
-        totals[0] = vec_fma(dx, rounded(job, normal), totals[0]);
+        dx = unless_padding(job, dx, row, column);
+        totals[0] = vec_fma(dx, unless_padding(job, rounded(job, normal), row, column), totals[0]);
         totals[1] = vec_add(totals[1], dx);
     }
     if (job.form & EXTREME)
@@ -31,9 +33,11 @@ INLINE vec find_output(struct apply_job job, const struct lanes *l, int64_t row,
     if (job.form & EXTREME)
         dx = vec_mul(dx, l->boost);
     if (!UNLIKELY(job.adds))
-        return is_folded(job.form) ? dx : vec_mul(dx, l->rstd);
+        return unless_padding(job, is_folded(job.form) ? dx : vec_mul(dx, l->rstd), row, column);
     const vec addend = load_at(job, tile->addend, row, column, n);
-    return is_folded(job.form) ? vec_add(dx, addend) : vec_fma(dx, l->rstd, addend);
+    dx = is_folded(job.form) ? vec_add(dx, addend) : vec_fma(dx, l->rstd, addend);
+    return is_masked(tile, job.form) ? where_valid(tile->mask, job.type, row, column, dx, addend)
+                                     : dx;
 }
 
 void LOOPS_NAME(differentiate, VARIANT)(const struct tile *tile, const struct row_totals *totals) {

@@ -83,6 +83,10 @@ INLINE void run_vector(const struct epilogue *job, bool backward, int64_t row, i
         out = vec_mul(out, f.value);
         dgate = vec_mul(vec_mul(dy, f.slope), y);
     }
+    if (job->mask.data) {
+        out = if_valid(job->mask, STORAGE, row, column, out);
+        dgate = if_valid(job->mask, STORAGE, row, column, dgate);
+    }
     if (backward && job->addend.data)
         out = vec_add(out, load_from(job->addend, row, column, n));
     if (backward && job->dgate.data)

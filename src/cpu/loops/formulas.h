@@ -24,7 +24,7 @@ INLINE bool is_folded(unsigned form) {
     return !(form & (BY_POSITION | EXTREME)) && !activates(form);
 }
 
-INLINE bool is_light(unsigned form) { return !(form & ROUNDS) && !activates(form); }
+INLINE bool is_light(unsigned form) { return !(form & (ROUNDS | MASKED)) && !activates(form); }
 
 INLINE vec load_at(struct apply_job job, struct matrix matrix, int64_t row, int64_t column, int n) {
     return vec_load(job.type, address(matrix, row, column), n);
@@ -95,6 +95,11 @@ INLINE vec find_normal(struct apply_job job, const struct lanes *l, int64_t row,
 
 INLINE vec rounded(struct apply_job job, vec normal) {
     return job.form & ROUNDS ? round_lanes(job.tile->formula->round_to, normal) : normal;
+}
+
+INLINE vec unless_padding(struct apply_job job, vec value, int64_t row, int64_t column) {
+    return is_masked(job.tile, job.form) ? if_valid(job.tile->mask, job.type, row, column, value)
+                                         : value;
 }
 
 // An output that is streamed is too large for the cache, and so then are the inputs. Prefetching

@@ -58,11 +58,27 @@ INLINE void prefetch(enum cache into, const char *from, int64_t distance) {
         (into == L1 ? fetch_to_l1 : fetch_to_l2)((uintptr_t)from + (uintptr_t)(distance + byte));
 }
 
+INLINE bool activates(unsigned form) { return form & (RECTIFIES | SMOOTH); }
+
 INLINE unsigned form_of(const struct tile *tile) {
-    return tile->formula->form | (tile->factors.extreme ? EXTREME : 0);
+    const unsigned form = tile->formula->form;
+    return form | (tile->factors.extreme ? EXTREME : 0) |
+           (tile->mask.data && !activates(form) ? MASKED : 0);
 }
 
-INLINE bool activates(unsigned form) { return form & (RECTIFIES | SMOOTH); }
+INLINE bool is_masked(const struct tile *tile, unsigned form) {
+    return form & MASKED || (activates(form) && tile->mask.data);
+}
+
+// `type` says whether the vectors are pairs.
+INLINE vec where_valid(struct mask mask, normkit_dtype type, int64_t row, int64_t column, vec valid,
+                       vec padding) {
+    return vec_where(type, mask.data + row * mask.stride + column * mask.step, valid, padding);
+}
+
+INLINE vec if_valid(struct mask mask, normkit_dtype type, int64_t row, int64_t column, vec value) {
+    return where_valid(mask, type, row, column, value, vec_splat(0));
+}
 
 // One row's factor in every lane, or those of n columns.
 INLINE vec fetch(const struct tile *tile, unsigned form, enum factor which, int64_t row,

@@ -1,7 +1,9 @@
 // The rules of math/, for many lines at once, in loops that the compiler vectorizes.
 #include "carry.h"
+#include "math/dropout.h"
 #include "math/factors.h"
 #include "math/moments.h"
+#include "math/quantize.h"
 
 #define FOR_EACH_LINE(i, count) VECTORIZED_FOR (int64_t i = 0; i < (count); i++)
 
@@ -244,6 +246,7 @@ static NOINLINE bool set_slopes(struct factors f, struct records sums, int64_t c
 
 #include "fold.h"
 #include "inputs.h"
+#include "quantize.h"
 #include "whole_rows.h"
 
 const struct line_loops LOOPS_NAME(lines, VARIANT) = {
@@ -266,6 +269,8 @@ const struct line_loops LOOPS_NAME(lines, VARIANT) = {
     .add_one = add_one,
     .modulate = modulate,
     .demodulate = demodulate,
+    .quantize = quantize,
+    .draw = draw,
     .widen = widen,
     .narrow = narrow,
 };

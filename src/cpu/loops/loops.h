@@ -75,6 +75,13 @@ struct matrix {
     int64_t ahead; // to the data that will be needed next, for prefetching
 };
 
+// A byte for each element of a tile, which is 0 for padding. It has no data if there is none. A
+// loop may read up to WIDEST_VECTOR bytes past a row.
+struct mask {
+    const char *data;
+    int64_t stride, step; // between rows, and between columns; either may be 0
+};
+
 // What a loop computes. The usual combinations have loops of their own, and the others share one
 // that tests these bits as it runs. Both give the same result.
 enum form {
@@ -84,7 +91,8 @@ enum form {
     ROUNDS = 1 << 3,      // normal is rounded before it meets the weight
     RECTIFIES = 1 << 4,   // a ReLU or leaky ReLU follows
     SMOOTH = 1 << 5,      // SiLU follows
-    EXTREME = 1 << 6,     // some line needs prescale, damping or boost, or could not be folded
+    MASKED = 1 << 6,      // there is padding. Loops that activate look for it as they run.
+    EXTREME = 1 << 7,     // some line needs prescale, damping or boost, or could not be folded
 };
 
 // What stays the same for all tiles of a call.
@@ -101,8 +109,9 @@ struct tile {
     int64_t rows, columns;
     struct matrix x, dy, addend, out;  // addend.data may be NULL
     struct matrix shortcut, dshortcut; // only for a form that activates; either may have no data
-    struct factors factors;            // from the first line on
-    const char *weight, *bias;         // by position, from the first position on
+    struct mask mask;
+    struct factors factors;    // from the first line on
+    const char *weight, *bias; // by position, from the first position on
     // Where rows have parameters of their own, as tokens or groups do, the distance in bytes to
     // each row's. It is also that to its pending totals. Otherwise NULL.
     const int64_t *parameter_offsets;
@@ -166,6 +175,10 @@ struct addition {
     int64_t rows, columns;
     struct matrix x, residual, sum;
     struct matrix streamed; // optional: a copy of sum, in whole cache lines, past the cache
+    // With dropout, x counts only where it is kept, and times `gain`.
+    struct mask kept;
+    double gain;
+    bool lacks_residual; // as in backward, which only drops
     bool wide;
     normkit_dtype round_to; // or 0
 };
@@ -239,10 +252,21 @@ struct modulation {
 struct epilogue {
     int64_t rows, columns;
     struct matrix z, gate, dy, addend, out, dgate;
+    struct mask mask;
     normkit_activation activation, gate_activation;
     double negative_slope;
 };
 typedef void epilogue_loop(const struct epilogue *);
+
+// Blocks of `size` reals, back to back, and their codes, `stride` bytes apart.
+struct quantizing {
+    const void *values;
+    int64_t blocks, size, stride;
+    char *codes;
+    float *scales;
+    bool finds_scales;
+    normkit_dtype type;
+};
 
 // All steps for a tile of whole rows, a batch at a time while it is in L1.
 enum { LARGEST_BATCH = 64 };
@@ -303,6 +327,9 @@ struct line_loops {
     // Turns each sample's own totals into its dscale and dshift, and adds its terms of dweight and
     // dbias to the chunk's, whose `lines` count samples. It needs a bias and scales.
     void (*demodulate)(const struct modulation *, const struct row_totals *);
+    void (*quantize)(const struct quantizing *);
+    // Writes a byte for each of x's elements, which says whether dropout keeps it.
+    void (*draw)(char *kept, struct range elements, uint64_t seed, double dropout);
     // For any block, element by element.
     copy_loop *widen, *narrow;
 };

@@ -6,7 +6,9 @@
     IF_USUAL(DO(sum_powers, rows, POWERS, 0))                                                      \
     IF_USUAL(DO(sum_deviations, rows, DEVIATIONS, 0))                                              \
     IF_USUAL(DO(sum_column_powers, columns, POWERS, BY_COLUMNS))                                   \
-    IF_USUAL(DO(sum_column_deviations, columns, DEVIATIONS, BY_COLUMNS))
+    IF_USUAL(DO(sum_column_deviations, columns, DEVIATIONS, BY_COLUMNS))                           \
+    IF_FUSED(DO(sum_masked, rows, DEVIATIONS, MASKED))                                             \
+    IF_FUSED(DO(sum_column_masked, columns, DEVIATIONS, BY_COLUMNS | MASKED))
 
 #include "sum.h"
 
@@ -15,11 +17,14 @@ INLINE struct sides load_sides(const struct tile *tile, unsigned form, enum term
     vec x = load_scaled(tile, form, row, column, n);
     if (terms == DEVIATIONS && !(form & PLAIN))
         x = vec_first(vec_sub(x, fetch(tile, form, CENTRE, row, column, n)), n);
+    if (form & MASKED)
+        x = if_valid(tile->mask, STORAGE, row, column, x);
     x = vec_held(x);
     return (struct sides){x, x};
 }
 
 void LOOPS_NAME(measure, VARIANT)(const struct tile *tile, enum terms terms, struct records sums,
                                   bool first) {
-    sum_tile(tile, form_of(tile) & (BY_COLUMNS | PLAIN | EXTREME), terms, sums, first);
+    const unsigned masked = tile->mask.data ? MASKED : 0;
+    sum_tile(tile, (form_of(tile) & (BY_COLUMNS | PLAIN | EXTREME)) | masked, terms, sums, first);
 }

@@ -12,6 +12,9 @@
     IF_USUAL(DO(project_column_channels, columns, PROJECTIONS, BY_COLUMNS))                        \
     IF_FUSED(DO(project_column_rectified, columns, PROJECTIONS, BY_COLUMNS | RECTIFIES))           \
     IF_FUSED(DO(project_column_smooth, columns, PROJECTIONS, BY_COLUMNS | SMOOTH))                 \
+    IF_FUSED(DO(project_masked, rows, PROJECTIONS, MASKED))                                        \
+    IF_FUSED(DO(project_column_masked, columns, PROJECTIONS, BY_COLUMNS | MASKED))                 \
+    IF_FUSED(DO(project_masked_features, rows, PROJECTIONS, BY_POSITION | MASKED))                 \
     IF_USUAL(DO(sum_across_lines, rows, POSITION_TOTALS, BY_COLUMNS | BY_POSITION))
 
 #include "sum.h"
@@ -27,18 +30,20 @@ INLINE struct sides load_sides(const struct tile *tile, unsigned form, enum term
                         : vec_mul(normal, gain);
     normal = vec_first(normal, n);
     vec g = vec_held(load(address(tile->dy, row, column), n));
-    if (terms == POSITION_TOTALS)
-        return (struct sides){g, form & ROUNDS ? round_lanes(tile->formula->round_to, normal)
-                                               : normal};
+    if (terms == POSITION_TOTALS && form & ROUNDS)
+        normal = round_lanes(tile->formula->round_to, normal);
     if (activates(form)) {
         const vec z = vec_fma(normal, fetch(tile, form, WEIGHT, row, column, n),
                               fetch(tile, form, BIAS, row, column, n));
         g = pass_gradient(form, tile->formula, add_shortcut(tile, STORAGE, z, row, column, n), g);
     }
-    if (form & EXTREME)
+    if (form & EXTREME && terms == PROJECTIONS)
         g = vec_mul(g, fetch(tile, form, DAMPING, row, column, n));
-    if (form & BY_POSITION)
+    if (form & BY_POSITION && terms == PROJECTIONS)
         g = vec_mul(g, fetch_parameter(tile->weight, form, row, column, n));
+    if (is_masked(tile, form))
+        return (struct sides){if_valid(tile->mask, STORAGE, row, column, g),
+                              if_valid(tile->mask, STORAGE, row, column, normal)};
     return (struct sides){g, normal};
 }
 

@@ -34,7 +34,9 @@ INLINE vec load_scaled(const struct tile *tile, unsigned form, int64_t row, int6
 }
 
 // Whether the loop is small enough to be worth several copies.
-INLINE bool is_small(struct sum_job job) { return job.specialized && !activates(job.form); }
+INLINE bool is_small(struct sum_job job) {
+    return job.specialized && !activates(job.form) && !(job.form & MASKED);
+}
 
 INLINE void prefetch_inputs(struct sum_job job, int64_t row, int64_t column, int64_t x_ahead,
                             int64_t dy_ahead) {

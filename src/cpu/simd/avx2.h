@@ -65,7 +65,7 @@ INLINE vec widen_bits(normkit_dtype type, __m256i bits) { __builtin_unreachable(
 INLINE __m256i narrow_to_halves(normkit_dtype type, vec a) { __builtin_unreachable(); }
 #else
 // Shifts and blends convert these, and leave the two ports that shuffle to the arithmetic.
-#define BF16_PAIRS ((normkit_dtype)(NORMKIT_F64 + 1))
+#define BF16_PAIRS ((normkit_dtype)SPARE_DTYPE)
 
 INLINE vec vec_to_pairs(vec a) {
     const reg low = _mm256_permute2f128_ps(a.lo, a.hi, 0x20);
@@ -118,6 +118,28 @@ INLINE __m256i narrow_to_halves(normkit_dtype type, vec a) {
         round_to_bf16(_mm256_unpackhi_epi64(lo, hi), _mm256_unpacklo_epi64(lo, hi)));
 }
 #endif
+
+INLINE reg reg_where(__m256i lanes, reg a, reg b) {
+    const __m256i zero = _mm256_setzero_si256();
+    const __m256i is_b =
+        SIMD_F64 ? _mm256_cmpeq_epi64(lanes, zero) : _mm256_cmpeq_epi32(lanes, zero);
+    return (reg)((~is_b & (__m256i)a) | (is_b & (__m256i)b));
+}
+
+INLINE vec vec_where(normkit_dtype type, const char *bytes, vec a, vec b) {
+    const __m128i low = _mm_loadl_epi64((const void *)bytes);
+    if (SIMD_F64)
+        return (vec){reg_where(_mm256_cvtepu8_epi64(low), a.lo, b.lo),
+                     reg_where(_mm256_cvtepu8_epi64(_mm_srli_epi64(low, 32)), a.hi, b.hi)};
+    if (type > NORMKIT_F64) { // pairs
+        const __m256i both = _mm256_cvtepu16_epi32(_mm_loadu_si128((const void *)bytes));
+        return (vec){reg_where(both & _mm256_set1_epi32(0xff), a.lo, b.lo),
+                     reg_where(both & _mm256_set1_epi32(0xff00), a.hi, b.hi)};
+    }
+    return (vec){
+        reg_where(_mm256_cvtepu8_epi32(low), a.lo, b.lo),
+        reg_where(_mm256_cvtepu8_epi32(_mm_loadl_epi64((const void *)(bytes + 8))), a.hi, b.hi)};
+}
 
 INLINE vec vec_load_all(normkit_dtype type, const void *from) {
     const char *bytes = from;

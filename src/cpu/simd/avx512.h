@@ -104,6 +104,15 @@ INLINE __m512i narrow_to_halves(normkit_dtype type, vec a) {
 }
 #endif
 
+INLINE reg reg_where(const char *bytes, reg a, reg b) {
+    const __m128i lanes = _mm_loadu_si128((const void *)bytes);
+    return OP(mask_blend)((reg_mask)_mm_test_epi8_mask(lanes, lanes), b, a);
+}
+
+INLINE vec vec_where(normkit_dtype type, const char *bytes, vec a, vec b) {
+    return (vec){reg_where(bytes, a.lo, b.lo), reg_where(bytes + REG_LANES, a.hi, b.hi)};
+}
+
 INLINE vec vec_load_all(normkit_dtype type, const void *from) {
     if (type != REAL_TYPE)
         return widen_halves(type, _mm512_loadu_si512(from));

@@ -42,6 +42,14 @@ static NOINLINE MAYBE_UNUSED reg reg_fma(reg a, reg b, reg c) {
     RETURN_LANES(SCALAR(fma)(a[i], b[i], c[i]));
 }
 
+static NOINLINE MAYBE_UNUSED reg reg_where(const char *bytes, reg a, reg b) {
+    RETURN_LANES(bytes[i] ? a[i] : b[i]);
+}
+
+INLINE vec vec_where(normkit_dtype type, const char *bytes, vec a, vec b) {
+    return (vec){reg_where(bytes, a.lo, b.lo), reg_where(bytes + REG_LANES, a.hi, b.hi)};
+}
+
 INLINE vec widen_typed(normkit_dtype type, const char *from) {
     real lanes[VEC_LANES];
     vec all;

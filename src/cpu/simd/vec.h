@@ -13,6 +13,7 @@
 //     reg_first (a, n)                  lanes from n on set to 0; n may be out of range
 //     vec_load_all, vec_store_all       convert from and to storage, rounding to nearest even
 //     vec_load_first, vec_store_first   touch only n < VEC_LANES elements; other lanes load as 0
+//     vec_where (type, bytes, a, b)     a in the lanes whose byte is not 0, and else b
 //     simd_fence                        orders streaming stores before what follows
 //
 // f32 lanes load and store f32, f16 and bf16; f64 lanes only f64. Where that is quicker, a header

@@ -27,14 +27,14 @@ struct alignas(PACK_BYTES) line_slopes {
 
 // The sums are over a whole statistic, and include the weight.
 DEVICE line_slopes make_line_slopes(const gpu_job &job, const factors &f, real damping,
-                                    double product, double g, double normal) {
+                                    double product, double g, double normal, population of) {
     const gpu_call &call = job.call;
     if (call.inference ||
         (call.floor > 0 &&
          is_floored(f.gain, job.schedule.largest_rstd * inverse(f.prescale), IS_F64)))
         return {damping, f.offset, 0, 0};
-    const slopes s = make_slopes(product, call.centred ? g : 0, call.centred ? normal : 0,
-                                 job.schedule.per_value);
+    const slopes s =
+        make_slopes(product, call.centred ? g : 0, call.centred ? normal : 0, of.per_value);
     return {damping, static_cast<real>(s.offset), static_cast<real>(s.level),
             static_cast<real>(s.slope)};
 }
@@ -95,6 +95,7 @@ struct gradient_tile {
                 normalize(t, z, f, line_weight, of_own_line(t, BIAS));
                 undo_epilogue(t, z, dy);
             }
+            clear_padding(t, dy);
         }
     }
 
@@ -125,7 +126,8 @@ struct gradient_tile {
             t.forget_uses(dy);
             own = t.template sum_own<3>(enter, [&](int step, int lane, real *sums) {
                 const line_numbers &line = lines[lane];
-                const real normal = line.f.deviation(x[step][lane]) * line.f.gain;
+                const real normal =
+                    t.if_valid(step, lane, line.f.deviation(x[step][lane]) * line.f.gain);
                 const real g = gradient(v, step, lane, line.f, line.weight, line.bias) *
                                line.damping * (BY_POSITION ? weight.at(step, lane) : 1);
                 sums[0] = fma(g, normal, sums[0]);
@@ -153,9 +155,11 @@ struct gradient_tile {
         if (job.stage == APPLY)
             return job.slopes ? static_cast<const line_slopes *>(job.slopes)[t.own_line()]
                               : line_slopes{1, f.offset, 0, 0};
+        const population own = population_of(job, Tile::IS_FULL, count_valid(t));
         const projections p = project();
         const double w = line_weight;
-        const line_slopes s = make_line_slopes(job, f, p.damping, p.product * w, p.g * w, p.normal);
+        const line_slopes s =
+            make_line_slopes(job, f, p.damping, p.product * w, p.g * w, p.normal, own);
         if (job.stage == REDUCE && t.leads())
             record_at<projections>(job, t.own_line(), t.chunk) = p;
         else if (!BY_POSITION && t.leads())
@@ -203,8 +207,9 @@ struct gradient_tile {
             t.each_word(enter, [&](int step, int word) {
                 dx[step].set_word(word, [&](int lane) {
                     const line_numbers &line = lines[lane];
-                    const real normal =
-                        fma(line.f.deviation(x[step][lane]), line.f.gain, line.s.offset);
+                    const real normal = t.if_valid(
+                        step, lane,
+                        fma(line.f.deviation(x[step][lane]), line.f.gain, line.s.offset));
                     const real given = gradient(v, step, lane, line.f, line.weight, line.bias);
                     if constexpr (BY_POSITION)
                         totals.add_product(step, lane, given,
@@ -224,6 +229,7 @@ struct gradient_tile {
                 t.load(X, x);
                 undo_gate(t, x, dx);
             }
+        clear_padding(t, dx);
         if (adds && !IS_HALF) { // only now is there room for it
             t.load(ADDEND, addend);
             t.each_word(nothing{}, [&](int step, int word) {
@@ -232,6 +238,13 @@ struct gradient_tile {
         }
         if (Tile::LAYER_FUSIONS && call.out.data && call.sum.data)
             t.store_copy(SUM, dx);
+        if constexpr (GOES_BY_ROWS<Tile>)
+            if (call.dropout > 0) {
+                const auto gain = static_cast<real>(dropout_gain(call.dropout));
+                drop(
+                    t, dx, [&](int step, int word) { return dx[step][word] * gain; },
+                    [](int, int) { return real{0}; });
+            }
         if (call.out.data)
             t.store(OUT, dx);
     }
@@ -264,6 +277,7 @@ __global__ void __launch_bounds__(Tile::THREADS, Tile::BLOCKS)
     position_totals<Tile> totals(job.call);
     ROLLED_FOR (int left = t.run_tiles(); left > 0; left--, t.line = t.next_line()) {
         t.forget_addresses();
+        find_valid(t);
         gradient_tile<Tile> gradients(t);
         gradients.prefetch(left > 1);
         const line_slopes s = gradients.find_slopes();
@@ -321,7 +335,8 @@ __global__ void __launch_bounds__(MOST_THREADS)
             break;
         damping = static_cast<real>(damping_of(IS_F64));
     }
-    const line_slopes s = make_line_slopes(job, f, damping, sums[0], sums[1], sums[2]);
+    const line_slopes s =
+        make_line_slopes(job, f, damping, sums[0], sums[1], sums[2], merge_counts(job));
     put_for_lines(job, job.slopes, s);
 
     if (!by_line || !(has_totals(&call) || has_sample_totals(&call)))

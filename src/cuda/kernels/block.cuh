@@ -20,6 +20,11 @@ DEVICE T *shared_memory() {
 DEVICE unsigned thread_rank() { return threadIdx.y * blockDim.x + threadIdx.x; }
 DEVICE unsigned block_size() { return blockDim.x * blockDim.y; }
 
+template <typename T>
+DEVICE T exchange(T value, unsigned lanes) {
+    return __shfl_xor_sync(ALL_LANES, value, static_cast<int>(lanes));
+}
+
 // Adds the lanes whose numbers differ only in the bits from `first` up to `end`.
 template <typename T, int N>
 DEVICE void sum_lanes(T (&values)[N], unsigned first, unsigned end) {
@@ -28,7 +33,7 @@ DEVICE void sum_lanes(T (&values)[N], unsigned first, unsigned end) {
             break;
         if (bit >= first)
             UNROLLED_FOR (T &value : values)
-                value += __shfl_xor_sync(ALL_LANES, value, static_cast<int>(bit));
+                value += exchange(value, bit);
     }
 }
 
@@ -42,7 +47,7 @@ DEVICE void sum_warps(T (&values)[N], unsigned first_warp, unsigned warps) {
     __syncthreads();
     const unsigned warp = thread_rank() & (ALL_LANES >> __clz(static_cast<int>(warps - 1)));
     UNROLLED_FOR (int i = 0; i < N; i++)
-        values[i] = warp < warps ? slots[(first_warp + warp) * N + i] : 0;
+        values[i] = warp < warps ? slots[(first_warp + warp) * N + i] : T{};
     __syncthreads();
     sum_lanes(values, 1, warps);
 }

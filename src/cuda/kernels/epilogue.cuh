@@ -106,6 +106,7 @@ DEVICE void undo_gate(const Tile &t, typename Tile::packs &gated, typename Tile:
         own = dy * f.slope * value;
         dy *= f.value;
     });
+    clear_padding(t, gate);
     if (t.job.call.dside.data && t.job.stage != REDUCE)
         t.store(DSIDE, gate);
 }
@@ -131,6 +132,7 @@ DEVICE void undo_epilogue(const Tile &t, typename Tile::packs &z, typename Tile:
             gradient = slope == 0 ? 0 : gradient * slope;
         });
     } else if (!Tile::BY_POSITION && call.dside.data && t.job.stage != REDUCE) {
+        clear_padding(t, dy);
         t.store_copy(DSIDE, dy);
     }
 }

@@ -3,13 +3,14 @@
 
 #include "epilogue.cuh"
 #include "math/batch.h"
-#include "records.cuh"
+#include "quantize.cuh"
 
 namespace {
 
 // Unlike find_spread, this corrects the distance to the true quotient. A tile is never summed again
-// about a better centre, and a constant line must still have no variance. `per_value` is 1 / count.
-DEVICE statistic make_statistic(double prescale, const moments &m, double count, double per_value) {
+// about a better centre, and a constant line must still have no variance.
+DEVICE statistic make_statistic(double prescale, const moments &m, population of) {
+    const auto [count, per_value] = of;
     const double rough = m.sum * per_value,
                  distance = fma(fma(-rough, count, m.sum), per_value, rough);
     const double m2 = fma(-m.sum, distance, m.squares);
@@ -32,9 +33,10 @@ struct alignas(PACK_BYTES) chunk_moments {
 // The mean first, then the deviations from it, whose sum is what its rounding lost. The tile is in
 // registers, so a second pass costs no memory traffic, and the centre need not be guessed.
 template <typename Tile>
-DEVICE chunk_moments measure_scaled(const Tile &t, typename Tile::packs &x, real prescale) {
+DEVICE chunk_moments measure_scaled(const Tile &t, typename Tile::packs &x, real count,
+                                    real prescale) {
     const bool centred = t.job.call.centred;
-    const real per_value = 1 / static_cast<real>(t.count());
+    const real per_value = 1 / count;
     real centre = 0;
     if (centred) {
         const auto prescales = t.share(prescale);
@@ -47,7 +49,7 @@ DEVICE chunk_moments measure_scaled(const Tile &t, typename Tile::packs &x, real
     const auto f = t.share(factors{prescale, centre, 1, 0});
     t.forget_uses(x);
     const auto total = t.template sum<2>([&](int step, int lane, real *sums) {
-        const real deviation = f[lane].deviation(x[step][lane]);
+        const real deviation = t.if_valid(step, lane, f[lane].deviation(x[step][lane]));
         sums[0] += deviation;
         sums[1] = fma(deviation, deviation, sums[1]);
     });
@@ -67,11 +69,11 @@ DEVICE real prescale_for_chunk(real squares, real count) {
 
 // Measures a second time if some line needs a prescale. The others come out the same.
 template <typename Tile>
-DEVICE chunk_moments measure(const Tile &t, typename Tile::packs &x) {
-    const auto count = static_cast<real>(t.count());
+DEVICE chunk_moments measure(const Tile &t, typename Tile::packs &x, int values) {
+    const auto count = static_cast<real>(Tile::IS_FULL && values == 0 ? 1 : values);
     real prescale = 1;
     ROLLED_FOR (bool again = false;; again = true) {
-        const chunk_moments m = measure_scaled(t, x, prescale);
+        const chunk_moments m = measure_scaled(t, x, count, prescale);
         if (t.has_lines())
             prescale = prescale_for_chunk(fma(m.centre * count, m.centre, m.squares), count);
         if (again || !t.any(prescale != 1))
@@ -83,8 +85,9 @@ template <typename Tile>
 __global__ void __launch_bounds__(Tile::THREADS, Tile::BLOCKS)
     forward(const __grid_constant__ arguments<Tile::DENSE> given) {
     const gpu_job &job = job_in(given);
-    const Tile t(job);
+    Tile t(job);
     await_previous_kernel();
+    find_valid(t);
     typename Tile::packs x;
     if constexpr (Tile::LAYER_FUSIONS)
         load_sum(t, x);
@@ -93,6 +96,7 @@ __global__ void __launch_bounds__(Tile::THREADS, Tile::BLOCKS)
     if constexpr (Tile::IS_FULL)
         if (job.call.has_prologue)
             apply_gate(t, x);
+    clear_padding(t, x);
     real weight = 1, bias = 0;
     if (job.stage != REDUCE) {
         prefetch_parameters(t);
@@ -102,20 +106,21 @@ __global__ void __launch_bounds__(Tile::THREADS, Tile::BLOCKS)
         bias = of_own_line(t, BIAS);
     }
     factors f;
-    if (job.stage == APPLY) {
+    if (job.stage > REDUCE) {
         f = load_factors<Tile::BY_POSITION>(Tile::DENSE, job, t.own_line());
     } else {
-        const chunk_moments m = measure(t, x);
+        const int count = count_valid(t);
+        const chunk_moments m = measure(t, x, count);
         if (job.stage == REDUCE) {
             if (t.leads())
                 record_at<chunk_moments>(job, t.own_line(), t.chunk) = m;
             return;
         }
-        f = settle_statistic < Tile::BY_POSITION,
-        Tile::ACTIVATES || Tile::IS_FULL > (Tile::DENSE, job,
-                                            make_statistic(m.prescale, m.widened(), t.count(),
-                                                           job.schedule.per_value),
-                                            t.own_line(), t.leads());
+        constexpr bool MAY_HAVE_EPILOGUE = Tile::ACTIVATES || Tile::IS_FULL;
+        const population own = population_of(job, Tile::IS_FULL, count);
+        f = settle_statistic<Tile::BY_POSITION, MAY_HAVE_EPILOGUE, Tile::IS_FULL>(
+            Tile::DENSE, job, make_statistic(m.prescale, m.widened(), own), own.count, t.own_line(),
+            t.leads());
         if (job.factors && t.leads())
             static_cast<factors *>(job.factors)[t.own_line()] = f;
     }
@@ -124,6 +129,10 @@ __global__ void __launch_bounds__(Tile::THREADS, Tile::BLOCKS)
     normalize(t, x, f, weight, bias);
     if constexpr (Tile::IS_FULL)
         run_epilogue(t, x);
+    clear_padding(t, x);
+    if constexpr (GOES_BY_ROWS<Tile>)
+        if (job.call.block_size)
+            return quantize(t, x);
     t.store(OUT, x);
 }
 
@@ -134,17 +143,25 @@ __global__ void __launch_bounds__(MOST_THREADS, 2)
     merge_chunk_moments(const __grid_constant__ arguments<DENSE> given) {
     const gpu_job &job = job_in(given);
     const int64_t longest = job.schedule.chunk_positions;
-    const auto total = static_cast<double>(job.call.positions * job.call.members);
     await_previous_kernel();
+    const population all = merge_counts(job);
+    const double total = all.count;
     if (DENSE && thread_rank() == 0)
         prefetch_running_statistics(job, blockIdx.x);
 
-    const chunk_moments pivot = record_at<chunk_moments>(job, first_member(job), 0);
+    // A chunk that is all padding has no centre.
+    int64_t first = first_member(job) * job.schedule.chunks;
+    while (job.counts && total > 0 && job.counts[first] == 0)
+        first++;
+    const chunk_moments pivot = record_at<chunk_moments>(job, 0, first);
     double prescale = pivot.prescale, centre = pivot.centre, sums[3];
     ROLLED_FOR (bool centred = !IS_F64;;) {
-        sum_records<chunk_moments>(job, sums, [&](const chunk_moments &m, int64_t, int64_t chunk) {
+        sum_records<
+            chunk_moments>(job, sums, [&](const chunk_moments &m, int64_t line, int64_t chunk) {
             const auto count = static_cast<double>(
-                static_cast<int>(least(longest, job.call.positions - chunk * longest)));
+                job.counts
+                    ? job.counts[line * job.schedule.chunks + chunk]
+                    : static_cast<int>(least(longest, job.call.positions - chunk * longest)));
             const moments moved =
                 move_moments(m.widened(prescale * inverse(m.prescale)), count, centre, IS_F64);
             return array<double, 3>{{moved.sum, moved.squares, m.prescale < prescale ? 1.0 : 0.0}};
@@ -153,17 +170,16 @@ __global__ void __launch_bounds__(MOST_THREADS, 2)
             prescale = prescale > 1 ? 1 : prescale_down();
             centre = pivot.centre * (prescale * inverse(pivot.prescale));
         } else if (!centred) {
-            centre += sums[0] / total;
+            centre += sums[0] / fmax(total, 1.0);
             centred = true;
         } else {
             break;
         }
     }
-    const statistic merged =
-        make_statistic(prescale, {centre, sums[0], sums[1], 0}, total, job.schedule.per_value);
-    put_for_lines(
-        job, job.factors,
-        settle_statistic<false, true>(DENSE, job, merged, blockIdx.x, thread_rank() == 0));
+    const statistic merged = make_statistic(prescale, {centre, sums[0], sums[1], 0}, all);
+    put_for_lines(job, job.factors,
+                  settle_statistic<false, true, true>(DENSE, job, merged, total, blockIdx.x,
+                                                      thread_rank() == 0));
     if (job.call.moments_out.data && thread_rank() == 0)
         write_moments(
             &job.call.moments_out, blockIdx.x,

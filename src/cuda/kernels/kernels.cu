@@ -45,4 +45,5 @@ constexpr auto tile_kernel() noexcept -> void (*)(arguments<FORM != GATHERING>) 
 extern "C" const gpu_kernels KERNEL_TABLE = {{WALKS(false), WALKS(true)},
                                              {EACH_HELPER(!IS_F64), EACH_HELPER(false)},
                                              KERNEL(finish_empty),
-                                             KERNEL(settle_batch)};
+                                             KERNEL(settle_batch),
+                                             KERNEL(clear_magnitudes)};

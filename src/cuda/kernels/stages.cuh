@@ -3,7 +3,9 @@
 // is a pass of its own, or the pass is compiled for it.
 #pragma once
 
+#include "math/dropout.h"
 #include "math/factors.h"
+#include "padding.cuh"
 #include "parameters.cuh"
 
 namespace {
@@ -101,19 +103,57 @@ DEVICE real pass_gradient(const gpu_call &call, variant v, real z, real dy) {
 
 // ---- Passes ----
 
+// Makes each value `kept(step, word)`, or if dropout takes it, `dropped(step, word)`.
+template <typename Tile, typename Kept, typename Dropped>
+DEVICE void drop(const Tile &t, typename Tile::packs &values, Kept kept, Dropped dropped) {
+    const gpu_call &call = t.job.call;
+    const auto seed = static_cast<uint64_t>(read_integer(Tile::DENSE, call.seed, 0));
+    const uint32_t threshold = dropout_threshold(call.dropout);
+    uint32_t keeps = 0;
+    ROLLED_FOR (int step = 0; t.has(step); step++) {
+        const int64_t element = t.line * call.positions + t.position_at(step);
+        const uint64_t key = dropout_key(seed, element);
+        UNROLLED_FOR (int lane = 0; lane < Tile::LANES; lane++)
+            keeps |= uint32_t{is_kept(key, static_cast<uint32_t>(element % ELEMENTS_PER_KEY + lane),
+                                      threshold)}
+                     << (step * Tile::LANES + lane);
+    }
+    t.each_word(nothing{}, [&](int step, int word) {
+        values[step].words[word] =
+            keeps >> (step * Tile::LANES + word) & 1 ? kept(step, word) : dropped(step, word);
+    });
+}
+
+template <typename Tile>
+constexpr bool GOES_BY_ROWS = Tile::IS_FULL &&Tile::BY_POSITION &&Tile::IN_ROWS;
+
+template <typename Tile>
+DEVICE void add_residual(const Tile &t, typename Tile::packs &x,
+                         const typename Tile::packs &residual) {
+    if constexpr (GOES_BY_ROWS<Tile>)
+        if (t.job.call.dropout > 0) {
+            const auto gain = static_cast<real>(dropout_gain(t.job.call.dropout));
+            return drop(
+                t, x,
+                [&](int step, int word) { return fma(x[step][word], gain, residual[step][word]); },
+                [&](int step, int word) { return residual[step][word]; });
+        }
+    t.each_word(nothing{}, [&](int step, int word) {
+        x[step].set_word(word, [&](int lane) { return x[step][lane] + residual[step][lane]; });
+    });
+}
+
 // The sum may replace x or the residual, so a second launch reads it instead.
 template <typename Tile>
 DEVICE void load_sum(const Tile &t, typename Tile::packs &x) {
     const gpu_call &call = t.job.call;
-    const bool is_stored = call.sum.data && t.job.stage == APPLY;
+    const bool is_stored = call.sum.data && t.job.stage > REDUCE;
     t.load(is_stored ? SUM : X, x);
     if (is_stored || !call.addend.data)
         return;
     typename Tile::packs residual;
     t.load(ADDEND, residual);
-    t.each_word(nothing{}, [&](int step, int word) {
-        x[step].set_word(word, [&](int lane) { return x[step][lane] + residual[step][lane]; });
-    });
+    add_residual(t, x, residual);
     round_tile(t, x, call.sum_type);
     if (call.sum.data)
         t.store_copy(SUM, x);

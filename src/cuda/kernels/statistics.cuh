@@ -49,9 +49,9 @@ DEVICE factors given_factors(double mean, double rstd, double mean_low = 0) {
 }
 
 // Returns the factors. If `reports`, also writes what the call returns for statistic `index`.
-template <bool BY_POSITION, bool MAY_HAVE_EPILOGUE>
-DEVICE factors settle_statistic(bool dense, const gpu_job &job, statistic s, int64_t index,
-                                bool reports) {
+template <bool BY_POSITION, bool MAY_HAVE_EPILOGUE, bool MAY_BE_PADDED>
+DEVICE factors settle_statistic(bool dense, const gpu_job &job, statistic s, double count,
+                                int64_t index, bool reports) {
     const gpu_call &call = job.call;
     // Where eps is all that counts, it is eps that must stay in range.
     if (s.prescale != 1 &&
@@ -69,8 +69,17 @@ DEVICE factors settle_statistic(bool dense, const gpu_job &job, statistic s, int
         write(dense, call.rstd, index, rstd * s.prescale);
     if (!BY_POSITION && reports && has_totals(&call)) {
         const gpu_schedule &schedule = job.schedule;
-        put_line_totals(dense, job, index, mean * schedule.mean_share,
-                        unscaled(s).variance * schedule.variance_share);
+        const bool is_padded = MAY_BE_PADDED && job.counts;
+        const double share =
+            is_padded
+                ? variance_share(count, static_cast<double>(schedule.partial_rows), call.unbiased)
+                : schedule.variance_share;
+        // An instance with too few values adds 0 to a partial sum, but must not finish a total.
+        const int totals = is_padded && !job.partials ? has_enough(count, 0, call.unbiased) +
+                                                            has_enough(count, 1, call.unbiased)
+                                                      : TOTALS;
+        put_line_totals(dense, job, index, mean * schedule.mean_share, unscaled(s).variance * share,
+                        totals);
     }
     return MAY_HAVE_EPILOGUE && call.works_from_saved ? given_factors(mean, rstd * s.prescale)
                                                       : make_factors(s, rstd);

@@ -30,9 +30,8 @@ __global__ void __launch_bounds__(MOST_THREADS)
         return;
     }
     const channel_moments m = read_moments(&call.moments, 0, channel);
-    // A batch with no values leaves the running statistics as they are.
-    if (call.has_batch_totals && (call.backward || m.count > 0))
-        ROLLED_FOR (int total = 0; total < TOTALS; total++)
+    ROLLED_FOR (int total = 0; call.has_batch_totals && total < TOTALS; total++)
+        if (call.backward || has_enough(m.count, total, call.unbiased))
             write_total(false, call, call.totals[total], channel,
                         call.backward ? read_table(&call.gradient_sums, 0, total, channel)
                                       : batch_statistic(m, total, call.unbiased));

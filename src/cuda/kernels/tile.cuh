@@ -37,11 +37,12 @@ struct tile {
     using index = std::conditional_t<DENSE, int, int64_t>;
 
     const gpu_job &job;
-    unsigned chunk, run;  // the block's: it takes one chunk of a run of tiles
-    unsigned sample = 0;  // whose scale and shift the run has
-    unsigned group = 0;   // and whose parameters: it takes the same group of each row
-    index line, position; // the thread's first
-    int room;             // its steps lie within so many positions from there
+    unsigned chunk, run;         // the block's: it takes one chunk of a run of tiles
+    unsigned sample = 0;         // whose scale and shift the run has
+    unsigned group = 0;          // and whose parameters: it takes the same group of each row
+    index line, position;        // the thread's first
+    int room;                    // its steps lie within so many positions from there
+    uint32_t valid = UINT32_MAX; // a bit for each of its elements, which is 0 for padding
 
     DEVICE explicit tile(const gpu_job &job_) : job(job_) {
         const gpu_schedule &schedule = job.schedule;
@@ -111,6 +112,13 @@ struct tile {
     DEVICE int count() const {
         const index rest = static_cast<index>(job.call.positions) - chunk_start();
         return rest < chunk_positions() ? static_cast<int>(rest) : chunk_positions();
+    }
+
+    static_assert(!IS_FULL || STEPS * LANES <= 32);
+    DEVICE real if_valid(int step, int lane, real value) const {
+        if constexpr (IS_FULL)
+            return valid >> (step * LANES + lane) & 1 ? value : 0;
+        return value;
     }
 
     // ---- Each thread works out the numbers of one of its lines, and the team shares them ----

@@ -27,9 +27,9 @@ DEVICE T &partial(const gpu_job &job, int64_t row, int total, int64_t parameter)
 
 // For parameters by line. A total with only one partial sum is finished at once.
 DEVICE void put_line_totals(bool dense, const gpu_job &job, int64_t line, double first,
-                            double second) {
+                            double second, int totals = TOTALS) {
     const int64_t sample = sample_of(dense, job, line), channel = channel_of(dense, job, line);
-    ROLLED_FOR (int total = 0; total < TOTALS; total++) {
+    ROLLED_FOR (int total = 0; total < totals; total++) {
         const double sum = total == 0 ? first : second;
         if (job.partials)
             partial<double>(job, sample, total, channel) = sum;
@@ -64,6 +64,24 @@ DEVICE void tally_partials(const gpu_job &job, int64_t parameter, tally (&tallie
     }
 }
 
+// With padding, a running statistic is the average of only those instances that have one. Returns
+// how many have which, over a block's threads.
+DEVICE array<double, TOTALS> count_instances(const gpu_job &job, bool has_channel,
+                                             int64_t channel) {
+    array<double, TOTALS> instances = {};
+    const int64_t chunks = job.schedule.chunks;
+    ROLLED_FOR (int64_t sample = threadIdx.y; has_channel && sample < job.schedule.partial_rows;
+                sample += blockDim.y) {
+        double count = 0;
+        ROLLED_FOR (int64_t chunk = 0; chunk < chunks; chunk++)
+            count += job.counts[(sample * job.call.parameters + channel) * chunks + chunk];
+        UNROLLED_FOR (int total = 0; total < TOTALS; total++)
+            instances.at[total] += has_enough(count, total, job.call.unbiased);
+    }
+    sum_down(instances.at);
+    return instances;
+}
+
 template <bool DENSE>
 __global__ void __launch_bounds__(MOST_THREADS)
     finish_totals(const __grid_constant__ arguments<DENSE> given) {
@@ -78,8 +96,15 @@ __global__ void __launch_bounds__(MOST_THREADS)
         tally_partials<double>(job, parameter, tallies);
     double sums[TOTALS] = {tallies[0].sum, tallies[1].sum};
     sum_down(sums);
+    int totals = TOTALS;
+    if (job.counts && !job.call.backward) {
+        const auto instances = count_instances(job, has_parameter, parameter);
+        totals = (instances.at[0] > 0) + (instances.at[1] > 0);
+        UNROLLED_FOR (int total = 0; total < TOTALS; total++)
+            sums[total] *= static_cast<double>(job.schedule.partial_rows) / instances.at[total];
+    }
     if (has_parameter && threadIdx.y == 0)
-        ROLLED_FOR (int total = 0; total < TOTALS; total++)
+        ROLLED_FOR (int total = 0; total < totals; total++)
             write_total(DENSE, job.call, job.call.totals[total], parameter, take_first(sums));
 }
 

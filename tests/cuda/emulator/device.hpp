@@ -29,6 +29,9 @@ inline uint32_t __umulhi(uint32_t a, uint32_t b) {
 
 inline int __clz(int a) { return a == 0 ? 32 : __builtin_clz(static_cast<unsigned>(a)); }
 
+// The emulator runs one thread at a time.
+inline void atomicMax(int32_t *at, int32_t value) { *at = std::max(*at, value); }
+
 inline void __syncthreads(int line = __builtin_LINE()) { wait_for_block(false, line); }
 inline bool __syncthreads_or(bool vote, int line = __builtin_LINE()) {
     return wait_for_block(vote, line);
