@@ -50,7 +50,7 @@ class Call:
 
     def prepare(self) -> list[Callable[[], object]]:
         """Returns forward and backward."""
-        random = partial(np.random.default_rng(0).standard_normal, dtype=np.float32)
+        random: Any = partial(np.random.default_rng(0).standard_normal, dtype=np.float32)
         x, dy, out, other = (LAYOUTS[self.layout](random(self.shape)) for _ in range(4))
         x = VIEWS.get(self.option, lambda x: x)(x)
         if self.option == "one NaN":

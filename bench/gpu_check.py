@@ -78,7 +78,7 @@ def run_step(step: Step, environment: dict[str, str], say: Callable[[str], None]
         errors="replace",
         start_new_session=True,
     ) as process:
-        reader = threading.Thread(target=lambda: [say(line) for line in process.stdout or ()])
+        reader = threading.Thread(target=lambda: list(map(say, process.stdout or ())))
         reader.start()
         try:
             return "FAILED" if process.wait(step.seconds) else "passed"

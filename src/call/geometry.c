@@ -429,6 +429,7 @@ normkit_status normkit_find_geometry(const struct request *r, struct geometry *g
     }
     if (g->groups != 1)
         split_groups(g, r->group_size);
+    g->batch_elements = g->lines * g->positions;
     g->sum_type = find_sum_type(g);
     g->source = find_source(r, g);
     return check_source(&ref, g);

@@ -66,6 +66,7 @@ struct geometry {
     // With lengths: a sample has `pixels` positions, and a length counts runs of `length_step` of
     // them, up to `longest`.
     int64_t pixels, length_step, longest;
+    int64_t batch_elements; // x's; or if x is one sample that was cut out, its whole batch's
 
     // Set for the call's operands only. Like x, a mask or an operand of its shape has the lines as
     // its outer axes, and the positions as its inner ones. A vector has only inner ones, unless

@@ -28,8 +28,14 @@ static void spell_lengths(const struct geometry *g, const struct addresses *at, 
         const int64_t valid = integer_at(g, at, OP_LENGTHS, sample) * g->length_step,
                       past = position % period;
         count = least((past < valid ? valid : period) - past, end_of(positions) - position);
-        memset(to, past < valid, (size_t)count);
+        memset(to, -(past < valid), (size_t)count);
     }
+}
+
+// The compiler makes a copy of it for a stride of 1.
+static void read_bytes(char *to, const char *from, int64_t stride, int64_t count) {
+    VECTORIZED_FOR (int64_t i = 0; i < count; i++)
+        to[i] = (char)-(from[i * stride] != 0);
 }
 
 static void read_line(const struct geometry *g, const struct addresses *at, int64_t line,
@@ -45,13 +51,10 @@ static void read_line(const struct geometry *g, const struct addresses *at, int6
          position += count, to += count) {
         const char *from = mask + axes_offset(axes, position);
         count = least(axes_run(axes, position), end_of(positions) - position);
-        if (stride == 1)
-            memcpy(to, from, (size_t)count);
-        else if (stride == 0)
-            memset(to, *from, (size_t)count);
+        if (stride == 0)
+            memset(to, -(*from != 0), (size_t)count);
         else
-            for (int64_t i = 0; i < count; i++)
-                to[i] = from[i * stride];
+            read_bytes(to, from, stride, count);
     }
 }
 
@@ -71,24 +74,25 @@ static const char *across_lines(const struct worker *w, const char *mask, int64_
 static struct mask spread_over_columns(const struct worker *w, struct area area, const char *line,
                                        char *to) {
     const int64_t pixels = w->order->pixels, each = row_positions(w, area);
-    const bool is_one_vector = each == 1 && area.lines.count >= WIDEST_VECTOR;
-    const int64_t width = is_one_vector ? WIDEST_VECTOR : area.lines.count;
+    const int64_t width = area.lines.count;
+    if (each == 1)
+        return (struct mask){line, 1, false};
     for (int64_t i = 0; pixels == 1 && i < area.positions.count; i++)
         for (int64_t column = 0; column < width; column += WIDEST_VECTOR)
             memset(to + i * width + column, line[i], WIDEST_VECTOR);
     for (int64_t i = 0; pixels > 1 && i < area.positions.count; i += pixels)
         for (int64_t column = 0; column < width; column++)
             memcpy(to + i * width + column * pixels, line + i, WIDEST_VECTOR);
-    return (struct mask){to, width * each, !is_one_vector};
+    return (struct mask){to, width * each, true};
 }
 
 static struct mask gather_columns(const struct worker *w, struct area area, char *to) {
     const int64_t pixels = w->order->pixels, width = area.lines.count;
-    const struct mask mask = {to, width * row_positions(w, area), 1};
+    const struct mask mask = {to, width * row_positions(w, area), true};
     if (pixels == 1 && lie_side_by_side(w->g, area.lines)) {
         const char *first = mask_of(w->g, w->at, area.lines.first);
         for (int64_t i = 0; i < area.positions.count; i++)
-            memcpy(to + i * width, across_lines(w, first, area.positions.first + i), (size_t)width);
+            read_bytes(to + i * width, across_lines(w, first, area.positions.first + i), 1, width);
         return mask;
     }
     for (int64_t column = 0; column < width; column++) {
@@ -105,15 +109,15 @@ static struct mask copy_mask(const struct worker *w, struct area area, char *to)
     if (normkit_share_mask(w->g, area.lines)) {
         char *line = w->staging.mask_line;
         read_line(w->g, w->at, area.lines.first, area.positions, line);
-        return !memchr(line, 0, (size_t)count) ? (struct mask){NULL, 0, 0}
-               : w->order->walk == ROWS        ? (struct mask){line, 0, 1}
+        return !memchr(line, 0, (size_t)count) ? (struct mask){NULL, 0, false}
+               : w->order->walk == ROWS        ? (struct mask){line, 0, true}
                                                : spread_over_columns(w, area, line, to);
     }
     if (w->order->walk == COLUMNS)
         return gather_columns(w, area, to);
     for (int64_t row = 0; row < area.lines.count; row++)
         read_line(w->g, w->at, area.lines.first + row, area.positions, to + row * count);
-    return (struct mask){to, count, 1};
+    return (struct mask){to, count, true};
 }
 
 struct mask normkit_open_mask(struct worker *w, struct area area) {
@@ -134,15 +138,16 @@ static int64_t count_line(const struct geometry *g, const struct addresses *at, 
                           struct range positions, int64_t enough) {
     char bytes[8 * BYTE_COUNT];
     int64_t count = 0;
+    const int64_t at_once = enough < BYTE_COUNT ? 8 * enough : (int64_t)sizeof bytes;
     for (int64_t first = positions.first; first < end_of(positions) && count < enough;
-         first += sizeof bytes) {
-        const int64_t read = least(sizeof bytes, end_of(positions) - first);
+         first += at_once) {
+        const int64_t read = least(at_once, end_of(positions) - first);
         read_line(g, at, line, (struct range){first, read}, bytes);
         memset(bytes + read, 0, (size_t)(round_up(read, BYTE_COUNT) - read));
         for (const char *some = bytes; some < bytes + read; some += BYTE_COUNT) {
             uint8_t found = 0;
             for (int i = 0; i < BYTE_COUNT; i++)
-                found += some[i] != 0;
+                found -= (uint8_t)some[i];
             count += found;
         }
     }

@@ -8,6 +8,11 @@
 
 static bool has_passes(const struct geometry *g) { return stages_epilogue(g) || g->has_prologue; }
 
+// To copy it or to drop some of it, which must come before it is rounded.
+static bool revisits_dx(const struct geometry *g) {
+    return has(g, OP_DRESIDUAL) || (g->backward && g->dropout > 0);
+}
+
 // Whether every tile of the operand is evenly spaced rows of adjacent elements.
 static bool fits_walk(const struct geometry *g, const struct order *o, enum operand operand) {
     const struct layout *layout = &g->layouts[operand];
@@ -43,8 +48,6 @@ static bool choose_staging(const struct geometry *g, const struct order *o, stru
     bool transposed = false;
     operand_set other_types = 0, narrow = 0;
     s->staged = from_output(g) ? BIT(OP_Y) : 0;
-    if (g->dropout > 0) // dx is dropped in its copy, after dresidual has been taken from that
-        s->staged |= g->operands & (BIT(OP_DX) | BIT(OP_DRESIDUAL));
     FOR_EACH_OPERAND (operand, tiled) {
         const bool fits = fits_walk(g, o, operand);
         s->staged |= fits ? 0 : BIT(operand);
@@ -53,7 +56,7 @@ static bool choose_staging(const struct geometry *g, const struct order *o, stru
         other_types |= type_of(g, operand) != type ? BIT(operand) : 0;
         narrow |= type_of(g, operand) != g->arithmetic ? BIT(operand) : 0;
     }
-    const bool uniform = !s->staged && !other_types && !has_passes(g) && !has(g, OP_DRESIDUAL) &&
+    const bool uniform = !s->staged && !other_types && !has_passes(g) && !revisits_dx(g) &&
                          arithmetic_for(type) == g->arithmetic;
     const bool addition_widens_x = has(g, OP_RESIDUAL) && !is_f64(g);
     s->tile_type = uniform ? type : g->arithmetic;
@@ -249,7 +252,7 @@ static void share_work(const struct geometry *g, const struct order *o, struct s
 static bool should_stream(const struct geometry *g, const struct order *o, const struct schedule *s,
                           enum operand operand) {
     const int64_t tensors = count_bits(g->operands & operands_like_x());
-    const int64_t bytes = tensors * dtype_size(s->tile_type) * g->lines * g->positions;
+    const int64_t bytes = tensors * dtype_size(s->tile_type) * g->batch_elements;
     const int64_t cache = normkit_features()->cache_bytes;
     // Past these shares of the cache, streaming wins even if the next layer reads the output at
     // once.
@@ -259,7 +262,7 @@ static bool should_stream(const struct geometry *g, const struct order *o, const
     if (operand == OP_SUM) // every pass must find the copy that stays in cache
         return s->grouping == WHOLE_ROWS && s->tile_run == g->lines &&
                g->positions % WIDEST_VECTOR == 0;
-    return !has(g, OP_DRESIDUAL);
+    return !revisits_dx(g);
 }
 
 static int64_t choose_strip(const struct geometry *g, const struct order *o,

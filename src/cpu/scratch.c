@@ -59,7 +59,7 @@ INLINE void place_staging(const struct plan *plan, struct arena *arena, struct s
     place_stage(s->staged & (BIT(OP_DY) | BIT(OP_RESIDUAL)), arena, tile, &staging->other);
     place_stage(s->staged & BIT(OP_DX_ADDEND), arena, tile, &staging->addend);
     const int64_t band = s->band_lines * g->positions;
-    place_stage(discards_dx(g) || s->staged & BIT(s->output) || (g->backward && g->has_prologue),
+    place_stage(discards_dx(g) || s->staged & BIT(g->output) || (g->backward && g->has_prologue),
                 arena, g->block_size ? band * dtype_size(g->arithmetic) : tile, &staging->output);
     if (g->block_size) {
         staging->block_scales = take(arena, band / g->block_size * (int64_t)sizeof(float));

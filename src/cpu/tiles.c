@@ -125,7 +125,7 @@ INLINE struct matrix read_matrix(const struct worker *w, enum operand operand, s
 }
 
 INLINE struct mask open_mask(struct worker *w, struct area area) {
-    return is_padded(w->g) ? normkit_open_mask(w, area) : (struct mask){NULL, 0, 0};
+    return is_padded(w->g) ? normkit_open_mask(w, area) : (struct mask){NULL, 0, false};
 }
 
 // A quantized y waits in a copy of its whole band.
@@ -183,7 +183,7 @@ static NOINLINE void add_dropout(const struct worker *w, struct area area, struc
             (struct range){(area.lines.first + row) * g->positions + area.positions.first,
                            joined * columns},
             seed, g->dropout);
-    job->kept = (struct mask){w->staging.kept, columns, 1};
+    job->kept = (struct mask){w->staging.kept, columns, true};
     job->gain = dropout_gain(g->dropout);
 }
 
@@ -353,28 +353,31 @@ void normkit_open_output(struct worker *w, struct area area, struct tile *tile) 
     tile->stream = s->streamed && streams(w, s->output, tile->out, tile->columns);
 }
 
-static NOINLINE void drop(const struct worker *w, struct area area, struct matrix dx) {
+// Returns where dx lies.
+static NOINLINE struct matrix drop(const struct worker *w, struct area area, struct matrix ds) {
     struct addition job = {.rows = area.lines.count,
                            .columns = area.positions.count,
-                           .x = dx,
-                           .residual = dx,
-                           .sum = dx,
+                           .x = ds,
+                           .residual = ds,
+                           .sum = write_matrix(w, OP_DX, area, w->staging.output.memory),
                            .lacks_residual = true};
     add_dropout(w, area, &job);
     w->loops[w->g->arithmetic].copy->add(&job);
+    return job.sum;
 }
 
 void normkit_close_output(struct worker *w, struct area area, const struct tile *tile) {
-    const struct schedule *s = w->schedule;
-    const struct matrix out = finishes_output(w->g) ? finish_output(w, area, *tile) : tile->out;
-    const operand_set outputs = w->g->written & (BIT(OP_Y) | BIT(OP_DX) | BIT(OP_DRESIDUAL));
-    const operand_set copies = w->g->block_size ? 0 : outputs & ~(BIT(s->output) & ~s->staged);
-    if (copies & BIT(OP_DRESIDUAL))
+    const struct geometry *g = w->g;
+    const enum operand written = w->schedule->output;
+    struct matrix out = finishes_output(g) ? finish_output(w, area, *tile) : tile->out;
+    if (has(g, OP_DRESIDUAL) && written != OP_DRESIDUAL)
         copy_tile(w, OP_DRESIDUAL, FROM_STAGE, area, out);
-    if (copies & BIT(OP_DX) && w->g->dropout > 0)
-        drop(w, area, out);
-    if (copies & BIT(w->g->output))
-        copy_tile(w, w->g->output, FROM_STAGE, area, out);
+    const bool drops = g->dropout > 0 && has(g, OP_DX);
+    if (drops)
+        out = drop(w, area, out);
+    if (has(g, g->output) && !g->block_size &&
+        (is_staged(w, g->output) || (written != g->output && !drops)))
+        copy_tile(w, g->output, FROM_STAGE, area, out);
     // These come last, since they may replace an input.
     if (has(w->g, OP_DGATE))
         copy_tile(w, OP_DGATE, FROM_STAGE, area, in_stage(w, w->staging.dside, area));

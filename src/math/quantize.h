@@ -36,31 +36,38 @@ EVERYWHERE float scale_for(int32_t magnitude, normkit_dtype type) {
 // What the values are multiplied by.
 EVERYWHERE float multiplier_for(float scale) { return scale == 0 ? 0 : 1 / scale; }
 
+#define INFINITY_BITS 0x7f800000
+
 // Adding 1.5 * 2^23 rounds a value, and leaves it in the lowest bits. A NaN gives 0.
-EVERYWHERE int32_t integer_code(float value) {
-    value = value == value ? value : 0; // NOLINT(misc-redundant-expression)
-    value = value < -128 ? -128 : value;
-    return bits_of_float((value > 127 ? 127 : value) + 0x1.8p23F);
+EVERYWHERE int32_t integer_code(float value, bool saturates) {
+    const int32_t given = magnitude_of(value), bound = bits_of_float(128);
+    const int32_t magnitude = (given < bound ? given : bound) & -(given <= INFINITY_BITS);
+    const float near =
+        saturates ? float_of_bits(magnitude | (bits_of_float(value) ^ given)) : value;
+    const int32_t code = bits_of_float(near + 0x1.8p23F), largest = bits_of_float(0x1.8p23F + 127);
+    return saturates && code > largest ? largest : code;
 }
 
 // The same addition, of a power of two whose last digit is worth as much as the code's, rounds the
 // magnitude and counts its steps.
-EVERYWHERE int32_t float_code(float value, normkit_dtype type) {
+EVERYWHERE int32_t float_code(float value, normkit_dtype type, bool saturates) {
     const int digits = type == NORMKIT_E4M3 ? 3 : 2, dropped = FLT_MANT_DIG - 1 - digits;
     const int32_t least_normal = bits_of_float(type == NORMKIT_E4M3 ? 0x1p-6F : 0x1p-14F);
-    const int32_t largest = bits_of_float(largest_of(type)), infinity = 0x7f800000;
-    const int32_t given = magnitude_of(value), magnitude = given < largest ? given : largest;
-    const int32_t power = (magnitude > least_normal ? magnitude : least_normal) & infinity;
-    const int32_t rounder = power + (dropped << (FLT_MANT_DIG - 1));
-    const int32_t steps =
-        bits_of_float(float_of_bits(magnitude) + float_of_bits(rounder)) - rounder;
-    const int32_t sign = (int32_t)((uint32_t)bits_of_float(value) >> 24 & 0x80);
-    return given > infinity ? 0x7f : (steps + ((power - least_normal) >> dropped)) | sign;
+    const int32_t given = magnitude_of(value), largest = bits_of_float(largest_of(type));
+    const int32_t magnitude = saturates && given > largest ? largest : given;
+    const int32_t power = (magnitude > least_normal ? magnitude : least_normal) & INFINITY_BITS;
+    // Its lowest bits take away what the type's exponents are smaller by.
+    const int32_t rounder =
+        power + (dropped << (FLT_MANT_DIG - 1)) + (-(least_normal >> dropped) & 0xff);
+    const int32_t code =
+        bits_of_float(float_of_bits(magnitude) + float_of_bits(rounder)) + (power >> dropped);
+    const int32_t sign = (int32_t)((uint32_t)(bits_of_float(value) ^ given) >> 24);
+    return saturates && given > INFINITY_BITS ? 0x7f : code | sign;
 }
 
-// The code is the lowest byte.
-EVERYWHERE int32_t code_of(float value, normkit_dtype type) {
-    return type == NORMKIT_I8 ? integer_code(value) : float_code(value, type);
+// The code is the lowest byte. Unless it `saturates`, the value must lie within the type's range.
+EVERYWHERE int32_t code_of(float value, normkit_dtype type, bool saturates) {
+    return type == NORMKIT_I8 ? integer_code(value, saturates) : float_code(value, type, saturates);
 }
 
 #endif

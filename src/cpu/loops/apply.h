@@ -181,8 +181,8 @@ INLINE void select_columns(struct tile *tile, struct piece *piece, struct range 
         tile->dy.data += bytes;
     if (BACKWARD && tile->addend.data)
         tile->addend.data += bytes;
-    if (tile->mask.data)
-        tile->mask.data += columns.first * tile->mask.step;
+    if (tile->mask.data && tile->mask.by_column)
+        tile->mask.data += columns.first;
     if (activates(form) && tile->shortcut.data)
         tile->shortcut.data += bytes;
     if (BACKWARD && activates(form) && tile->dshortcut.data)

@@ -28,18 +28,6 @@ static void add_one(void *values, int64_t count) {
         ((real *)values)[i] += 1;
 }
 
-static void draw(char *kept, struct range elements, uint64_t seed, double dropout) {
-    const uint32_t threshold = dropout_threshold(dropout);
-    for (int64_t element = elements.first, count = 0; element < end_of(elements);
-         element += count, kept += count) {
-        const uint64_t key = dropout_key(seed, element);
-        const uint32_t first = (uint32_t)(element % ELEMENTS_PER_KEY);
-        count = least(ELEMENTS_PER_KEY - first, end_of(elements) - element);
-        VECTORIZED_FOR (int i = 0; i < (int)count; i++)
-            kept[i] = (char)is_kept(key, first + (uint32_t)i, threshold);
-    }
-}
-
 // ---- Modulation ----
 
 INLINE char *row_of(struct matrix matrix, int64_t row) { return matrix.data + row * matrix.stride; }

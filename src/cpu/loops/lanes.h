@@ -73,7 +73,10 @@ INLINE bool is_masked(const struct tile *tile, unsigned form) {
 // `type` says whether the vectors are pairs.
 INLINE vec where_valid(struct mask mask, normkit_dtype type, int64_t row, int64_t column, vec valid,
                        vec padding) {
-    return vec_where(type, mask.data + row * mask.stride + column * mask.step, valid, padding);
+    const char *bytes = mask.data + row * mask.stride;
+    if (mask.by_column)
+        return vec_where(type, bytes + column, valid, padding);
+    return UNLIKELY(!*bytes) ? padding : valid;
 }
 
 INLINE vec if_valid(struct mask mask, normkit_dtype type, int64_t row, int64_t column, vec value) {

@@ -244,9 +244,9 @@ static NOINLINE bool set_slopes(struct factors f, struct records sums, int64_t c
                           : set_some_slopes(f, sums, count, per_value, true, false);
 }
 
+#include "bytes.h"
 #include "fold.h"
 #include "inputs.h"
-#include "quantize.h"
 #include "whole_rows.h"
 
 const struct line_loops LOOPS_NAME(lines, VARIANT) = {

@@ -75,11 +75,12 @@ struct matrix {
     int64_t ahead; // to the data that will be needed next, for prefetching
 };
 
-// A byte for each element of a tile, which is 0 for padding. It has no data if there is none. A
-// loop may read up to WIDEST_VECTOR bytes past a row.
+// A byte for each element of a tile, or for each row: -1 if it is valid, and 0 for padding. Without
+// any padding it has no data. A loop may read up to WIDEST_VECTOR bytes past a row.
 struct mask {
     const char *data;
-    int64_t stride, step; // between rows, and between columns; either may be 0
+    int64_t stride; // 0 if the rows share their bytes
+    bool by_column;
 };
 
 // What a loop computes. The usual combinations have loops of their own, and the others share one

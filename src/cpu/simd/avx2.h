@@ -119,26 +119,31 @@ INLINE __m256i narrow_to_halves(normkit_dtype type, vec a) {
 }
 #endif
 
-INLINE reg reg_where(__m256i lanes, reg a, reg b) {
-    const __m256i zero = _mm256_setzero_si256();
-    const __m256i is_b =
-        SIMD_F64 ? _mm256_cmpeq_epi64(lanes, zero) : _mm256_cmpeq_epi32(lanes, zero);
-    return (reg)((~is_b & (__m256i)a) | (is_b & (__m256i)b));
+INLINE reg reg_where(__m256i is_a, reg a, reg b) {
+    return (reg)((is_a & (__m256i)a) | (~is_a & (__m256i)b));
+}
+
+INLINE reg where_bytes(const char *bytes, reg a, reg b) {
+    const __m128i is_a = _mm_loadl_epi64((const void *)bytes);
+    return reg_where(SIMD_F64 ? _mm256_cvtepi8_epi64(is_a) : _mm256_cvtepi8_epi32(is_a), a, b);
 }
 
 INLINE vec vec_where(normkit_dtype type, const char *bytes, vec a, vec b) {
-    const __m128i low = _mm_loadl_epi64((const void *)bytes);
-    if (SIMD_F64)
-        return (vec){reg_where(_mm256_cvtepu8_epi64(low), a.lo, b.lo),
-                     reg_where(_mm256_cvtepu8_epi64(_mm_srli_epi64(low, 32)), a.hi, b.hi)};
-    if (type > NORMKIT_F64) { // pairs
-        const __m256i both = _mm256_cvtepu16_epi32(_mm_loadu_si128((const void *)bytes));
-        return (vec){reg_where(both & _mm256_set1_epi32(0xff), a.lo, b.lo),
-                     reg_where(both & _mm256_set1_epi32(0xff00), a.hi, b.hi)};
-    }
-    return (vec){
-        reg_where(_mm256_cvtepu8_epi32(low), a.lo, b.lo),
-        reg_where(_mm256_cvtepu8_epi32(_mm_loadl_epi64((const void *)(bytes + 8))), a.hi, b.hi)};
+    if (type <= NORMKIT_F64)
+        return (vec){where_bytes(bytes, a.lo, b.lo), where_bytes(bytes + REG_LANES, a.hi, b.hi)};
+    const __m256i pairs = _mm256_cvtepi8_epi16(_mm_loadu_si128((const void *)bytes));
+    return (vec){reg_where(_mm256_srai_epi32(_mm256_slli_epi32(pairs, 16), 31), a.lo, b.lo),
+                 reg_where(_mm256_srai_epi32(pairs, 31), a.hi, b.hi)};
+}
+
+INLINE void store_low_bytes(char *to, const int32_t *words) {
+    const __m256i low =
+        _mm256_shuffle_epi8(_mm256_loadu_si256((const void *)words), _mm256_set1_epi32(0x0c080400));
+    const __m256i high = _mm256_shuffle_epi8(_mm256_loadu_si256((const void *)(words + 8)),
+                                             _mm256_set1_epi32(0x0c080400));
+    const __m256i both = _mm256_blend_epi32(low, high, 0xaa);
+    _mm_storeu_si128((void *)to, _mm_unpacklo_epi32(_mm256_castsi256_si128(both),
+                                                    _mm256_extracti128_si256(both, 1)));
 }
 
 INLINE vec vec_load_all(normkit_dtype type, const void *from) {

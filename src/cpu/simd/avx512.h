@@ -113,6 +113,11 @@ INLINE vec vec_where(normkit_dtype type, const char *bytes, vec a, vec b) {
     return (vec){reg_where(bytes, a.lo, b.lo), reg_where(bytes + REG_LANES, a.hi, b.hi)};
 }
 
+INLINE void store_low_bytes(char *to, const int32_t *words) {
+    _mm_storeu_si128((void *)to, _mm512_cvtepi32_epi8(_mm512_loadu_si512(words)));
+    _mm_storeu_si128((void *)(to + 16), _mm512_cvtepi32_epi8(_mm512_loadu_si512(words + 16)));
+}
+
 INLINE vec vec_load_all(normkit_dtype type, const void *from) {
     if (type != REAL_TYPE)
         return widen_halves(type, _mm512_loadu_si512(from));

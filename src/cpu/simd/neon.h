@@ -42,14 +42,18 @@ INLINE reg reg_bits_to_exponent(reg a) {
 INLINE void simd_fence(void) {}
 
 INLINE vec vec_where(normkit_dtype type, const char *bytes, vec a, vec b) {
-    const uint8x8_t given = vld1_u8((const uint8_t *)bytes);
-    const int16x8_t halves = vmovl_s8((int8x8_t)vtst_u8(given, given));
+    const int16x8_t halves = vmovl_s8(vld1_s8((const int8_t *)bytes));
     const int32x4_t words = vmovl_s16(vget_low_s16(halves));
     const uint32x4_t lo = SIMD_F64 ? (uint32x4_t)vmovl_s32(vget_low_s32(words)) : (uint32x4_t)words;
     const uint32x4_t hi =
         SIMD_F64 ? (uint32x4_t)vmovl_high_s32(words) : (uint32x4_t)vmovl_high_s16(halves);
     return (vec){(reg)vbslq_u32(lo, (uint32x4_t)a.lo, (uint32x4_t)b.lo),
                  (reg)vbslq_u32(hi, (uint32x4_t)a.hi, (uint32x4_t)b.hi)};
+}
+
+INLINE void store_low_bytes(char *to, const int32_t *words) {
+    vst1_s8((int8_t *)to,
+            vmovn_s16(vmovn_high_s32(vmovn_s32(vld1q_s32(words)), vld1q_s32(words + 4))));
 }
 
 INLINE reg reg_first(reg a, int n) {

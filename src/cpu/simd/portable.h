@@ -50,6 +50,11 @@ INLINE vec vec_where(normkit_dtype type, const char *bytes, vec a, vec b) {
     return (vec){reg_where(bytes, a.lo, b.lo), reg_where(bytes + REG_LANES, a.hi, b.hi)};
 }
 
+INLINE void store_low_bytes(char *to, const int32_t *words) {
+    for (int i = 0; i < SIMD_REGISTER_BYTES / 2; i++)
+        to[i] = (char)words[i];
+}
+
 INLINE vec widen_typed(normkit_dtype type, const char *from) {
     real lanes[VEC_LANES];
     vec all;

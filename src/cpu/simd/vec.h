@@ -13,7 +13,8 @@
 //     reg_first (a, n)                  lanes from n on set to 0; n may be out of range
 //     vec_load_all, vec_store_all       convert from and to storage, rounding to nearest even
 //     vec_load_first, vec_store_first   touch only n < VEC_LANES elements; other lanes load as 0
-//     vec_where (type, bytes, a, b)     a in the lanes whose byte is not 0, and else b
+//     vec_where (type, bytes, a, b)     a in the lanes whose byte is -1, and b where it is 0
+//     store_low_bytes (to, words)       of 32-bit words, as many as there are f32 lanes in a vec
 //     simd_fence                        orders streaming stores before what follows
 //
 // f32 lanes load and store f32, f16 and bf16; f64 lanes only f64. Where that is quicker, a header

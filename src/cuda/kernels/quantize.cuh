@@ -91,7 +91,7 @@ DEVICE void quantize(const Tile &t, typename Tile::packs &y) {
         array<uint8_t, Tile::LANES> codes;
         UNROLLED_FOR (int lane = 0; lane < Tile::LANES; lane++)
             codes.at[lane] = static_cast<uint8_t>(
-                code_of(static_cast<float>(values[lane]) * multiplier, job.call.out.type));
+                code_of(static_cast<float>(values[lane]) * multiplier, job.call.out.type, true));
         store_codes(t, step, codes);
     }
 }
