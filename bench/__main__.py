@@ -22,6 +22,8 @@ from . import (
     fusions,
     kernels,
     native,
+    padding,
+    quantized,
     small,
     timing,
 )
@@ -108,7 +110,17 @@ def compare_quickly(library: ctypes.CDLL, old: ctypes.CDLL, options: argparse.Na
 
 
 def parse_options() -> argparse.Namespace:
-    usual = [*SUITES, "small", "fusions", "formulas", "off-centre", "enable", "accuracy"]
+    usual = [
+        *SUITES,
+        "small",
+        "fusions",
+        "formulas",
+        "padding",
+        "quantized",
+        "off-centre",
+        "enable",
+        "accuracy",
+    ]
     quick = [*SUITES, "small", "fusions", *SWEEPS]
     parser = argparse.ArgumentParser(prog="python -m bench", description=__doc__)
     parser.add_argument("library", help="the built libnormkit_bench.so")
@@ -163,6 +175,10 @@ def main() -> None:
             compare_fusions(cases(FORMULAS, options.only), library, None, options.rounds)
         elif table == "small":
             small.compare(library, old, options.only, options.rounds)
+        elif table in ("padding", "quantized"):
+            (padding if table == "padding" else quantized).compare(
+                library, options.only, options.rounds
+            )
         elif table == "enable":
             compare_under_enable(options.only, options.rounds)
         elif table == "cores":

@@ -134,15 +134,17 @@ def native_contestant(
     return Contestant(run, results)
 
 
-def normkit(case: Case, library: ctypes.CDLL) -> Contestant:
-    workload = NativeWorkload(case, case.dtype)
+def normkit(case: Case, library: ctypes.CDLL, given: NativeWorkload | None = None) -> Contestant:
+    workload = given or NativeWorkload(case, case.dtype)
     library.bench_normkit(workload, 1)  # saves the statistics
     workload.backward = case.backward
     return native_contestant(case, workload, lambda calls: library.bench_normkit(workload, calls))
 
 
-def onednn(case: Case, library: ctypes.CDLL) -> Contestant | None:
-    workload = NativeWorkload(case, torch.float32)
+def onednn(
+    case: Case, library: ctypes.CDLL, given: NativeWorkload | None = None
+) -> Contestant | None:
+    workload = given or NativeWorkload(case, torch.float32)
     for workload.backward in range(1 + case.backward):  # forward saves the statistics
         prepared = library.bench_onednn_prepare(workload)
         if not prepared:

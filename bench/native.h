@@ -20,6 +20,11 @@ struct workload {
     double negative_slope;
     void *residual, *sum, *dsum, *dresidual, *scale, *shift, *dscale, *dshift;
     void *gate, *dgate, *shortcut, *dshortcut;
+
+    int64_t codes, block_size, scale_count; // `codes` is a quantized y's dtype
+    int64_t mask_strides[4];
+    double dropout;
+    void *y_scales, *mask, *lengths, *seed;
 };
 
 normkit_status run_workload(const normkit_context *context, const struct workload *w);

@@ -30,6 +30,10 @@ class NativeWorkload(ctypes.Structure):
         *((name, c_int64) for name in FUSED_NUMBERS.split()),
         ("negative_slope", c_double),
         *((name, c_void_p) for name in FUSED_POINTERS.split()),
+        *((name, c_int64) for name in ("codes", "block_size", "scale_count")),
+        ("mask_strides", c_int64 * 4),
+        ("dropout", c_double),
+        *((name, c_void_p) for name in ("y_scales", "mask", "lengths", "seed")),
     )
 
     def __init__(self, case: Case, parameter_dtype: torch.dtype) -> None:
@@ -76,6 +80,11 @@ class NativeWorkload(ctypes.Structure):
             negative_slope=NEGATIVE_SLOPE if work.has("leaky_relu") else 0,
             **{name: tensor.data_ptr() for name, tensor in self.tensors.items()},
         )
+
+    def set(self, name: str, value: torch.Tensor | float) -> None:
+        if isinstance(value, torch.Tensor):
+            self.tensors[name], value = value, value.data_ptr()
+        setattr(self, name, value)
 
 
 def load(path: str) -> ctypes.CDLL:

@@ -24,6 +24,17 @@ static bool has_epilogue(const struct workload *w) {
     return w->activation || w->gate || w->shortcut;
 }
 
+#define ADD_PADDING_AND_DROPOUT(args)                                                              \
+    if (w->mask)                                                                                   \
+        (args).mask =                                                                              \
+            normkit_make_tensor(NORMKIT_BOOL, w->mask, (int)w->rank, w->shape, w->mask_strides);   \
+    if (w->lengths)                                                                                \
+        (args).lengths = NORMKIT_TENSOR(NORMKIT_I64, w->lengths, w->shape[0]);                     \
+    if (w->seed)                                                                                   \
+        (args).seed = NORMKIT_TENSOR(NORMKIT_I64, w->seed, 1);                                     \
+    (args).length_axis = w->lengths ? 2 : 0;                                                       \
+    (args).dropout = w->dropout
+
 #define PARAMETER(data) NORMKIT_TENSOR((normkit_dtype)w->parameter_dtype, data, w->shape[w->axis])
 #define STATISTIC(data)                                                                            \
     NORMKIT_TENSOR(has_epilogue(w) ? NORMKIT_F64 : NORMKIT_F32, data, w->statistics)
@@ -67,6 +78,12 @@ static normkit_status forward(const normkit_context *context, const struct workl
         args.gate = like_x(w, w->dtype, w->gate);
     if (w->shortcut)
         args.shortcut = like_x(w, w->dtype, w->shortcut);
+    ADD_PADDING_AND_DROPOUT(args);
+    if (w->codes) {
+        args.y.dtype = (int32_t)w->codes;
+        args.y_scales = NORMKIT_TENSOR(NORMKIT_F32, w->y_scales, w->scale_count);
+        args.block_size = w->block_size;
+    }
 #endif
     return norms[w->norm](context, &args);
 }
@@ -114,6 +131,7 @@ static normkit_status backward(const normkit_context *context, const struct work
         args.shortcut = like_x(w, w->dtype, w->shortcut);
         args.dshortcut = like_x(w, w->dtype, w->dshortcut);
     }
+    ADD_PADDING_AND_DROPOUT(args);
 #endif
     return norms[w->norm](context, &args);
 }

@@ -1,5 +1,6 @@
 // oneDNN, with each primitive and its scratchpad made once. Its `rstd` holds the variance.
 #include <dnnl.h>
+#include <stdbool.h>
 #include <stdio.h>
 #include <stdlib.h>
 
@@ -13,7 +14,7 @@ struct prepared {
     dnnl_exec_arg_t args[10];
 };
 
-static dnnl_memory_desc_t describe_data(const struct workload *w) {
+static dnnl_memory_desc_t describe_data(const struct workload *w, bool is_codes) {
     dnnl_dims_t shape, strides;
     // oneDNN normalizes the last axis, wherever that lies in memory.
     for (int axis = 0; axis < w->rank; axis++) {
@@ -23,7 +24,8 @@ static dnnl_memory_desc_t describe_data(const struct workload *w) {
         shape[axis] = w->shape[from];
         strides[axis] = w->strides[from];
     }
-    const dnnl_data_type_t type = w->dtype == NORMKIT_F32   ? dnnl_f32
+    const dnnl_data_type_t type = is_codes                  ? dnnl_s8
+                                  : w->dtype == NORMKIT_F32 ? dnnl_f32
                                   : w->dtype == NORMKIT_F16 ? dnnl_f16
                                                             : dnnl_bf16;
     dnnl_memory_desc_t data = NULL;
@@ -38,14 +40,16 @@ static dnnl_primitive_desc_t describe_primitive(const struct workload *w, dnnl_e
     const dnnl_prop_kind_t kind = w->inference ? dnnl_forward_inference : dnnl_forward_training;
     const int64_t groups = w->norm == GROUP ? w->groups : w->shape[1];
     const float eps = (float)w->eps;
-    dnnl_memory_desc_t data = describe_data(w);
+    dnnl_memory_desc_t data = describe_data(w, false), out = describe_data(w, w->codes);
     dnnl_primitive_attr_t attr = NULL;
     dnnl_primitive_attr_create(&attr);
     dnnl_primitive_attr_set_scratchpad_mode(attr, dnnl_scratchpad_mode_user);
+    if (w->codes)
+        dnnl_primitive_attr_set_scales_mask(attr, DNNL_ARG_DST, 0);
 
     dnnl_primitive_desc_t forward = NULL, backward = NULL;
     if (w->norm <= RMS)
-        dnnl_layer_normalization_forward_primitive_desc_create(&forward, engine, kind, data, data,
+        dnnl_layer_normalization_forward_primitive_desc_create(&forward, engine, kind, data, out,
                                                                NULL, eps, flags, attr);
     else if (w->norm == BATCH)
         dnnl_batch_normalization_forward_primitive_desc_create(&forward, engine, kind, data, data,
@@ -69,6 +73,7 @@ static dnnl_primitive_desc_t describe_primitive(const struct workload *w, dnnl_e
     }
     dnnl_primitive_attr_destroy(attr);
     dnnl_memory_desc_destroy(data);
+    dnnl_memory_desc_destroy(out);
     return w->backward ? backward : forward;
 }
 
@@ -116,6 +121,13 @@ EXPORT struct prepared *bench_onednn_prepare(const struct workload *w) {
     } else {
         add_argument(p, primitive, DNNL_ARG_DST, w->out);
         add_argument(p, primitive, DNNL_ARG_SHIFT, w->bias);
+    }
+    if (w->codes) {
+        dnnl_memory_desc_t one = NULL;
+        dnnl_memory_desc_create_with_tag(&one, 1, (dnnl_dims_t){1}, dnnl_f32, dnnl_a);
+        p->args[p->count].arg = DNNL_ARG_ATTR_SCALES | DNNL_ARG_DST;
+        dnnl_memory_create(&p->args[p->count++].memory, one, p->engine, w->y_scales);
+        dnnl_memory_desc_destroy(one);
     }
     dnnl_primitive_desc_destroy(primitive);
     return p;

@@ -201,7 +201,8 @@ static inline normkit_context normkit_make_share_context(int64_t share, int64_t 
 //
 // A forward LayerNorm of rows up to 8192 long needs no workspace. No call needs more than 40 MiB
 // plus a quarter of x's size, plus 192 bytes for each statistic or, in GroupNorm, each channel of
-// each sample. A modulated backward adds an eighth of x's size, and 16 for each element of scale.
+// each sample. A modulated backward adds an eighth of x's size, and 16 for each element of scale. A
+// quantized y adds 4 for each of its scales.
 static inline normkit_context normkit_make_cuda_context(void *stream, void *workspace,
                                                         size_t workspace_size) {
     normkit_context context = normkit_make_context(NULL, NULL, 1);

@@ -63,6 +63,8 @@ void normkit_apply(struct worker *w, struct range band, struct range positions,
         open_all(w, area, &tile);
         if (w->g->backward)
             differentiate(w, area, &tile, totals);
+        else if (quantizes_tiles(w->g))
+            w->loops[w->schedule->tile_type].quantize(&tile);
         else
             w->loops[w->schedule->tile_type].normalize(&tile);
         normkit_close_output(w, area, &tile);
@@ -88,6 +90,7 @@ int64_t normkit_run_whole_rows(struct worker *w, struct range band, struct facto
                                const struct totals *totals) {
     const struct geometry *g = w->g;
     const struct whole_rows job = {.loops = &w->loops[w->schedule->tile_type],
+                                   .quantizes = quantizes_tiles(g),
                                    .batch = w->schedule->batch_rows,
                                    .centred = g->centred,
                                    .eps = g->eps,

@@ -7,7 +7,7 @@
     sum_loop LOOPS_NAME(measure, variant), LOOPS_NAME(project, variant);                           \
     extern const struct usual_row_loops LOOPS_NAME(usual_rows, variant);                           \
     epilogue_loop LOOPS_NAME(epilogue, variant);                                                   \
-    normalize_loop LOOPS_NAME(normalize, variant);                                                 \
+    normalize_loop LOOPS_NAME(normalize, variant), LOOPS_NAME(quantize, variant);                  \
     differentiate_loop LOOPS_NAME(differentiate, variant);                                         \
     extern const struct copy_loops LOOPS_NAME(copy, variant);                                      \
     extern const struct line_loops LOOPS_NAME(lines, variant);
@@ -18,12 +18,14 @@
     LOOPS_NAME(measure, variant), LOOPS_NAME(project, variant), LOOPS_NAME(normalize, variant),    \
         LOOPS_NAME(differentiate, variant), &LOOPS_NAME(usual_rows, variant),                      \
         &LOOPS_NAME(copy, variant)
-#define REALS(variant) TILES(variant), &LOOPS_NAME(lines, variant), LOOPS_NAME(epilogue, variant)
+#define IN_F32(variant) TILES(variant), LOOPS_NAME(quantize, variant)
+#define REALS(variant) &LOOPS_NAME(lines, variant), LOOPS_NAME(epilogue, variant)
 #define TABLE(isa, bf16_isa, f64_isa)                                                              \
     {                                                                                              \
-        [NORMKIT_F32] = {REALS(isa##_f32)}, [NORMKIT_F16] = {TILES(isa##_f16), NULL, NULL},        \
-        [NORMKIT_BF16] = {TILES(bf16_isa##_bf16), NULL, NULL},                                     \
-        [NORMKIT_F64] = {REALS(f64_isa##_f64)},                                                    \
+        [NORMKIT_F32] = {IN_F32(isa##_f32), REALS(isa##_f32)},                                     \
+        [NORMKIT_F16] = {IN_F32(isa##_f16), NULL, NULL},                                           \
+        [NORMKIT_BF16] = {IN_F32(bf16_isa##_bf16), NULL, NULL},                                    \
+        [NORMKIT_F64] = {TILES(f64_isa##_f64), NULL, REALS(f64_isa##_f64)},                        \
     }
 
 DECLARE_ISA(portable)

@@ -102,8 +102,8 @@ static void run_chunk(const struct job *job, struct worker *w, struct results *r
         open_totals(plan, chunk, (struct range){0, w->g->positions}, &r->totals);
     for (int64_t i = 0; i < chunk.count; i++) {
         run_band(plan, w, r, band_of(w->schedule, chunk, i));
-        if (w->g->block_size)
-            normkit_quantize(w, band_of(w->schedule, chunk, i));
+        if (quantizes_bands(w->g))
+            normkit_quantize_band(w, band_of(w->schedule, chunk, i));
         if (sums_by_line(plan))
             add_terms(w, r, i == 0);
     }

@@ -1,5 +1,6 @@
 #include "schedule.h"
 
+#include "codes.h"
 #include "platform/features.h"
 
 #define TUNED(number) (normkit_tuning.number)
@@ -43,7 +44,8 @@ static int64_t common_divisor(int64_t a, int64_t b) {
 
 // Returns whether an operand lies across the walk.
 static bool choose_staging(const struct geometry *g, const struct order *o, struct schedule *s) {
-    const operand_set tiled = g->operands & operands_like_x();
+    const operand_set tiled =
+        g->operands & operands_like_x() & ~(quantizes_tiles(g) ? BIT(OP_Y) : 0);
     const normkit_dtype type = type_of(g, g->input);
     bool transposed = false;
     operand_set other_types = 0, narrow = 0;
@@ -137,7 +139,7 @@ static void cut_rows(const struct geometry *g, const struct order *o, bool trans
         g->members == 1 ? s->tile_lines : most(s->tile_lines / g->members, 1) * g->members;
     if (o->joins_members || !copies_tiles(g, s))
         s->tile_lines = s->band_lines;
-    if (g->block_size) { // a band's y is kept until its rows are whole
+    if (quantizes_bands(g)) {
         s->band_lines = round_up(s->tile_positions < g->positions ? 1 : s->band_lines, g->groups);
         s->tile_lines = least(s->tile_lines, s->band_lines);
     }
@@ -257,7 +259,7 @@ static bool should_stream(const struct geometry *g, const struct order *o, const
     // Past these shares of the cache, streaming wins even if the next layer reads the output at
     // once.
     if (bytes <= cache / 4 * (tensors > 2 ? 2 : 3) || !has(g, operand) ||
-        s->staged & BIT(operand) || has_passes(g))
+        s->staged & BIT(operand) || has_passes(g) || (operand == OP_Y && g->block_size))
         return false;
     if (operand == OP_SUM) // every pass must find the copy that stays in cache
         return s->grouping == WHOLE_ROWS && s->tile_run == g->lines &&
@@ -295,6 +297,8 @@ static void choose_loops(const struct geometry *g, const struct order *o, struct
         .inference = g->source == RUNNING,
         .negative_slope = is_neutral ? 1 : g->negative_slope,
         .strip_rows = choose_strip(g, o, s)};
+    if (g->block_size)
+        normkit_describe_codes(g, &s->formula);
 
     const int64_t bytes = row_bytes(g, o, s);
     const int64_t batch = g->backward ? TUNED(backward_batch_bytes) : TUNED(forward_batch_bytes);
@@ -304,8 +308,8 @@ static void choose_loops(const struct geometry *g, const struct order *o, struct
     const bool overfills = dtype_size(s->tile_type) > 2 && !s->streamed &&
                            bytes > TUNED(crowded_bytes) && bytes <= 2 * TUNED(crowded_bytes);
     s->pipelines = s->grouping == WHOLE_ROWS && !overfills && !g->backward && !round_to &&
-                   !has_parameter_offsets(g, o) && g->lines >= 2 * s->batch_rows &&
-                   g->positions >= TUNED(shortest_pipelined) &&
+                   !g->block_size && !has_parameter_offsets(g, o) &&
+                   g->lines >= 2 * s->batch_rows && g->positions >= TUNED(shortest_pipelined) &&
                    (s->tile_type != NORMKIT_BF16 || g->positions <= TUNED(longest_paired));
     s->output_ahead = divide_up(TUNED(output_ahead), bytes);
     if (o->walk == COLUMNS) // the hardware does not foresee a walk down strips
@@ -342,7 +346,7 @@ void normkit_find_schedule(const struct geometry *g, const struct order *o, int6
     const bool transposed = choose_staging(g, o, s);
     // A transposing copy goes down the rows, which must not lie a power of two apart.
     s->stage_padding =
-        transposed && g->by_position && o->walk == ROWS && !g->block_size ? CACHE_LINE : 0;
+        transposed && g->by_position && o->walk == ROWS && !quantizes_bands(g) ? CACHE_LINE : 0;
     if (o->walk == ROWS)
         cut_rows(g, o, transposed, s);
     else

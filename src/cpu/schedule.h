@@ -77,6 +77,17 @@ static inline bool stages_epilogue(const struct geometry *g) {
 
 static inline bool finds_z(const struct geometry *g) { return !g->backward || g->has_epilogue; }
 
+// Whether the loops write codes straight from x. Otherwise a quantized y waits in a copy of its
+// band, until its blocks are whole.
+static inline bool quantizes_tiles(const struct geometry *g) {
+    return g->block_size && g->positions % g->block_size == 0 && g->positions <= LONGEST_SUM / 4 &&
+           !is_f64(g) && !g->has_epilogue && !is_padded(g);
+}
+
+static inline bool quantizes_bands(const struct geometry *g) {
+    return g->block_size && !quantizes_tiles(g);
+}
+
 // RMSNorm as models use it has loops of its own.
 static inline bool is_plain(const struct geometry *g) {
     return !g->centred && g->walk == ROWS && !has(g, OP_BIAS) && !has(g, OP_DBIAS) &&

@@ -60,10 +60,12 @@ INLINE void place_staging(const struct plan *plan, struct arena *arena, struct s
     place_stage(s->staged & BIT(OP_DX_ADDEND), arena, tile, &staging->addend);
     const int64_t band = s->band_lines * g->positions;
     place_stage(discards_dx(g) || s->staged & BIT(g->output) || (g->backward && g->has_prologue),
-                arena, g->block_size ? band * dtype_size(g->arithmetic) : tile, &staging->output);
+                arena, quantizes_bands(g) ? band * dtype_size(g->arithmetic) : tile,
+                &staging->output);
     if (g->block_size) {
         staging->block_scales = take(arena, band / g->block_size * (int64_t)sizeof(float));
         staging->codes = take(arena, band);
+        staging->floats = take_if(is_f64(g), arena, band * (int64_t)sizeof(float));
     }
     // Masks are written and read in whole vectors, which may pass their ends.
     const int64_t mask = s->tile_lines * s->tile_positions + 2 * WIDEST_VECTOR;

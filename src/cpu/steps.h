@@ -10,6 +10,7 @@
 #ifndef NORMKIT_STEPS_H
 #define NORMKIT_STEPS_H
 
+#include "codes.h"
 #include "cpu.h"
 #include "padding.h"
 
@@ -97,11 +98,6 @@ void normkit_apply(struct worker *w, struct range band, struct range positions,
 // All steps, for as many of the band's first lines as are ordinary. Returns their number.
 int64_t normkit_run_whole_rows(struct worker *w, struct range band, struct factors *factors,
                                const struct totals *totals);
-
-// ---- quantize.c ----
-
-// Writes y and its scales, from the copy that `apply` left.
-void normkit_quantize(const struct worker *w, struct range band);
 
 // ---- parameters.c ----
 

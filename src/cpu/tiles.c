@@ -140,7 +140,7 @@ static struct matrix in_band(const struct worker *w, struct area area) {
 INLINE struct matrix write_matrix(const struct worker *w, enum operand operand, struct area area,
                                   char *stage) {
     const struct schedule *s = w->schedule;
-    if (w->g->block_size)
+    if (quantizes_bands(w->g))
         return in_band(w, area);
     struct matrix out = has(w->g, operand) && !is_staged(w, operand) ? in_place(w, operand, area)
                                                                      : in_stage(w, stage, area);
@@ -341,6 +341,10 @@ void normkit_open_output(struct worker *w, struct area area, struct tile *tile) 
     tile->dshortcut = has(w->g, OP_DSHORTCUT)
                           ? write_matrix(w, OP_DSHORTCUT, area, w->staging.dside)
                           : (struct matrix){NULL, 0, 0};
+    if (quantizes_tiles(w->g)) {
+        normkit_open_codes(w, area.lines, tile);
+        return;
+    }
     if (finishes_output(w->g)) {
         tile->addend = (struct matrix){NULL, 0, 0};
         tile->out = in_stage(w, (w->g->backward ? w->staging.output : w->staging.z).memory, area);
@@ -369,6 +373,10 @@ static NOINLINE struct matrix drop(const struct worker *w, struct area area, str
 void normkit_close_output(struct worker *w, struct area area, const struct tile *tile) {
     const struct geometry *g = w->g;
     const enum operand written = w->schedule->output;
+    if (quantizes_tiles(g)) {
+        normkit_close_codes(w, area.lines);
+        return;
+    }
     struct matrix out = finishes_output(g) ? finish_output(w, area, *tile) : tile->out;
     if (has(g, OP_DRESIDUAL) && written != OP_DRESIDUAL)
         copy_tile(w, OP_DRESIDUAL, FROM_STAGE, area, out);

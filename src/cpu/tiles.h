@@ -31,12 +31,12 @@ struct staging {
     struct stage side, gated, z;
     char *dside; // the gradient of the gate or shortcut
     struct stage mask;
-    struct mask opened;  // what that holds
-    char *mask_line;     // room for one line of it
-    char *kept;          // dropout's mask
-    float *block_scales; // of a quantized band
-    char *codes;
-    char *x_to_add; // for an x that is staged and then added to
+    struct mask opened;   // what that holds
+    char *mask_line;      // room for one line of it
+    char *kept;           // dropout's mask
+    float *block_scales;  // of a quantized band
+    char *codes, *floats; // for a y that cannot be written in place, and one that is found in f64
+    char *x_to_add;       // for an x that is staged and then added to
 
     // Converted parameters by position, for a window of them.
     struct range window;

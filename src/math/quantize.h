@@ -28,9 +28,10 @@ EVERYWHERE float largest_of(normkit_dtype type) {
 }
 
 // It is never subnormal, since its reciprocal would overflow.
-EVERYWHERE float scale_for(int32_t magnitude, normkit_dtype type) {
-    const float scale = float_of_bits(magnitude) / largest_of(type);
-    return magnitude != 0 && scale < FLT_MIN ? FLT_MIN : scale;
+EVERYWHERE float scale_for(int32_t magnitude, float largest) {
+    const int32_t scale = magnitude_of(float_of_bits(magnitude) / largest);
+    const int32_t least_scale = bits_of_float(FLT_MIN) & -(magnitude != 0);
+    return float_of_bits(scale > least_scale ? scale : least_scale);
 }
 
 // What the values are multiplied by.
@@ -40,12 +41,10 @@ EVERYWHERE float multiplier_for(float scale) { return scale == 0 ? 0 : 1 / scale
 
 // Adding 1.5 * 2^23 rounds a value, and leaves it in the lowest bits. A NaN gives 0.
 EVERYWHERE int32_t integer_code(float value, bool saturates) {
-    const int32_t given = magnitude_of(value), bound = bits_of_float(128);
-    const int32_t magnitude = (given < bound ? given : bound) & -(given <= INFINITY_BITS);
-    const float near =
-        saturates ? float_of_bits(magnitude | (bits_of_float(value) ^ given)) : value;
-    const int32_t code = bits_of_float(near + 0x1.8p23F), largest = bits_of_float(0x1.8p23F + 127);
-    return saturates && code > largest ? largest : code;
+    const int32_t zero = bits_of_float(0x1.8p23F), code = bits_of_float(value + 0x1.8p23F);
+    const int32_t above = code > zero - 128 ? code : zero - 128;
+    const int32_t is_number = -(value == value); // NOLINT(misc-redundant-expression)
+    return saturates ? (above < zero + 127 ? above : zero + 127) & is_number : code;
 }
 
 // The same addition, of a power of two whose last digit is worth as much as the code's, rounds the

@@ -58,7 +58,7 @@ TEST(malformed_views_are_refused) {
     REFUSES(forward, layer_norm, "x is required", a.x = (normkit_tensor){0});
     REFUSES(forward, layer_norm, "y is required", a.y = (normkit_tensor){0});
     REFUSES(forward, layer_norm, "x has elements, but its data is NULL", a.x.data = NULL);
-    REFUSES(forward, layer_norm, "y has dtype 9", a.y.dtype = 9);
+    REFUSES(forward, layer_norm, "y has dtype 11", a.y.dtype = 11);
     REFUSES(forward, layer_norm, "x has rank 9", a.x = F32(memory.x, 1, 1, 1, 1, 1, 1, 1, 1, 1));
     REFUSES(forward, layer_norm, "x has rank -1", a.x.rank = -1);
     REFUSES(forward, layer_norm, "x has a negative extent", a.x.shape[0] = -2);
@@ -96,7 +96,7 @@ TEST(mismatched_shapes_are_refused) {
 TEST(misplaced_options_are_refused) {
     REFUSES(forward, layer_norm, "eps is -1", a.eps = -1);
     REFUSES(forward, layer_norm, "eps is nan", a.eps = NAN);
-    REFUSES(forward, layer_norm, "flags is 0x200", a.flags = 0x200);
+    REFUSES(forward, layer_norm, "flags is 0x400", a.flags = 0x400);
     REFUSES(forward, layer_norm, "for backward only", a.flags = NORMKIT_ACCUMULATE);
     REFUSES(forward, layer_norm, "only group norm has groups", a.groups = 2);
     REFUSES(forward, rms_norm, "RMS norm has no mean", a.mean = F32(memory.a, 12));
@@ -120,6 +120,49 @@ TEST(wrong_running_statistics_are_refused) {
             a.x = a.y = F32(memory.x, 1, 6), a.running_var = F32(memory.a, 6));
     REFUSES(forward, instance_norm, "running_var needs more than one value",
             a.x = a.y = F32(memory.x, 2, 6, 1), a.running_var = F32(memory.a, 6));
+}
+
+TEST(wrong_padding_is_refused) {
+    static const char bytes[ELEMENTS];
+    static const int64_t lengths[] = {1, PLANE, -1, PLANE + 1};
+    const normkit_tensor mask = NORMKIT_TENSOR(NORMKIT_BOOL, bytes, PLANE),
+                         good = NORMKIT_TENSOR(NORMKIT_I64, lengths, 2);
+    REFUSES(forward, batch_norm, "x has the wrong dtype", a.x.dtype = NORMKIT_I32);
+    REFUSES(forward, batch_norm, "weight has the wrong dtype",
+            a.weight = NORMKIT_TENSOR(NORMKIT_BOOL, bytes, 6));
+    REFUSES(forward, batch_norm, "mask has the wrong dtype", a.mask = F32(memory.a, PLANE));
+    REFUSES(forward, batch_norm, "mask has shape (2, 4), which does not broadcast",
+            a.mask = NORMKIT_TENSOR(NORMKIT_BOOL, bytes, 2, 4));
+    REFUSES(forward, batch_norm, "y overlaps mask", a.mask = mask, a.mask.data = memory.y);
+    REFUSES(forward, batch_norm, "exclude each other", a.mask = mask, a.lengths = good);
+    REFUSES(forward, layer_norm, "lengths is given, but only group", a.lengths = good);
+    REFUSES(forward, batch_norm, "lengths has shape (3)", a.lengths = good, a.lengths.shape[0] = 3);
+    REFUSES(forward, batch_norm, "length_axis is 1", a.lengths = good, a.length_axis = 1);
+    REFUSES(forward, batch_norm, "lengths needs axes", a.lengths = good,
+            a.x = a.y = F32(memory.x, 2, 6));
+    REFUSES(forward, instance_norm, "lengths[1] is -1", a.lengths = good,
+            a.lengths.data = lengths + 1);
+    REFUSES(backward, batch_norm_backward, "lengths[1] is 5, but must lie between 0 and 4",
+            a.lengths = good, a.lengths.strides[0] = 3);
+}
+
+TEST(wrong_quantizing_and_dropout_are_refused) {
+    static const int64_t one;
+    const normkit_tensor seed = NORMKIT_TENSOR(NORMKIT_I64, &one, 1), scales = F32(memory.a, 12);
+    REFUSES(forward, rms_norm, "y_scales is required", a.y.dtype = NORMKIT_I8);
+    REFUSES(forward, rms_norm, "y_scales is given, but only", a.y_scales = scales);
+    REFUSES(forward, batch_norm, "a quantized y is given, but only layer",
+            a.y.dtype = NORMKIT_E4M3);
+    REFUSES(forward, rms_norm, "block_size is 3", a.y.dtype = NORMKIT_I8, a.y_scales = scales,
+            a.block_size = 3);
+    REFUSES(forward, rms_norm, "y_scales has shape (12)", a.y.dtype = NORMKIT_I8,
+            a.y_scales = scales, a.block_size = 2);
+    REFUSES(forward, rms_norm, "y overlaps x", a.y = a.x, a.y.dtype = NORMKIT_I8,
+            a.y_scales = scales);
+    REFUSES(forward, rms_norm, "dropout is nan", a.dropout = NAN);
+    REFUSES(forward, rms_norm, "residual is not given", a.dropout = 0.5, a.seed = seed);
+    REFUSES(backward, rms_norm_backward, "seed is required", a.dropout = 0.5);
+    REFUSES(backward, rms_norm_backward, "seed has the wrong dtype", a.seed = F32(memory.a, 1));
 }
 
 TEST(misplaced_fusions_are_refused) {

@@ -30,10 +30,20 @@ static int64_t scratch_for(struct problem p, normkit_tensor x, bool is_backward,
         .weight = elsewhere(3, vector),
         .running_var = p.norm >= INSTANCE ? elsewhere(4, vector) : absent,
         .residual = p.fusions & RESIDUAL ? elsewhere(5, x) : absent,
-        .scale = p.fusions & SCALE ? elsewhere(6, by_sample) : absent};
+        .scale = p.fusions & SCALE ? elsewhere(6, by_sample) : absent,
+        .gate = p.fusions & GATE ? elsewhere(10, x) : absent,
+        .shortcut = p.fusions & SHORTCUT ? elsewhere(10, x) : absent,
+        .mask = p.fusions & MASK
+                    ? elsewhere(11, normkit_make_tensor(NORMKIT_BOOL, NULL, 3, x.shape, NULL))
+                    : absent};
     const normkit_backward_args backward = {.size = sizeof backward,
                                             .axes = p.axes,
-                                            .flags = NORMKIT_NO_BIAS,
+                                            .flags = NORMKIT_NO_BIAS | NORMKIT_NO_SHIFT,
+                                            .gate = forward.gate,
+                                            .dgate = forward.gate,
+                                            .shortcut = forward.shortcut,
+                                            .dshortcut = forward.shortcut,
+                                            .mask = forward.mask,
                                             .groups = p.groups,
                                             .activation = p.activation,
                                             .x = forward.x,
@@ -78,7 +88,8 @@ TEST(scratch_memory_stays_within_the_stated_bound) {
         p.out_type = sometimes_a_type();
         p.out_layout = random_below(3) ? SAME_AS_X : PACKED;
         p.fusions = p.norm <= RMS ? (unsigned)random_bits() & (RESIDUAL | SCALE) : 0;
-        p.activation = p.norm <= RMS ? 0 : (normkit_activation)random_below(2);
+        p.fusions |= sometimes(MASK | (p.norm <= RMS ? GATE : SHORTCUT));
+        p.activation = (normkit_activation)sometimes(NORMKIT_GELU | NORMKIT_RELU);
 
         const normkit_tensor x = x_of(&p, fastest, 1 + random_below(2));
         const bool is_backward = i % 2;
@@ -90,6 +101,10 @@ TEST(scratch_memory_stays_within_the_stated_bound) {
             (is_backward && p.fusions & SCALE ? 16 * p.shape[0] * p.shape[axis] : 0);
         CHECK_THAT(needed <= limit, "%s: needs %ld bytes for %ld threads", describe(&p),
                    (long)needed, (long)threads);
+        // With lengths, each thread has about the first term for a sample of any length.
+        if ((p.norm == GROUP || p.norm == INSTANCE) && p.shape[0] == 1)
+            CHECK(scratch_for(p, x, is_backward, 1) <=
+                  (3 << 20) + (p.groups ? 320 * p.shape[1] / p.groups : 0));
     }
 }
 

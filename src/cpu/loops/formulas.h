@@ -97,6 +97,12 @@ INLINE vec rounded(struct apply_job job, vec normal) {
     return job.form & ROUNDS ? round_lanes(job.tile->formula->round_to, normal) : normal;
 }
 
+// Before any epilogue.
+INLINE vec find_z(struct apply_job job, const struct lanes *l, int64_t row, int64_t column, int n) {
+    const vec normal = rounded(job, find_normal(job, l, row, column, n));
+    return job.form & PLAIN ? vec_mul(normal, l->weight) : vec_fma(normal, l->weight, l->bias);
+}
+
 INLINE vec unless_padding(struct apply_job job, vec value, int64_t row, int64_t column) {
     return is_masked(job.tile, job.form) ? if_valid(job.tile->mask, job.type, row, column, value)
                                          : value;

@@ -28,6 +28,23 @@ static void add_one(void *values, int64_t count) {
         ((real *)values)[i] += 1;
 }
 
+// It may write up to WORDS bytes too many.
+static void draw(char *kept, struct range elements, uint64_t seed, double dropout) {
+    const uint32_t threshold = dropout_threshold(dropout);
+    for (int64_t element = elements.first, count = 0; element < end_of(elements);
+         element += count, kept += count) {
+        const uint64_t key = dropout_key(seed, element);
+        const uint32_t first = (uint32_t)(element % ELEMENTS_PER_KEY);
+        count = least(ELEMENTS_PER_KEY - first, end_of(elements) - element);
+        for (uint32_t done = 0; done < count; done += WORDS) {
+            int32_t words[WORDS];
+            FOR_EACH_WORD(i)
+            words[i] = -is_kept(key, first + done + (uint32_t)i, threshold);
+            store_low_bytes(kept + done, words);
+        }
+    }
+}
+
 // ---- Modulation ----
 
 INLINE char *row_of(struct matrix matrix, int64_t row) { return matrix.data + row * matrix.stride; }

@@ -1,9 +1,8 @@
 // The rules of math/, for many lines at once, in loops that the compiler vectorizes.
-#include "carry.h"
+#include "bytes.h"
 #include "math/dropout.h"
 #include "math/factors.h"
 #include "math/moments.h"
-#include "math/quantize.h"
 
 #define FOR_EACH_LINE(i, count) VECTORIZED_FOR (int64_t i = 0; i < (count); i++)
 
@@ -244,7 +243,6 @@ static NOINLINE bool set_slopes(struct factors f, struct records sums, int64_t c
                           : set_some_slopes(f, sums, count, per_value, true, false);
 }
 
-#include "bytes.h"
 #include "fold.h"
 #include "inputs.h"
 #include "whole_rows.h"
@@ -269,7 +267,6 @@ const struct line_loops LOOPS_NAME(lines, VARIANT) = {
     .add_one = add_one,
     .modulate = modulate,
     .demodulate = demodulate,
-    .quantize = quantize,
     .draw = draw,
     .widen = widen,
     .narrow = narrow,

@@ -103,6 +103,10 @@ struct formula {
     bool leaks, inference; // in inference dx has no slope, and a NaN in x must not spoil it
     double negative_slope;
     int64_t strip_rows; // how many rows `apply` takes at each column before it moves on
+    // For `quantize`: a row's blocks of codes lie `block_stride` bytes apart.
+    normkit_dtype codes;
+    bool finds_scales;
+    int64_t block_size, block_stride;
 };
 
 // Some lines and positions, with the same storage type in all operands.
@@ -110,6 +114,7 @@ struct tile {
     int64_t rows, columns;
     struct matrix x, dy, addend, out;  // addend.data may be NULL
     struct matrix shortcut, dshortcut; // only for a form that activates; either may have no data
+    struct matrix scales;              // only for `quantize`: a float for each block, with no gaps
     struct mask mask;
     struct factors factors;    // from the first line on
     const char *weight, *bias; // by position, from the first position on
@@ -259,20 +264,11 @@ struct epilogue {
 };
 typedef void epilogue_loop(const struct epilogue *);
 
-// Blocks of `size` reals, back to back, and their codes, `stride` bytes apart.
-struct quantizing {
-    const void *values;
-    int64_t blocks, size, stride;
-    char *codes;
-    float *scales;
-    bool finds_scales;
-    normkit_dtype type;
-};
-
 // All steps for a tile of whole rows, a batch at a time while it is in L1.
 enum { LARGEST_BATCH = 64 };
 struct whole_rows {
     const struct loops *loops;
+    bool quantizes;
     int64_t batch;
     bool centred;
     double eps, *mean, *rstd; // forward writes the two, for each row
@@ -328,20 +324,20 @@ struct line_loops {
     // Turns each sample's own totals into its dscale and dshift, and adds its terms of dweight and
     // dbias to the chunk's, whose `lines` count samples. It needs a bias and scales.
     void (*demodulate)(const struct modulation *, const struct row_totals *);
-    void (*quantize)(const struct quantizing *);
     // Writes a byte for each of x's elements, which says whether dropout keeps it.
     void (*draw)(char *kept, struct range elements, uint64_t seed, double dropout);
     // For any block, element by element.
     copy_loop *widen, *narrow;
 };
 
-// For one type. Only f32 and f64 have the last two.
+// For one type. Only f32 and f64 have the last two, and f64 has no `quantize`.
 struct loops {
     sum_loop *measure, *project; // of the terms without dy, and with it
     normalize_loop *normalize;
     differentiate_loop *differentiate;
     const struct usual_row_loops *usual_rows;
     const struct copy_loops *copy;
+    normalize_loop *quantize;
     const struct line_loops *lines;
     epilogue_loop *epilogue;
 };

@@ -4,8 +4,7 @@
 
 INLINE vec find_output(struct apply_job job, const struct lanes *l, int64_t row, int64_t column,
                        int n, vec totals[TOTALS]) {
-    const vec normal = rounded(job, find_normal(job, l, row, column, n));
-    vec y = job.form & PLAIN ? vec_mul(normal, l->weight) : vec_fma(normal, l->weight, l->bias);
+    vec y = find_z(job, l, row, column, n);
     if (activates(job.form))
         y = activate(job.form, job.tile->formula,
                      add_shortcut(job.tile, job.type, y, row, column, n));

@@ -147,6 +147,9 @@ static int64_t normalize_rows(const struct tile *tile, const struct whole_rows *
             pipelined.x.data = own.x.data;
             pipelined.out.data = own.out.data;
             job->loops->usual_rows->write_and_sum(&pipelined, sums_of(&batch));
+        } else if (job->quantizes) {
+            move_matrix(&own.scales, &tile->scales, row);
+            job->loops->quantize(&own);
         } else {
             job->loops->normalize(&own);
         }

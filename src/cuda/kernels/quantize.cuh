@@ -45,7 +45,7 @@ DEVICE float find_row_scale(const Tile &t, const typename Tile::packs &y) {
         if (t.has(step))
             largest[0] += largest_in(y[step]);
     sum_across(largest);
-    const float scale = scale_for(largest[0].bits, t.job.call.out.type);
+    const float scale = scale_for(largest[0].bits, largest_of(t.job.call.out.type));
     if (t.leads())
         write(Tile::DENSE, t.job.call.y_scales, t.line, scale);
     return scale;
@@ -58,7 +58,7 @@ DEVICE float find_block_scale(const Tile &t, int step) {
                   block = t.job.schedule.one_scale ? 0 : element / call.block_size;
     if (!call.finds_scales)
         return read<float>(Tile::DENSE, call.y_scales, block);
-    const float scale = scale_for(t.job.largest[block], call.out.type);
+    const float scale = scale_for(t.job.largest[block], largest_of(call.out.type));
     if (element == block * call.block_size)
         write(Tile::DENSE, call.y_scales, block, scale);
     return scale;
