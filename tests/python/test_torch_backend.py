@@ -4,6 +4,7 @@ import copy
 import pkgutil
 import tomllib
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -178,6 +179,17 @@ def changed_through_a_view(m, x):
 )
 def test_what_is_read_or_written_meanwhile_stays_right(function):
     assert check(function, fullgraph=True)[1] == 1
+
+
+def test_a_length_that_varies_is_compiled_once():
+    def function(x):
+        return rms(x, dim=1) + F.layer_norm(x, x.shape[1:])
+
+    spy = mock.Mock(wraps=backend)
+    compiled = torch.compile(function, backend=lambda *arguments: spy(*arguments), dynamic=True)  # noqa: PLW0108
+    for x in (torch.randn(2, length, 3) for length in (5, 6, 7)):
+        assert_close(compiled(x), function(x))
+    assert spy.call_count == 1
 
 
 def test_a_new_eps_is_used():

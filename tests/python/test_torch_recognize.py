@@ -1,8 +1,10 @@
 """convert knows a hand-written norm by what it computes, and changes nothing else."""
 
 import copy
+import gc
 import pickle
 import time
+import weakref
 from unittest import mock
 
 import pytest
@@ -280,6 +282,19 @@ def test_an_error_is_the_originals():
             each(torch.randn(2, WIDTH + 1))
         messages.append(str(error.value))
     assert messages[0] == messages[1]
+
+
+@pytest.mark.parametrize("name", ["rounded before the weight", "random"])
+def test_a_trace_keeps_no_tensor_alive(name):
+    module, x = pair_of((NORMS | LOOK_ALIKES)[name][0])[0], torch.randn(SHAPE)
+    reference = weakref.ref(x)
+    gc.disable()
+    try:
+        module(x)
+        del x
+        assert reference() is None
+    finally:
+        gc.enable()
 
 
 def test_a_frozen_norm_keeps_no_input_for_backward():

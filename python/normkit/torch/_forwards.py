@@ -33,9 +33,10 @@ def disguise(function: Method, original: Any) -> Method:
     TorchScript looks that source's names up in the function's globals, so they become the
     original's, and `function` may use no global of its own.
     """
-    code = function.__code__
-    if code.co_argcount == 2:  # its input may be passed by keyword
-        code = code.replace(co_varnames=(*original.__code__.co_varnames[:2], *code.co_varnames[2:]))
+    names = function.__code__.co_varnames
+    if function.__code__.co_argcount == 2:  # its input may be passed by keyword
+        names = *original.__code__.co_varnames[:2], *names[2:]
+    code = function.__code__.replace(co_varnames=names)
     twin = types.FunctionType(code, original.__globals__, closure=function.__closure__)
     return update_wrapper(twin, original)
 

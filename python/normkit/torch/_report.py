@@ -30,7 +30,10 @@ def guesses_for(module: nn.Module) -> Iterator[tuple[Tensor, ...]]:
         if type(each) is int
     ]
     sizes = [size for each in tensors if not nn.parameter.is_lazy(each) for size in each.shape]
-    widths = [size for size in dict.fromkeys([*sizes, *numbers, SOME_WIDTH]) if size > 1][:4]
+    halves = [size // 2 for size in sizes]  # a projection may give both a scale and a shift
+    widths = [size for size in dict.fromkeys([*sizes, *numbers, *halves, SOME_WIDTH]) if size > 1][
+        :6
+    ]
     _, _, *parameters = inspect.signature(type(module).forward).parameters.values()
     others = [each for each in parameters if each.kind == each.POSITIONAL_OR_KEYWORD]
     counts = {sum(each.default is each.empty for each in others), min(len(others), 1)}
@@ -62,7 +65,7 @@ def verdict_on(module: nn.Module, foretellings: dict[Any, Program]) -> tuple[boo
     if method is None and not may_compute_norm(cls):
         return None
     if method is None and not is_small(module):
-        return False, 'it is a whole block: a norm written inline there needs backend="normkit"'
+        return False, 'it is a whole block: any norm written inline there needs backend="normkit"'
     if not is_reachable(module, method or cls.forward):
         return False, "its forward has been replaced on the instance"
     if method is not None:
@@ -93,6 +96,7 @@ def report(model: object) -> None:
     for (pattern, cls, is_served, text), names in groups.items():
         label = pattern if len(names) > 1 else names[0] or "(the model)"
         rows.append((label, str(len(names)), cls, "yes" if is_served else "no", text))
+    halves = [size // 2 for size in sizes]  # a projection may give both a scale and a shift
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     for row in rows:
         print("  ".join(map(str.ljust, row, widths)).rstrip())

@@ -82,7 +82,8 @@ def names_used(function: Any, cls: type, seen: set[Any], depth: int = 0) -> Iter
     receiver = code.co_varnames[0] if code.co_argcount and depth == 0 else "self"
     for first, *rest in paths_in(code):
         if first == receiver and rest:  # a submodule may well be called `norm`
-            called = methods_named(cls, rest.pop(0))[:1]
+            called = methods_named(cls, rest[0])[:1]
+            rest[:] = [name for name in rest[1:] if name != "norm"]
         elif first == "super":
             called = methods_named(cls, code.co_name)
         else:

@@ -37,7 +37,7 @@ def shelve_program(
             *module.named_buffers(recurse=False),
         )
     }
-    names = tuple(owned.get(id(trace.variables[each])) for each in trace.tensors[1:])
+    names = tuple(owned.get(id(each)) for each in trace.hand_over_inputs()[1:])
     if program.run is None or not program.is_general or program.has_effects or None in names:
         return None
     key = f"program_{len(vars(shelf))}"

@@ -24,10 +24,17 @@ class Facts(NamedTuple):
     requires_grad: bool
 
 
+def settled(size: Any) -> Any:
+    """A plain integer, if the size is a symbol that can have only one value."""
+    value = size.node.maybe_as_int() if isinstance(size, torch.SymInt) else None
+    return size if value is None else value
+
+
 def describe(node: Node, example: Tensor, requires_grad: bool) -> None:
     """A node without facts is never part of a match."""
     if example.dtype in CODES:
-        known = tuple(example.shape), example.stride(), example.dtype, example.device
+        shape, strides = (tuple(map(settled, each)) for each in (example.shape, example.stride()))
+        known = shape, strides, example.dtype, example.device
         node.meta[Facts] = Facts(*known, requires_grad)  # type: ignore[index]
 
 
@@ -41,13 +48,14 @@ def facts(node: Node) -> Facts:
 
 
 def constant(value: Any) -> Any:
-    """A compiled graph may have a node for a number. Reading it makes the compiler guard it."""
+    """A compiled graph may have a node for a number. Reading a float makes the compiler guard it.
+    A size that varies stays a node, or each new size would be compiled anew."""
     if isinstance(value, list | tuple):
         return tuple(map(constant, value))
-    value = value.meta.get("example_value", value) if isinstance(value, Node) else value
-    if isinstance(value, torch.SymInt):
-        return int(value)
-    return float(value) if isinstance(value, torch.SymFloat) else value
+    example = settled(value.meta.get("example_value")) if isinstance(value, Node) else None
+    if isinstance(example, torch.SymFloat):
+        return float(example)
+    return example if isinstance(example, int | float) else value
 
 
 def number(value: Any) -> float | None:
@@ -268,11 +276,14 @@ def is_alias(node: Node) -> bool:
 
 
 def axes_in(node: Node, dim: Any) -> tuple[int, ...]:
-    """Empty unless `dim` names axes of the node. An empty `dim` would mean all of them."""
-    rank, dim = len(facts(node).shape), constant(dim)
+    """Empty unless `dim` names axes of the node, and their sizes are fixed and not 0."""
+    shape, dim = facts(node).shape, constant(dim)
     given = dim if isinstance(dim, tuple) else (dim,)
-    is_plain = rank and all(type(axis) is int for axis in given)
-    return tuple(sorted(axis % rank for axis in given)) if is_plain else ()
+    if not shape or not all(
+        type(axis) is int and type(shape[axis]) is int and shape[axis] for axis in given
+    ):
+        return ()
+    return tuple(sorted(axis % len(shape) for axis in given))
 
 
 def spans(node: Any, shape: Sequence[int], axes: Sequence[int]) -> bool:

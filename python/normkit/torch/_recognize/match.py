@@ -178,7 +178,7 @@ def reduction_at(node: Node) -> Statistic | None:
     if values is None or not is_tensor(values) or not (axes := axes_in(values, dim)):
         return None
     count = count_of(values, axes)
-    if count == 0 or (name == "norm" and len(axes) > 1):  # the latter may be the spectral norm
+    if name == "norm" and len(axes) > 1:  # it may be the spectral norm
         return None
     if name in ("var", "std") and (correction is None or correction >= count):
         return None

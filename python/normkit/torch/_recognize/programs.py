@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from ..._core import torch_signature
+from .. import _fallbacks
 from .._call import Operands
 from .._fallbacks import count_fallback, find_observer, find_obstacle
 from .._private import has_saved_tensors_hooks
@@ -121,7 +122,8 @@ def learn(module: nn.Module, args: Any, kwargs: Any) -> tuple[Program, Any]:
     """Traces a call, and returns its program and that one's inputs."""
     trace, cls = Trace(module, args, kwargs), type(module)
     names = trace.tensors, trace.modules
-    tensors, modules = (tuple(trace.variables[name] for name in each) for each in names)
+    inputs = trace.hand_over_inputs()
+    tensors = inputs[: len(trace.tensors)]
     source, guard = trace.guard(", ".join(f"({''.join(f'{n},' for n in each)})" for each in names))
     known = configurations.get(cls, [])
     same = (each for each in known if each.source == source and each.guard(module, args, kwargs))
@@ -135,7 +137,7 @@ def learn(module: nn.Module, args: Any, kwargs: Any) -> tuple[Program, Any]:
     bounded(configuration.programs, MOST_PROGRAMS)[signature_of(tensors)] = program
     if program.is_general and (pattern := pattern_of(tensors, trace.argument_count)):
         configuration.programs[pattern] = program
-    return program, tensors + modules
+    return program, inputs
 
 
 def passed_on(reason: str) -> Program:
@@ -144,6 +146,8 @@ def passed_on(reason: str) -> Program:
 
 
 def find_program(module: nn.Module, args: Any, kwargs: Any) -> tuple[Program, Any]:
+    if args and isinstance(args[0], Tensor) and args[0].is_cuda and not _fallbacks.wants_cuda:
+        return passed_on("device"), ()  # quickly, since a GPU is waiting
     # As in `try_kernels`: a checkpoint's two forwards must save the same tensors.
     observer = find_observer()
     if observer and not (observer == "mode" and has_saved_tensors_hooks()):

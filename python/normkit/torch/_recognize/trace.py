@@ -6,6 +6,7 @@ Meta tensors would do too, but their first use imports the whole compiler.
 
 import contextlib
 import operator
+import weakref
 from collections.abc import Callable
 from functools import partialmethod
 from typing import Any, NoReturn
@@ -116,7 +117,9 @@ class Trace(Sandbox):
 
     def __init__(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         super().__init__(module, args, kwargs)
-        self.graph, self.examples = Graph(), dict[Node, Any]()
+        self.graph = Graph()
+        #: Each is freed with its symbol, so that a trace takes no more memory than a real call.
+        self.examples: weakref.WeakValueDictionary[Node, Any] = weakref.WeakValueDictionary()
         #: The guard's variables for the tensors, and for the modules that stay calls.
         self.tensors: list[str] = []
         self.argument_count = 0  # of the tensors, which start with those
@@ -135,6 +138,13 @@ class Trace(Sandbox):
             except Exception as error:
                 self.has_raised = self.refusal is None
                 self.refusal = self.refusal or f"it raises {type(error).__name__} when traced"
+
+    def hand_over_inputs(self) -> tuple[Any, ...]:
+        """A trace lives until Python next collects cycles, and should not keep tensors so long."""
+        inputs = tuple(self.variables[name] for name in (*self.tensors, *self.modules))
+        for table in (self.values, self.outsides, self.variables):
+            table.clear()
+        return inputs
 
     def run_forward(self) -> Any:
         module, args = self.read("module"), self.read("args")
