@@ -96,7 +96,6 @@ def report(model: object) -> None:
     for (pattern, cls, is_served, text), names in groups.items():
         label = pattern if len(names) > 1 else names[0] or "(the model)"
         rows.append((label, str(len(names)), cls, "yes" if is_served else "no", text))
-    halves = [size // 2 for size in sizes]  # a projection may give both a scale and a shift
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     for row in rows:
         print("  ".join(map(str.ljust, row, widths)).rstrip())
