@@ -115,6 +115,15 @@ DIFFUSERS = {
         },
     ),
     "AutoencoderKL": ({"sample": (2, 3, 8, 8)}, BLOCKS | {"block_out_channels": (8,)}),
+    "AutoencoderKLWan": (
+        {"sample": (1, 3, 5, 8, 8)},
+        {
+            "base_dim": 8,
+            "dim_mult": [1, 1, 1],
+            "num_res_blocks": 1,
+            "temperal_downsample": [True] * 2,
+        },
+    ),
     "DiTTransformer2DModel": (
         {"hidden_states": (2, 4, 8, 8), "timestep": None, "class_labels": None},
         {"sample_size": 8, **HEADS},

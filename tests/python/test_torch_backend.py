@@ -77,6 +77,12 @@ def modulated(m, x):
     return m.layer(x) * (1 + scale[:, None]) + shift[:, None]
 
 
+def shortcut(m, x):
+    y = m.batch(x)
+    y += x.sin()
+    return F.relu(y, inplace=True)
+
+
 #: With the operations that must be gone.
 NEIGHBOURS = {
     "residual": (residual, {"add", "layer_norm"}),
@@ -84,6 +90,9 @@ NEIGHBOURS = {
     "modulation": (modulated, {"add", "mul", "layer_norm"}),
     "relu": (lambda m, x: F.relu(m.batch(x), inplace=True), {"relu", "batch_norm"}),
     "silu": (lambda m, x: F.silu(m.group(x)), {"silu", "group_norm"}),
+    "shortcut": (shortcut, {"relu", "batch_norm"}),
+    "gelu": (lambda m, x: F.gelu(m.layer(x)), {"gelu", "layer_norm"}),
+    "gate": (lambda m, x: m.layer(x) * F.silu(x.sin()), {"silu", "mul", "layer_norm"}),
     "leaky_relu": (lambda m, x: F.leaky_relu(F.instance_norm(x), 0.2), {"leaky_relu"}),
 }
 
@@ -143,6 +152,13 @@ def input_changed(m, x):
     return y.float() * x
 
 
+def shortcut_changed(m, x):
+    other = x.sin()
+    y = F.relu(m.batch(x) + other)
+    other.mul_(2)
+    return y * other
+
+
 def sum_read_first(m, x):
     stream = x + x.sin()
     return stream.cos() * m.layer(stream)
@@ -171,6 +187,7 @@ def changed_through_a_view(m, x):
     [
         used_twice,
         input_changed,
+        shortcut_changed,
         sum_read_first,
         statistics_read_first,
         addend_changed,

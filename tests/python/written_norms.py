@@ -82,6 +82,17 @@ def grouped(m, x):
     return m.w * rms(x.float().unflatten(-1, (2, -1))).flatten(-2).to(x.dtype)
 
 
+def gated_first(m, x):
+    product = x.float() * F.silu(x.transpose(1, 2).float())
+    groups = rms(product.reshape(*x.shape[:-1], 2, 4))
+    return m.w * groups.reshape(x.shape).to(x.dtype)
+
+
+def modulated_groups(m, x):
+    scale, shift = m.project(x.mean(2))[..., None].chunk(2, 1)
+    return F.silu(F.group_norm(x, 2, m.w, m.b) * (1 + scale) + shift)
+
+
 #: With the start of the formula that `report` gives in float32.
 NORMS = {
     "rounded before the weight": (lambda m, x: m.w * rms(x.float()).to(x.dtype), "rms_norm"),
@@ -95,10 +106,32 @@ NORMS = {
     "weight on the root": (lambda m, x: x * (m.w / (squares(x) + m.eps).sqrt()), "rms_norm"),
     "reciprocal": (lambda m, x: 1 / (squares(x) + m.eps).pow(0.5) * x, "rms_norm"),
     "sum": (lambda m, x: x * ((x**2).sum(-1)[..., None] / WIDTH + m.eps) ** -0.5, "rms_norm"),
-    "from a length": (lambda m, x: x / x.norm(dim=-1, keepdim=True) * m.w, "rms_norm"),
+    "from a length": (lambda m, x: x / x.norm(dim=-1, keepdim=True) * m.w, "l2_norm"),
+    "clamped length": (lambda m, x: x / x.norm(2, -1, True).clamp(min=3) * m.w, "l2_norm"),
+    "normalize": (
+        lambda m, x: F.normalize(x.float(), dim=1, eps=3).to(x.dtype) * 2 * m.w[:, None] + 0.0,
+        "l2_norm (over axis 1)",
+    ),
+    "normalize, axis 0": (lambda m, x: F.normalize(x, dim=0, eps=3), "l2_norm (over axis 0)"),
+    "gate first": (gated_first, "rms_norm (gate, gate_first, group_size=4)"),
+    "gate last": (
+        lambda m, x: (m.w * rms(x.float()).to(x.dtype) * x.sub(1).float().sigmoid()).to(x.dtype),
+        "rms_norm (gate)",
+    ),
+    "weight for each head": (
+        lambda m, x: rms(centred(x)) * m.project.weight[:WIDTH],
+        "layer_norm (group_size=8)",
+    ),
+    "weight for each group": (
+        lambda m, x: (rms(x.unflatten(-1, (2, 4))) * m.w.view(2, 4)).flatten(-2) + m.b,
+        "rms_norm (group_size=4)",
+    ),
+    "gelu": (lambda m, x: F.gelu(over_channels(m, x)), "layer_norm (over axis 1, activation=gelu)"),
+    "tanh gelu": (lambda m, x: F.gelu(rms(x), approximate="tanh"), "rms_norm\n"),
+    "modulated groups": (modulated_groups, "group_norm (scale, shift, activation=silu)"),
     "L2, eps under the root": (
         lambda m, x: x * torch.rsqrt((x * x).sum(dim=-1, keepdim=True) + m.eps),
-        "rms_norm",
+        "l2_norm (eps_under_root)",
     ),
     "two axes": (lambda m, x: rms(x, dim=(-2, -1)) * m.w, "rms_norm"),
     "axis 0": (lambda m, x: rms(x, dim=0) * m.w, "rms_norm (over axis 0)"),
@@ -110,7 +143,7 @@ NORMS = {
     "in place": (in_place, "rms_norm"),
     "modulated": (modulated, "rms_norm (scale, shift)"),
     "with its statistic": (with_its_statistic, "rms_norm"),
-    "grouped": (grouped, "rms_norm"),
+    "grouped": (grouped, "rms_norm (group_size=4)"),
     "centred": (lambda m, x: rms(centred(x.float())).to(x.dtype) * m.w + m.b, "layer_norm"),
     "var": (
         lambda m, x: centred(x) / (x.var(-1, unbiased=False, keepdim=True) + m.eps).sqrt() * m.w,
@@ -169,6 +202,8 @@ LOOK_ALIKES = {
     "eps outside": (lambda m, x: x / (squares(x).sqrt() + m.eps), "eps is outside the root"),
     "eps on std": (lambda m, x: centred(x) / (x.std(-1, keepdim=True) + 1), "eps is outside"),
     "clamped variance": (lambda m, x: x * squares(x).clamp(max=1).rsqrt(), "it clamps"),
+    "floored variance": (lambda m, x: x * squares(x).clamp(min=1).rsqrt(), "it clamps"),
+    "normalize by the 1-norm": (lambda m, x: F.normalize(x, 1), NO_FORMULA),
     "clamped output": (lambda m, x: rms(x).clamp(-1, 1), "it clamps"),
     "negative eps": (lambda m, x: rms(x, -1e-3), NO_FORMULA),
     "uncentred values": (lambda m, x: x * x.var(-1, keepdim=True).rsqrt(), "values are not"),

@@ -2,6 +2,7 @@
 
 from torch.fx import Node
 
+from .._call import Operands, has_epilogue
 from .graph import facts, is_alias, is_fresh, is_tensor, step_of
 from .layouts import is_dense_image
 from .match import Norm
@@ -31,11 +32,11 @@ def is_saved_by(user: Node, node: Node, among: tuple[Node, ...]) -> bool:
 def needs_copy(norm: Norm, name: str) -> bool:
     """Our backward reads the operands. If the original's does not, the program is free to change
     one in place meanwhile, and we must then keep a copy."""
-    node = norm.operands[name]
+    node, given = norm.operands[name], Operands(**norm.operands)
     is_summed = "residual" in norm.operands and name in ("x", "residual")
     if not facts(norm.result).requires_grad or is_summed or name.startswith("running"):
         return False
-    if name == "bias" and not (norm.how.activation or "scale" in norm.operands):
+    if name == "bias" and not (has_epilogue(norm.how, given) or given.scale is not None):
         return False
     others = [user for user in node.users if user not in norm.nodes]
     may_change = not is_fresh(node) or not all(map(is_fresh, others))

@@ -92,6 +92,16 @@ def whole_norm(node: Node, step: tuple[Any, ...]) -> Norm | None:
     return Norm(how, operands | {"momentum": number(momentum)}, axes, (node,))
 
 
+def l2_norm(node: Node) -> Norm | None:
+    match step_of(node):
+        case ("normalize", x, p, dim, eps) if is_tensor(x) and number(p) == 2:
+            axes, eps = axes_in(x, dim), number(eps)
+            if len(axes) == 1 and eps is not None and 0 < eps < math.inf:
+                norm = Norm(Settings(RMS, False, eps, l2=True), {}, axes, (node,))
+                return with_operand(norm, "x", x, reshapes=False)
+    return None
+
+
 # ---- Statistics ----
 
 
@@ -107,6 +117,8 @@ class Statistic:
     factor: float = 1
     power: float = 1
     eps: float = 0
+    #: What the length of x has been clamped to, as in `F.normalize`.
+    least_length: float | None = None
     weight: Node | None = None
     #: Whether it has been broadcast, and so may not be reshaped any more.
     is_spread: bool = False
@@ -234,7 +246,7 @@ def is_weight(found: Statistic, node: Any) -> bool:
 def after(found: Statistic, user: Node) -> Statistic | None:
     """The statistic one operation later, if that keeps the form."""
     last = found.nodes[-1]
-    is_variance = found.power == 1 and found.weight is None
+    is_variance = found.power == 1 and found.weight is None and found.least_length is None
     if (term := operand_beside(user, "add", last)) is not None:
         eps = number(term) if is_variance else None
         return None if eps is None else replace(found, eps=found.eps + eps / found.factor)
@@ -252,6 +264,9 @@ def after(found: Statistic, user: Node) -> Statistic | None:
             return replace(found, is_spread=True) if is_whole else None
         case (name, _) if name in EXPONENTS:
             return raised(found, EXPONENTS[name])
+        case ("clamp", _, least, None) | ("clamp_min", _, least) if step_of(last)[:1] == ("norm",):
+            is_usual = not found.is_centred and 0 < (number(least) or 0) < math.inf
+            return replace(found, least_length=number(least)) if is_usual else None
         case ("pow", base, exponent) if base is last:
             return raised(found, number(exponent))
         case ("div", top, bottom) if top is last and (divisor := number(bottom)):
@@ -298,6 +313,13 @@ def measured_norm(found: Statistic, top: Node, user: Node) -> Norm | None:
     x, is_centred, nodes = values_in(top, found.axes)
     if x is found.x and is_centred == found.is_centred:
         how = Settings(LAYER if is_centred else RMS, False, found.eps)
+        count = count_of(x, found.axes)
+        factor_of_l2 = found.factor * math.sqrt(count)
+        if found.least_length is not None:
+            how = how._replace(eps=found.least_length, l2=True)
+        elif not is_centred and count > 1 and math.isclose(factor_of_l2, 1, rel_tol=1e-15):
+            how = how._replace(eps=found.eps * count, l2=True, eps_under_root=True)
+        found = replace(found, factor=factor_of_l2) if how.l2 else found
         return assemble(how, x, found, [*nodes, *found.nodes, user])
     match step_of(top):
         case ("mul", a, b):  # as in `weight * x * rsqrt(v)`
@@ -386,7 +408,7 @@ def norms_from(node: Node) -> Iterator[Norm | str]:
     """The norms that start at this node, and the faults of the look-alikes that do."""
     if not is_tensor(node) or 0 in facts(node).shape:
         return
-    if norm := whole_norm(node, step_of(node)):
+    if norm := whole_norm(node, step_of(node)) or l2_norm(node):
         yield norm
     elif found := reduction_at(node) or stored_variance_at(node):
         yield from follow(found)

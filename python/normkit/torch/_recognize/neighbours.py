@@ -11,9 +11,10 @@ from typing import Any
 
 from torch.fx import Node
 
-from .._call import INSTANCE, RMS
+from .._call import GROUP, INSTANCE, RMS
 from .copies import needs_copy
 from .graph import (
+    before_widening,
     disturbs,
     facts,
     holds,
@@ -54,6 +55,51 @@ def less_one(node: Any) -> Node | None:
     return None
 
 
+def with_gate(norm: Norm, opened: Any, shape: tuple[int, ...]) -> Norm | None:
+    """If `opened` is the activation of a gate of that shape."""
+    if norm.how.norm > RMS or "gate" in norm.operands or not is_tensor(opened):
+        return None
+    nodes = before_widening(opened)
+    match step_of(nodes[-1]):
+        case ("silu" | "sigmoid" as name, gate, *_) if (
+            is_tensor(gate) and facts(gate).shape == shape
+        ):
+            skipped = norm.skipped | {facts(nodes[-1]).dtype}
+            norm = replace(norm, nodes=(*nodes, *norm.nodes), skipped=skipped)
+            norm = with_operand(norm, "gate", gate, reshapes=False)
+            return with_settings(norm, gate_activation=name)
+    return None
+
+
+# ---- Groups ----
+
+
+def in_groups(norm: Norm) -> Norm | None:
+    """The same norm as one over the last two axes, with a statistic for each run along the last."""
+    shape = shape_of(norm)
+    is_plain = norm.operands.keys() <= {"x"} and not norm.how.l2 and not norm.how.group_size
+    if not is_over_rows(norm) or len(norm.axes) != 1 or len(shape) < 2:
+        return None
+    wider = replace(norm, axes=(len(shape) - 2, len(shape) - 1))
+    if shape[-2] == 1:
+        return wider
+    return with_settings(wider, group_size=int(shape[-1])) if is_plain else None
+
+
+def rejoined(norm: Norm, user: Node) -> Norm | None:
+    """If the last axis was split for the norm, and the user joins it again."""
+    grouped = norm if len(norm.axes) == 2 and is_over_rows(norm) else in_groups(norm)
+    if grouped is None or not norm.operands.keys() <= {"x", "weight", "bias"}:
+        return None
+    match step_of(norm.x), step_of(user):
+        case ("reshape", whole), ("reshape", _) if facts(whole).shape == facts(user).shape:
+            shape = facts(whole).shape
+            if shape and shape[-1] == math.prod(shape_of(norm)[-2:]):
+                grouped = replace(grouped, axes=(len(shape) - 1,), nodes=(norm.x, *norm.nodes))
+                return with_operand(grouped, "x", whole, reshapes=False)
+    return None
+
+
 # ---- After the norm ----
 
 
@@ -67,6 +113,9 @@ def times_number(norm: Norm, user: Node) -> Norm | None:
 
 def weight(norm: Norm, user: Node) -> Norm | None:
     vector = operand_beside(user, "mul", norm.result)
+    if is_tensor(vector) and len(facts(vector).shape) == 2 < len(shape_of(norm)):
+        is_by_head = not spans(vector, shape_of(norm), norm.axes)
+        norm = (in_groups(norm) if is_by_head else None) or norm
     if "weight" in norm.operands or not spans(vector, shape_of(norm), norm.axes):
         return None
     # The kernels add the 1 in float32 or wider, so a sum that is rounded further stays outside.
@@ -84,7 +133,7 @@ def bias(norm: Norm, user: Node) -> Norm | None:
 
 
 def is_by_sample(norm: Norm, node: Any) -> bool:
-    has_samples = is_over_rows(norm) and 0 not in norm.axes
+    has_samples = norm.how.norm == GROUP or (is_over_rows(norm) and 0 not in norm.axes)
     return has_samples and spans(node, shape_of(norm), (0, *norm.axes))
 
 
@@ -101,19 +150,28 @@ def shift(norm: Norm, user: Node) -> Norm | None:
     return with_operand(norm, "shift", rows, reshapes=False) if is_by_sample(norm, rows) else None
 
 
-def activation(norm: Norm, user: Node) -> Norm | None:
-    if norm.how.norm <= RMS:
+def shortcut(norm: Norm, user: Node) -> Norm | None:
+    other = operand_beside(user, "add", norm.result)
+    if norm.how.norm <= RMS or not is_tensor(other) or facts(other).shape != shape_of(norm):
         return None
+    return with_operand(norm, "shortcut", other, reshapes=False)
+
+
+def activation(norm: Norm, user: Node) -> Norm | None:
     match step_of(user):
-        case ("relu" | "silu" as name, _, _):
+        case ("relu" | "silu" as name, _, _) | ("gelu" as name, _, "none"):
             return with_settings(norm, activation=name)
         case ("leaky_relu", _, slope, _) if 0 <= (number(slope) or -1) < math.inf:
             return with_settings(norm, activation="leaky_relu", negative_slope=number(slope))
     return None
 
 
+def gate(norm: Norm, user: Node) -> Norm | None:
+    return with_gate(norm, operand_beside(user, "mul", norm.result), shape_of(norm))
+
+
 #: In the kernels' order.
-STAGES: list[Stage] = [weight, bias, scale, shift, activation]
+STAGES: list[Stage] = [weight, bias, scale, shift, shortcut, activation, gate]
 
 
 def is_bare(norm: Norm, stages: list[Stage]) -> bool:
@@ -131,8 +189,11 @@ def with_rounding(norm: Norm, stages: list[Stage]) -> Norm:
 
 def extended(norm: Norm, stages: list[Stage], user: Node) -> tuple[Norm, list[Stage]] | None:
     """The norm with its user done too, and the stages that can still follow."""
-    if not is_tensor(user) or facts(user).shape != shape_of(norm):
+    if not is_tensor(user):
         return None
+    if facts(user).shape != shape_of(norm):
+        whole = rejoined(norm, user)
+        return whole and (whole, stages)
     norm = with_rounding(norm, stages)
     if step_of(user)[:1] == ("cast",) or number(operand_beside(user, "add", norm.result)) == 0:
         return norm, stages
@@ -159,6 +220,24 @@ def extensions(norm: Norm) -> Iterator[Norm]:
 
 
 # ---- Before the norm ----
+
+
+def with_gate_first(norm: Norm) -> Norm | None:
+    product = norm.x
+    match step_of(product):
+        case ("mul", a, b) if all(user in norm.nodes for user in product.users):
+            shape, skipped = facts(product).shape, norm.skipped | {facts(product).dtype}
+            norm = replace(norm, nodes=(product, *norm.nodes), skipped=skipped)
+            for x, opened in ((a, b), (b, a)):
+                if (
+                    is_tensor(x)
+                    and facts(x).shape == shape
+                    and (gated := with_gate(norm, opened, shape))
+                ):
+                    return with_settings(
+                        with_operand(gated, "x", x, reshapes=False), gate_first=True
+                    )
+    return None
 
 
 def with_residual(norm: Norm) -> Norm | None:
@@ -224,8 +303,9 @@ def widest(core: Norm) -> Norm | None:
     own = as_our_own(core)
     choices = [own, *extensions(own)] if can_move(core) else [own]
     norm = next(filter(is_faithful, reversed(choices)), None)
-    if norm and (joined := with_residual(norm)) and is_faithful(joined):
-        return joined
+    for before in (with_gate_first, with_residual):
+        if norm and (joined := before(norm)) and is_faithful(joined):
+            return joined
     if core.how.drop_in and (norm is None or all(map(is_alias, set(norm.nodes) - {core.result}))):
         return core
     return norm

@@ -9,7 +9,18 @@ import torch
 from torch import Tensor
 from torch.fx import Graph, Node
 
-from .._call import BATCH, GROUP, INSTANCE, LAYER, RMS, Operands, Results, Settings, wide_dtype
+from .._call import (
+    BATCH,
+    GROUP,
+    INSTANCE,
+    LAYER,
+    LIKE_X,
+    RMS,
+    Operands,
+    Results,
+    Settings,
+    wide_dtype,
+)
 from .._route import serve
 from .copies import needs_copy
 from .graph import Facts, facts, is_tensor, updates_statistics
@@ -32,9 +43,8 @@ NAMES = {
     INSTANCE: "instance_norm",
     BATCH: "batch_norm",
 }
-#: The operands that have one value for each weight, and those that have one for each of x's.
+#: The operands that have one value for each weight.
 VECTORS = "weight", "bias", "running_mean", "running_var"
-LIKE_X = "x", "residual"
 #: These tie the call to the axes of x in their own order.
 BY_POSITION = {"residual", "scale", "shift"}
 
@@ -52,10 +62,17 @@ def formula_of(norm: Norm) -> str:
     if how.norm <= RMS and norm.axes[-1] != rank - 1:
         parts.insert(0, f"over axis {', '.join(map(str, norm.axes))}")
     settings = settings_of(norm)
-    for name in ("zero_centered", "round_to", "activation"):
+    for name in (
+        "gate_first",
+        "group_size",
+        "eps_under_root",
+        "zero_centered",
+        "round_to",
+        "activation",
+    ):
         if value := getattr(settings, name):
             parts.append(name if value is True else f"{name}={str(value).removeprefix('torch.')}")
-    return NAMES[how.norm] + (f" ({', '.join(parts)})" if parts else "")
+    return ("l2_norm" if how.l2 else NAMES[how.norm]) + (f" ({', '.join(parts)})" if parts else "")
 
 
 def settings_of(norm: Norm) -> Settings:
@@ -65,7 +82,7 @@ def settings_of(norm: Norm) -> Settings:
     if how.norm <= RMS:
         shape = tuple(int(x.shape[axis]) for axis in norm.axes)
         how = how._replace(shape=shape, contiguous=True)
-    is_last = norm.operands.keys() <= set(LIKE_X) and norm.factor == 1 and not how.activation
+    is_last = norm.operands.keys() <= {"x", "residual"} and norm.factor == 1 and not how.activation
     needless = (wide_dtype(x.dtype, dtype), *([dtype] if is_last else []))
     return how._replace(dtype=dtype, round_to=None if how.round_to in needless else how.round_to)
 
@@ -126,7 +143,7 @@ def operands_for(graph: Graph, norm: Norm, order: Order | None) -> list[Any]:
             operands[name] = graph.call_method("clone", (node,))
         if name in VECTORS and facts(node).shape != shape:
             operands[name] = graph.call_method("reshape", (operands[name], shape))
-        if name in LIKE_X and order:
+        if name in ("x", *LIKE_X) and order:
             operands[name] = graph.call_method("permute", (operands[name], order))
     if norm.factor != 1:
         wide: dict[str, Any] = {
@@ -178,7 +195,7 @@ def substitute(old: Node, new: Node) -> None:
 def replace_norm(graph: Graph, norm: Norm) -> None:
     with graph.inserting_before(norm.result):
         call, y = write(graph, norm)
-        call.meta["disturbs"] = any(map(updates_statistics, norm.nodes))
+        call.meta.update(disturbs=any(map(updates_statistics, norm.nodes)), is_fresh=True)
         substitute(norm.result, y)
         if "residual" in norm.operands:
             total = graph.call_function(operator.getitem, (call, 1))
