@@ -151,9 +151,9 @@ def print_model(name: str, network: Network, compiled: bool, seconds: float, cud
 
 
 def print_backends(
-    name: str, network: Network, ways: list[str], seconds: float, cuda: bool
+    name: str, network: Network, ways: list[str], steps: list[str], seconds: float, cuda: bool
 ) -> None:
-    for step in ("inference", "training"):
+    for step in steps:
         torch.compiler.reset()
         field = {way: Contestant(network, way, step == "training", False, cuda) for way in ways}
         print_row(name, step, *compare(field, False, seconds).values())
@@ -169,7 +169,12 @@ def main() -> None:
         default=COMPILED,
         help="one for those to time compiled too; 'none' matches none",
     )
-    parser.add_argument("--backends", action="store_true", help="compares the back ends")
+    parser.add_argument(
+        "--backends",
+        nargs="+",
+        choices=["inference", "training"],
+        help="compares the back ends instead, in these steps",
+    )
     parser.add_argument(
         "--batch",
         type=int,
@@ -211,7 +216,7 @@ def main() -> None:
         compiles = re.search(options.compile, name)
         if options.backends:
             ways = columns if compiles else columns[:-1]
-            print_backends(label, network, ways, options.seconds, cuda)
+            print_backends(label, network, ways, options.backends, options.seconds, cuda)
             continue
         for compiled in (False, True) if compiles else (False,):
             print_model(label, network, compiled, options.seconds, cuda)

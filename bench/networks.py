@@ -125,7 +125,7 @@ def qwen3_next(batch: int) -> Network:
 def video_autoencoder(batch: int) -> Network:
     sizes = {"base_dim": 24, "num_res_blocks": 1}
     model = import_module("diffusers").AutoencoderKLWan(**sizes)
-    return Network(model, {"sample": torch.randn(batch, 3, 5, 64, 64)})
+    return Network(model, {"sample": torch.randn(2 * batch, 3, 5, 48, 48)})
 
 
 def image_autoencoder(batch: int) -> Network:
