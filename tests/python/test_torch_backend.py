@@ -159,6 +159,11 @@ def shortcut_changed(m, x):
     return y * other
 
 
+def sum_is_the_gate(m, x):
+    stream = x + x.sin()
+    return m.layer(stream) * F.silu(stream)
+
+
 def sum_read_first(m, x):
     stream = x + x.sin()
     return stream.cos() * m.layer(stream)
@@ -188,6 +193,7 @@ def changed_through_a_view(m, x):
         used_twice,
         input_changed,
         shortcut_changed,
+        sum_is_the_gate,
         sum_read_first,
         statistics_read_first,
         addend_changed,

@@ -243,7 +243,8 @@ def with_gate_first(norm: Norm) -> Norm | None:
 def with_residual(norm: Norm) -> Norm | None:
     """The call also returns the sum, so its other users must come after the call."""
     total = norm.x
-    if not is_over_rows(norm) or needs_copy(norm, "x"):
+    is_other_operand_too = list(norm.operands.values()).count(total) > 1
+    if not is_over_rows(norm) or is_other_operand_too or needs_copy(norm, "x"):
         return None
     match step_of(total):
         case ("add", a, b) if is_tensor(a) and is_tensor(b):
