@@ -193,7 +193,7 @@ def extended(norm: Norm, stages: list[Stage], user: Node) -> tuple[Norm, list[St
         return None
     if facts(user).shape != shape_of(norm):
         whole = rejoined(norm, user)
-        return whole and (whole, stages)
+        return None if whole is None else (whole, stages)
     norm = with_rounding(norm, stages)
     if step_of(user)[:1] == ("cast",) or number(operand_beside(user, "add", norm.result)) == 0:
         return norm, stages

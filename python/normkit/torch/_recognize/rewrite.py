@@ -166,7 +166,8 @@ def write(graph: Graph, norm: Norm) -> tuple[Node, Node]:
     if how.drop_in:
         has_strides = True
     elif how.norm > RMS:
-        has_strides = is_dense_image(x) and x.strides == result.strides
+        how = how._replace(contiguous=result.strides == strides_after(result.shape, order))
+        has_strides = how.contiguous or (is_dense_image(x) and x.strides == result.strides)
     else:
         if not BY_POSITION & norm.operands.keys():
             order, over_channels = arrange(result, norm.axes)
