@@ -4,6 +4,7 @@ import copy
 import pkgutil
 import tomllib
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -76,6 +77,12 @@ def modulated(m, x):
     return m.layer(x) * (1 + scale[:, None]) + shift[:, None]
 
 
+def shortcut(m, x):
+    y = m.batch(x)
+    y += x.sin()
+    return F.relu(y, inplace=True)
+
+
 #: With the operations that must be gone.
 NEIGHBOURS = {
     "residual": (residual, {"add", "layer_norm"}),
@@ -83,6 +90,9 @@ NEIGHBOURS = {
     "modulation": (modulated, {"add", "mul", "layer_norm"}),
     "relu": (lambda m, x: F.relu(m.batch(x), inplace=True), {"relu", "batch_norm"}),
     "silu": (lambda m, x: F.silu(m.group(x)), {"silu", "group_norm"}),
+    "shortcut": (shortcut, {"relu", "batch_norm"}),
+    "gelu": (lambda m, x: F.gelu(m.layer(x)), {"gelu", "layer_norm"}),
+    "gate": (lambda m, x: m.layer(x) * F.silu(x.sin()), {"silu", "mul", "layer_norm"}),
     "leaky_relu": (lambda m, x: F.leaky_relu(F.instance_norm(x), 0.2), {"leaky_relu"}),
 }
 
@@ -142,6 +152,18 @@ def input_changed(m, x):
     return y.float() * x
 
 
+def shortcut_changed(m, x):
+    other = x.sin()
+    y = F.relu(m.batch(x) + other)
+    other.mul_(2)
+    return y * other
+
+
+def sum_is_the_gate(m, x):
+    stream = x + x.sin()
+    return m.layer(stream) * F.silu(stream)
+
+
 def sum_read_first(m, x):
     stream = x + x.sin()
     return stream.cos() * m.layer(stream)
@@ -170,6 +192,8 @@ def changed_through_a_view(m, x):
     [
         used_twice,
         input_changed,
+        shortcut_changed,
+        sum_is_the_gate,
         sum_read_first,
         statistics_read_first,
         addend_changed,
@@ -178,6 +202,17 @@ def changed_through_a_view(m, x):
 )
 def test_what_is_read_or_written_meanwhile_stays_right(function):
     assert check(function, fullgraph=True)[1] == 1
+
+
+def test_a_length_that_varies_is_compiled_once():
+    def function(x):
+        return rms(x, dim=1) + F.layer_norm(x, x.shape[1:])
+
+    spy = mock.Mock(wraps=backend)
+    compiled = torch.compile(function, backend=lambda *arguments: spy(*arguments), dynamic=True)  # noqa: PLW0108
+    for x in (torch.randn(2, length, 3) for length in (5, 6, 7)):
+        assert_close(compiled(x), function(x))
+    assert spy.call_count == 1
 
 
 def test_a_new_eps_is_used():
