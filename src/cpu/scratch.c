@@ -117,11 +117,12 @@ INLINE void place_totals(const struct plan *plan, struct arena *arena, struct to
     totals->pending[1] = pending + (totals_of(g) - 1) * bytes;
 }
 
-INLINE void place_counts(struct arena *arena, int64_t lines, int64_t parts, struct counts *counts) {
+INLINE void place_counts(struct arena *arena, int64_t lines, int64_t statistics, int64_t parts,
+                         struct counts *counts) {
     const int64_t size = sizeof(double);
     *counts = (struct counts){.asked = take(arena, lines * size)};
-    counts->guessed = take(arena, lines * size);
-    counts->merged = take(arena, lines * size);
+    counts->guessed = take(arena, statistics * size);
+    counts->merged = take(arena, statistics * size);
     counts->of_parts = take(arena, (parts + 1) * size);
 }
 
@@ -148,7 +149,7 @@ INLINE void place_worker(const struct plan *plan, struct arena *arena, struct wo
     w->group_factors = take_factors(g, arena, FACTORS, g->members > 1 ? statistics : 0);
     w->centres = take(arena, statistics * dtype_size(g->arithmetic));
     if (is_padded(g))
-        place_counts(arena, lines, o->parts, &w->counts);
+        place_counts(arena, lines, statistics, o->parts, &w->counts);
     place_staging(plan, arena, &w->staging);
     results->factors = take_factors(g, arena, FACTORS, lines);
     results->terms = take_records(arena, TOTALS, 0, g->by_position ? 0 : lines);

@@ -103,8 +103,9 @@ TEST(scratch_memory_stays_within_the_stated_bound) {
                    (long)needed, (long)threads);
         // With lengths, each thread has about the first term for a sample of any length.
         if ((p.norm == GROUP || p.norm == INSTANCE) && p.shape[0] == 1)
-            CHECK(scratch_for(p, x, is_backward, 1) <=
-                  (3 << 20) + (p.groups ? 320 * p.shape[1] / p.groups : 0));
+            CHECK_THAT(scratch_for(p, x, is_backward, 1) <=
+                           (3 << 20) + (p.groups ? 320 * p.shape[1] / p.groups : 0),
+                       "%s needs too much", describe(&p));
     }
 }
 
