@@ -242,11 +242,24 @@ INLINE void open_input(struct worker *w, struct area area, struct tile *tile) {
 
 // ---- The prologue and the epilogue ----
 
+// Where the next lines' part of an input probably lies. Without one, any address will do.
+static struct upcoming upcoming(const struct worker *w, enum operand operand, struct area area) {
+    operand = has(w->g, operand) ? operand : w->g->input;
+    const struct layout *layout = &w->g->layouts[operand];
+    const struct axis line = outer_axes(layout).at[0], position = layout->at[0];
+    const bool by_rows = w->order->walk == ROWS;
+    return (struct upcoming){
+        (uintptr_t)in_place(w, operand, area).data + (uintptr_t)(area.lines.count * line.stride),
+        (by_rows ? line : position).stride, (by_rows ? position : line).stride};
+}
+
 static struct epilogue describe_pass(struct worker *w, struct area area, bool is_prologue) {
     const struct geometry *g = w->g;
     struct epilogue job = {.rows = count_rows(w, area),
                            .columns = count_columns(w, area),
                            .mask = open_mask(w, area),
+                           .upcoming = {upcoming(w, g->input, area), upcoming(w, OP_GATE, area),
+                                        upcoming(w, OP_DY, area)},
                            .activation = is_prologue ? NORMKIT_NO_ACTIVATION : g->activation,
                            .gate_activation = g->gate_activation,
                            .negative_slope = g->negative_slope};

@@ -95,15 +95,30 @@ INLINE void run_vector(const struct epilogue *job, bool backward, int64_t row, i
     store_to(job->out, row, column, out, n);
 }
 
-INLINE void run_tile(struct epilogue job, bool backward) {
-    for (int64_t row = 0; row < job.rows; row++)
-        ROLLED_FOR (int64_t column = 0; column < job.columns; column += VEC_LANES)
-            run_vector(&job, backward, row, column, (int)least(job.columns - column, VEC_LANES));
+static NOINLINE void run_part(const struct epilogue *job, int64_t row, int64_t column, int n) {
+    run_vector(job, job->dy.data, row, column, n);
+}
+
+INLINE void run_tile(const struct epilogue *given, bool backward) {
+    const struct epilogue job = *given;
+    const int64_t whole = SIMD_SPECIALIZES && !SIMD_F64 ? job.columns & -VEC_LANES : 0;
+    for (int64_t row = 0; row < job.rows; row++) {
+        ROLLED_FOR (int64_t column = 0; column < whole; column += VEC_LANES) {
+            UNROLLED_FOR (int i = 0; i < 2 + backward; i++)
+                UNROLLED_FOR (int lane = 0; lane < VEC_LANES; lane += CACHE_LINE / ELEMENT)
+                    fetch_to_l2(job.upcoming[i].data +
+                                (uintptr_t)(row * job.upcoming[i].stride +
+                                            (column + lane) * job.upcoming[i].size));
+            run_vector(&job, backward, row, column, VEC_LANES);
+        }
+        ROLLED_FOR (int64_t column = whole; column < job.columns; column += VEC_LANES)
+            run_part(given, row, column, (int)least(job.columns - column, VEC_LANES));
+    }
 }
 
 void LOOPS_NAME(epilogue, VARIANT)(const struct epilogue *job) {
     if (job->dy.data)
-        run_tile(*job, true);
+        run_tile(job, true);
     else
-        run_tile(*job, false);
+        run_tile(job, false);
 }

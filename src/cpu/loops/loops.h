@@ -259,6 +259,11 @@ struct epilogue {
     int64_t rows, columns;
     struct matrix z, gate, dy, addend, out, dgate;
     struct mask mask;
+    // The loop is slow enough to hide the wait for the next tile's inputs, of any type.
+    struct upcoming {
+        uintptr_t data;
+        int64_t stride, size;
+    } upcoming[3];
     normkit_activation activation, gate_activation;
     double negative_slope;
 };
