@@ -40,7 +40,7 @@ def pytest_on(*names: str) -> str:
 
 def sanitize(tool: str) -> Step:
     command = f"compute-sanitizer --tool {tool} --error-exitcode 1 {TESTS} --quick $tests"
-    each = "each_fusion_in_packs each_formula_in_packs dropout_in_packs each_option_in_packs several_tiles"
+    each = "each_option_in each_fusion_in each_formula_in dropout_in several_tiles"
     return Step(tool, 60, f"for tests in {each}; do {command} || exit; done")
 
 

@@ -339,7 +339,10 @@ struct solution verify_inputs(const struct problem *p, const struct inputs *in) 
     if (!digest_only)
         check_accuracy(p, in, &solution);
 
-    for (int i = 0; i < (digest_only ? 1 : setting_count); i++) {
+    // In a quick run, problems take every other setting, in turns.
+    static int turn;
+    const bool halves = quick && !digest_only;
+    for (int i = halves ? turn++ % 2 : 0; i < (digest_only ? 1 : setting_count); i += 1 + halves) {
         struct setting setting = settings[i];
         setting.isa = digest_only ? 0 : setting.isa;
         struct solution other = solve(p, in, setting);
