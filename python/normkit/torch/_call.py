@@ -153,9 +153,12 @@ def is_plain(how: Settings, given: Operands) -> bool:
         return False
     if how.return_sum or how.sum_dtype is not None or how.quantize:
         return False
+    if how.norm == RMS and given.bias is not None:
+        return False
     if how.dtype is None and how.round_to is None:
         return True
-    return how.dtype == given.x.dtype and how.round_to in (None, wide_dtype(given.x.dtype))
+    dtype = wide_dtype(given.x.dtype) if is_widened_now(how, given.x) else given.x.dtype
+    return how.dtype == given.x.dtype == dtype and how.round_to in (None, wide_dtype(dtype))
 
 
 def has_epilogue(how: Settings, given: Operands) -> bool:
