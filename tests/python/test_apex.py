@@ -156,7 +156,13 @@ def test_the_extension(device, norm, form, efficient):
         assert type(gradients) is (torch.Tensor if form == "plain" else list)
         case.check([y, *([gradients] if form == "plain" else gradients)], kept.dtype)
         if form != "mixed":
-            assert getattr(apex, f"{case.function.__name__}_bwd") is case.backward
+            named = {"grad_output": case.dy, "input_or_output": kept, "normalized_shape": SHAPE}
+            named |= zip(["invvar", "mean"], reversed(statistics), strict=False)
+            named |= zip(["weight", "bias"], case.parameters, strict=False)
+            bwd = getattr(apex, f"{case.function.__name__}_bwd")
+            again = bwd(**named, eps=EPS, memory_efficient=efficient)
+            assert type(again) is (torch.Tensor if form == "plain" else tuple)
+            torch.testing.assert_close(again, gradients, rtol=0, atol=0)
 
 
 @on_each_device
@@ -442,3 +448,28 @@ def test_errors_name_the_argument():
     ]:
         with pytest.raises(RuntimeError, match=name):
             call()
+
+
+@pytest.mark.parametrize("affine", [True, False])
+@pytest.mark.parametrize("act", [None, "", "silu", "Swish"])
+def test_group_norm(act, affine):
+    ours, theirs = (
+        apex.GroupNorm(2, 6, 1e-2, affine, act=act),
+        torch.nn.GroupNorm(2, 6, 1e-2, affine),
+    )
+    for parameter in theirs.parameters():
+        torch.nn.init.normal_(parameter)
+    ours.load_state_dict(theirs.state_dict())
+    x = torch.randn(2, 6, 3, 5).to(torch.bfloat16, memory_format=torch.channels_last)
+    y, expected = ours(x), theirs(x.float())
+    expected = torch.nn.functional.silu(expected) if act else expected
+    torch.testing.assert_close(y, expected.bfloat16(), check_stride=True)
+    function = apex.cuda_group_norm_nhwc_two_pass
+    assert torch.equal(function(x, G=2, weight=ours.weight, bias=ours.bias, eps=1e-2, act=act), y)
+
+
+def test_group_norm_refuses_what_it_cannot_do():
+    with pytest.raises(ValueError, match="act is 'relu'"):
+        apex.GroupNorm(2, 6, act="relu")
+    with pytest.raises(ValueError, match="num_groups is 4"):
+        apex.GroupNorm(4, 6)

@@ -42,6 +42,10 @@ def test_apex_s_import_names():
         assert getattr(served.normalization, name) is getattr(apex, name)
 
     program = """
+from apex.contrib.group_norm import GroupNorm
+from apex.contrib.group_norm.group_norm import (
+    cuda_group_norm_nhwc_one_pass, cuda_group_norm_nhwc_two_pass, cuda_group_norm_v2_nhwc
+)
 from apex.contrib.layer_norm import FastLayerNorm
 from apex.contrib.layer_norm.layer_norm import FastLayerNormFN
 from apex.normalization.fused_layer_norm import *

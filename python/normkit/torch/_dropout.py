@@ -20,6 +20,15 @@ def mix(bits: Tensor) -> Tensor:
     return bits
 
 
+def draw_seed(device: torch.device) -> Tensor:
+    """From PyTorch's generator, so that `manual_seed` and checkpoints repeat it."""
+    return torch.randint(2**63 - 1, [1], device=device)
+
+
+def gain_of(dropout: float) -> float:
+    return 1 / (1 - dropout) if dropout < 1 else 0
+
+
 def kept(seed: Tensor, count: int, dropout: float) -> Tensor:
     """Which of so many elements dropout keeps."""
     numbers = torch.arange(count, device=seed.device)
@@ -31,6 +40,6 @@ def kept(seed: Tensor, count: int, dropout: float) -> Tensor:
 
 def drop(how: Settings, x: Tensor, seed: Tensor) -> Tensor:
     rows = x.movedim(1, -1) if how.over_channels else x
-    gain = 1 / (1 - how.dropout) if how.dropout < 1 else 0
-    rows = (rows * gain).where(kept(seed, x.numel(), how.dropout).view(rows.shape), 0)
+    is_kept = kept(seed, x.numel(), how.dropout).view(rows.shape)
+    rows = (rows * gain_of(how.dropout)).where(is_kept, 0)
     return rows.movedim(-1, 1) if how.over_channels else rows

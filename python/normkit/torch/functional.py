@@ -12,6 +12,7 @@ from torch import Tensor
 
 from .._options import Activation, GateActivation, Quantize
 from ._call import BATCH, GROUP, INSTANCE, LAYER, RMS, Operands, Settings, with_fusions
+from ._dropout import draw_seed
 from ._fx import add_function, tracer_of
 from ._route import serve
 
@@ -95,7 +96,7 @@ def _fused(
         gate_first=gate_first, gate_activation=gate_activation, group_size=group_size,
         over_channels=over_channels, dropout=dropout, quantize=quantize, block_size=block_size,
     )  # fmt: skip
-    seed = torch.randint(2**63 - 1, [1], device=input.device) if dropout else None
+    seed = draw_seed(input.device) if dropout else None
     operands = (
         input,
         weight,

@@ -24,6 +24,12 @@ from ._functions import (
     mixed_dtype_fused_layer_norm_affine,
     mixed_dtype_fused_rms_norm_affine,
 )
+from ._group_norm import (
+    GroupNorm,
+    cuda_group_norm_nhwc_one_pass,
+    cuda_group_norm_nhwc_two_pass,
+    cuda_group_norm_v2_nhwc,
+)
 from ._install import install
 from ._modules import (
     FastLayerNorm,
@@ -55,8 +61,12 @@ __all__ = [
     "FusedRMSNormAffineFunction",
     "FusedRMSNormAffineMixedDtypesFunction",
     "FusedRMSNormFunction",
+    "GroupNorm",
     "MixedFusedLayerNorm",
     "MixedFusedRMSNorm",
+    "cuda_group_norm_nhwc_one_pass",
+    "cuda_group_norm_nhwc_two_pass",
+    "cuda_group_norm_v2_nhwc",
     "fast_layer_norm",
     "fused_layer_norm",
     "fused_layer_norm_affine",

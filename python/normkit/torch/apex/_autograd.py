@@ -1,22 +1,12 @@
 """apex's autograd Functions, as names for our one. As there, they ignore autocast."""
 
-from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor
 
 from .._call import LAYER, RMS
+from .._stand_in import Function
 from ._layer import Shape, normalize
-
-
-class Function:
-    """Callers use `apply`, and read the signature of `forward` to learn what it takes."""
-
-    forward: Callable[..., Tensor]
-
-    @classmethod
-    def apply(cls, *arguments: Any) -> Tensor:
-        return cls.forward(None, *arguments)
 
 
 class FusedLayerNormFunction(Function):

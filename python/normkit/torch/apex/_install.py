@@ -1,23 +1,16 @@
 """Serves this package under apex's import names."""
 
-import importlib
-import importlib.util
-import sys
-from collections.abc import Sequence
-from importlib.abc import Loader, MetaPathFinder
-from importlib.machinery import ModuleSpec
-from types import ModuleType
-
 from .. import apex
+from .._stand_in import Contents, Importer, is_stand_in
 from . import fast_layer_norm, fused_layer_norm_cuda
 
 MODULES = ["FusedLayerNorm", "FusedRMSNorm", "MixedFusedLayerNorm", "MixedFusedRMSNorm"]
 FAST = ["FastLayerNorm", "FastLayerNormFN"]
 
 
-def contents() -> dict[str, tuple[ModuleType, list[str]]]:
-    """For each of apex's modules, the one of ours that has its names, and those names."""
-    elsewhere = {*FAST, "fast_layer_norm", "fused_layer_norm_cuda", "install"}
+def contents() -> Contents:
+    group = [name for name in apex.__all__ if "group" in name.lower()]
+    elsewhere = {*FAST, *group, "fast_layer_norm", "fused_layer_norm_cuda", "install"}
     fused = [name for name in apex.__all__ if name not in elsewhere]
     return {
         "apex": (apex, []),
@@ -26,6 +19,8 @@ def contents() -> dict[str, tuple[ModuleType, list[str]]]:
         "apex.normalization": (apex, MODULES),
         "apex.normalization.fused_layer_norm": (apex, fused),
         "apex.contrib": (apex, []),
+        "apex.contrib.group_norm": (apex, ["GroupNorm"]),
+        "apex.contrib.group_norm.group_norm": (apex, group),
         "apex.contrib.layer_norm": (apex, ["FastLayerNorm"]),
         "apex.contrib.layer_norm.layer_norm": (apex, FAST),
         "fused_layer_norm_cuda": (fused_layer_norm_cuda, fused_layer_norm_cuda.__all__),
@@ -33,44 +28,11 @@ def contents() -> dict[str, tuple[ModuleType, list[str]]]:
     }
 
 
-class Importer(MetaPathFinder, Loader):
-    def __init__(self) -> None:
-        self.contents = contents()
-
-    def children(self, package: str) -> list[str]:
-        return [name for name in self.contents if name.rpartition(".")[0] == package]
-
-    def serves(self, name: str) -> bool:
-        spec = sys.modules[name].__spec__ if name in sys.modules else importlib.util.find_spec(name)
-        return spec is not None and spec.loader is self
-
-    def find_spec(
-        self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
-    ) -> ModuleSpec | None:
-        # A real apex gets no submodules from us.
-        if name not in self.contents or (path is not None and not self.serves("apex")):
-            return None
-        return ModuleSpec(name, self, origin="normkit", is_package=bool(self.children(name)))
-
-    def exec_module(self, module: ModuleType) -> None:
-        def explain(name: str) -> None:
-            raise AttributeError(
-                f"{module.__name__} has no {name!r}: it is normkit's, which has only apex's norms"
-            )
-
-        source, names = self.contents[module.__name__]
-        vars(module).update({name: getattr(source, name) for name in names}, __getattr__=explain)
-        for child in self.children(module.__name__):
-            importlib.import_module(child)
-
-
 def install() -> bool:
     """Lets `import apex.normalization` find these norms. Returns False if a real apex comes first.
 
-    It also serves `apex.contrib.layer_norm`, `fused_layer_norm_cuda` and `fast_layer_norm`. Python
-    asks normkit last, so whatever is really installed under those names is still what it imports.
+    It also serves `apex.contrib.layer_norm`, `apex.contrib.group_norm`, `fused_layer_norm_cuda` and
+    `fast_layer_norm`. Whatever is really installed under those names is still what Python imports.
     """
-    importer = next((finder for finder in sys.meta_path if isinstance(finder, Importer)), None)
-    if importer is None:
-        sys.meta_path.append(importer := Importer())
-    return importer.serves("apex")
+    Importer("apex", contents()).install()
+    return is_stand_in("apex")

@@ -1,0 +1,1 @@
+"""The norms of `flash_attn.ops`."""
