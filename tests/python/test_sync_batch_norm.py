@@ -14,7 +14,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.testing import assert_close
 
-from normkit.torch import SyncBatchNorm, convert, use_cuda_kernels
+from normkit.torch import SyncBatchNorm, call_counts, convert, ignore_padding, use_cuda_kernels
 
 RANKS = 3
 #: Each rank's samples, at each step.
@@ -98,6 +98,35 @@ def penalize_own_part(rank):
     ]
 
 
+#: The valid rows of each rank's two samples. One rank has none.
+LENGTHS = [(3, 1), (0, 0), (0, 2)]
+PADDINGS = "lengths", "mask", "block"
+
+
+def make_padded():
+    torch.manual_seed(0)
+    mask = (torch.arange(3) < torch.tensor(LENGTHS).view(-1, 1))[:, None, :, None]
+    x, dy = (torch.randn(2, 6, 4, 3, 3, dtype=torch.float64) + 5).where(mask, torch.nan)
+    return x, dy, mask
+
+
+def pad_own_part(rank, padding, by_formula):
+    """Returns the results of a step, and how many calls reached the kernels."""
+    x, dy, mask = (tensor.split(2)[rank] for tensor in make_padded())
+    x, before = x.as_subclass(Subclass) if by_formula else x, sum(call_counts().values())
+    if padding == "block":
+        norm = convert(nn.SyncBatchNorm.convert_sync_batchnorm(make_model("float32")[1]))
+        with ignore_padding(mask[:, 0, :, 0], length_dim=2):
+            y = norm.double()(x.requires_grad_())
+    else:
+        norm = SyncBatchNorm.convert_sync_batchnorm(make_model("float32")[1])
+        given = {"mask": mask} if padding == "mask" else {"lengths": LENGTHS[rank], "length_dim": 2}
+        y = norm.double()(x.requires_grad_(), **given)
+    results = y, *torch.autograd.grad(y, [x, *norm.parameters()], dy), *norm.buffers()
+    plain = [result.detach().as_subclass(torch.Tensor) for result in results]
+    return plain, sum(call_counts().values()) - before
+
+
 def outlive_a_rank(rank):
     norm = SyncBatchNorm(4)
     model = DistributedDataParallel(norm, broadcast_buffers=False)
@@ -124,6 +153,8 @@ def work(rank, folder):
     trained = {(name, device): train(rank, name, device) for name in SETTINGS for device in DEVICES}
     torch.save(trained, folder / f"trained{rank}")
     torch.save(penalize_own_part(rank), folder / f"penalized{rank}")
+    padded = {(each, way): pad_own_part(rank, each, way) for each in PADDINGS for way in (0, 1)}
+    torch.save(padded, folder / f"padded{rank}")
     torch.save(outlive_a_rank(rank), folder / f"outlived{rank}")
     os._exit(0)  # a broken group cannot be closed
 
@@ -169,6 +200,27 @@ def test_a_gradient_penalty_spans_the_ranks(folder, way):
     batch = (tensor.double() for tensor in make_batch("float32", 0))
     expected = penalize(make_model("float32")[1].double(), *batch)
     assert_close([torch.cat(dx), sum(dweight), *(each[0] for each in buffers)], expected)
+
+
+@pytest.mark.parametrize("way", [0, 1], ids=["kernels", "formula"])
+@pytest.mark.parametrize("padding", PADDINGS)
+def test_padding_is_left_out_on_every_rank(folder, padding, way):
+    ranks = [torch.load(folder / f"padded{rank}")[padding, way] for rank in range(RANKS)]
+    assert [calls > 0 for _, calls in ranks] == [way == 0] * RANKS
+    y, dx, dweight, dbias, *buffers = zip(*(results for results, _ in ranks), strict=True)
+    x, dy, mask = make_padded()
+    valid = mask[:, 0, :, 0]
+
+    def packed(tensor):
+        return tensor.transpose(1, 2)[valid].unsqueeze(2)
+
+    *expected, gradients, running = run_step(
+        make_model("float32")[1].double(), *map(packed, (x, dy))
+    )
+    assert_close([packed(torch.cat(y)), packed(torch.cat(dx))], expected)
+    assert not any(torch.cat(each).masked_select(~mask).any() for each in (y, dx))
+    assert_close([sum(dweight), sum(dbias)], gradients)
+    assert_close(buffers, [[each] * RANKS for each in running])
 
 
 @pytest.mark.parametrize("rank", [0, 2])

@@ -26,6 +26,7 @@ from ._modules import (
     RMSNorm,
 )
 from ._override import disable, enable, is_enabled, use_cuda_kernels
+from ._padding import ignore_padding
 from ._report import report
 from ._sync_batch_norm import SyncBatchNorm
 
@@ -47,6 +48,7 @@ __all__ = [
     "enable",
     "fallback_counts",
     "functional",
+    "ignore_padding",
     "is_enabled",
     "report",
     "revert",

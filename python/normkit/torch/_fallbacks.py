@@ -7,6 +7,7 @@ from torch import Tensor
 
 from .. import _core
 from . import _private
+from ._block import Block, is_in_block
 from ._call import ALL_CODES, CODES
 from ._private import count_dispatch_modes, has_function_modes, is_tracing, is_transformed, missing
 
@@ -33,6 +34,9 @@ def takes_cuda() -> bool:
 
 def find_observer() -> str | None:
     """Names what must see PyTorch's operations, and so would miss a call of the library."""
+    has_modes = has_function_modes()
+    if has_modes and is_in_block():
+        return "padding"
     if missing:
         return "version"
     if is_transformed():
@@ -41,10 +45,11 @@ def find_observer() -> str | None:
         return "tracing"
     if count_dispatch_modes():
         return "mode"
-    if has_function_modes():
-        # That one only sets the default device.
+    if has_modes:
+        # One only sets the default device, and a block that does not hold here does nothing.
         modes = _private.list_function_modes()
-        return None if all(type(mode) is _private.DeviceContext for mode in modes) else "mode"
+        idle = (type(mode) is _private.DeviceContext or isinstance(mode, Block) for mode in modes)
+        return None if all(idle) else "mode"
     return None
 
 

@@ -82,14 +82,18 @@ def fall_back(how: Settings, given: Operands) -> Results:
 # ---- Normalizing ----
 
 
+def check_range(lengths: Tensor, longest: int) -> None:
+    for sample, length in enumerate(lengths.tolist()):
+        if not 0 <= length <= longest:
+            raise ValueError(f"lengths[{sample}] is {length}, but must lie between 0 and {longest}")
+
+
 def check_lengths(how: Settings, given: Operands) -> None:
     """Only where reading them neither waits for a device nor breaks a graph."""
     lengths, longest = given.lengths, given.x.shape[how.length_dim]
     if lengths is None or not lengths.is_cpu or is_for_a_graph() or is_transformed():
         return
-    for sample, length in enumerate(lengths.tolist()):
-        if not 0 <= length <= longest:
-            raise ValueError(f"lengths[{sample}] is {length}, but must lie between 0 and {longest}")
+    check_range(lengths, longest)
 
 
 def mask_of(how: Settings, given: Operands) -> Tensor | None:

@@ -10,12 +10,13 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from ._call import BATCH, GROUP, INSTANCE, LAYER, RMS
+from ._call import BATCH, GROUP, INSTANCE, LAYER, RMS, Results
 from ._private import check_input_dim, weight_and_bias
 from ._route import serve
 
-#: Takes the module, its input, and `drop_in`.
-Adapter = Callable[[Any, Tensor, bool], Tensor]
+#: Takes the module, its input, `drop_in`, and perhaps a function to use in place of `serve`.
+Adapter = Callable[..., Tensor]
+Serve = Callable[..., Results]
 Method = Callable[..., Any]
 
 
@@ -51,24 +52,24 @@ def unless_patched(function: object, home: str) -> object:
     return function if home_of(function) == home else None
 
 
-def layer_norm(module: Any, x: Tensor, drop_in: bool) -> Tensor:
+def layer_norm(module: Any, x: Tensor, drop_in: bool, serve: Serve = serve) -> Tensor:
     settings = LAYER, drop_in, module.eps, tuple(module.normalized_shape)
     weight, bias = weight_and_bias(module)
     return serve(settings, (x, weight, bias))[0]
 
 
-def rms_norm(module: Any, x: Tensor, drop_in: bool) -> Tensor:
+def rms_norm(module: Any, x: Tensor, drop_in: bool, serve: Serve = serve) -> Tensor:
     settings = RMS, drop_in, module.eps, tuple(module.normalized_shape)
     return serve(settings, (x, module.weight))[0]
 
 
-def group_norm(module: Any, x: Tensor, drop_in: bool) -> Tensor:
+def group_norm(module: Any, x: Tensor, drop_in: bool, serve: Serve = serve) -> Tensor:
     settings = GROUP, drop_in, module.eps, (), module.num_groups
     weight, bias = weight_and_bias(module)
     return serve(settings, (x, weight, bias))[0]
 
 
-def instance_norm(module: Any, x: Tensor, drop_in: bool) -> Tensor:
+def instance_norm(module: Any, x: Tensor, drop_in: bool, serve: Serve = serve) -> Tensor:
     """For the method that gets a checked and batched input."""
     training = module.training or not module.track_running_stats
     running = module.running_mean, module.running_var, module.momentum or 0.0
@@ -76,7 +77,7 @@ def instance_norm(module: Any, x: Tensor, drop_in: bool) -> Tensor:
     return serve(settings, (x, *weight_and_bias(module), *running))[0]
 
 
-def batch_norm(module: Any, x: Tensor, drop_in: bool, serve: Any = serve) -> Tensor:
+def batch_norm(module: Any, x: Tensor, drop_in: bool, serve: Serve = serve) -> Tensor:
     check_input_dim(module, x)
     training, tracks, momentum = module.training, module.track_running_stats, module.momentum
     counter = module.num_batches_tracked if training and tracks else None
@@ -88,7 +89,7 @@ def batch_norm(module: Any, x: Tensor, drop_in: bool, serve: Any = serve) -> Ten
     settings = BATCH, drop_in, module.eps, (), 0, training or (mean is None and var is None)
     operands = x, *weight_and_bias(module), mean, var, 0.0 if momentum is None else momentum
     try:
-        y: Tensor = serve(settings, operands)[0]
+        y = serve(settings, operands)[0]
     except (RuntimeError, TypeError, ValueError):
         if counter is not None and not drop_in:  # a refused batch does not count
             counter.sub_(1)

@@ -30,9 +30,9 @@ def add_function(tracer: Any, function: Callable[..., Any], *given: Any, **named
     return cast(Tensor, tracer.create_proxy("call_function", function, given, named))
 
 
-def add_module(tracer: Any, module: nn.Module, input: Tensor) -> Tensor:
+def add_module(tracer: Any, module: nn.Module, input: Tensor, **named: Any) -> Tensor:
     """Traced through, a module would freeze its training mode, and count a batch only once."""
     path = tracer.path_of_module(module)
     if forward_hooks_of(module):  # these are being traced already
-        return cast(Tensor, tracer.create_proxy("get_attr", path, (), {}).forward(input))
-    return cast(Tensor, tracer.create_proxy("call_module", path, (input,), {}))
+        return cast(Tensor, tracer.create_proxy("get_attr", path, (), {}).forward(input, **named))
+    return cast(Tensor, tracer.create_proxy("call_module", path, (input,), named))

@@ -1,22 +1,39 @@
-"""PyTorch's norm modules, with another `forward`. Arguments and state are inherited."""
+"""PyTorch's norm modules, with another `forward`. Arguments and state are inherited.
+
+`forward` also takes the padding keywords of its function in `functional`.
+"""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from torch import Tensor, nn
 
 from . import _forwards, _private, functional
-from ._forwards import Adapter, disguise
+from ._call import RMS, Results, with_fusions
+from ._forwards import Adapter, Serve, disguise
 from ._fx import add_module, tracer_for
+from ._route import serve
+
+
+def serve_padded(
+    padding: dict[str, Any], settings: Any, operands: Any, by: Serve = serve
+) -> Results:
+    known = ["mask"] if settings[0] <= RMS else ["mask", "lengths", "length_dim"]
+    if unknown := [name for name in padding if name not in known]:
+        raise TypeError(f"forward() got an unexpected keyword argument {unknown[0]!r}")
+    return by(*with_fusions(settings, operands, **padding))
 
 
 def replace(original: Any, adapter: Adapter) -> Callable[..., Tensor]:
     """TorchScript cannot call the extension, and compiles the original in its place."""
-    find_tracer, add = tracer_for, add_module
+    find_tracer, add, bind, padded = tracer_for, add_module, partial, serve_padded
 
-    def forward(self: Any, input: Any) -> Any:
+    def forward(self: Any, input: Any, **padding: Any) -> Any:
         if tracer := find_tracer(self, input):
-            return add(tracer, self, input)
+            return add(tracer, self, input, **padding)
+        if padding:
+            return adapter(self, input, False, bind(padded, padding))
         return adapter(self, input, False)
 
     return disguise(forward, original)
@@ -74,10 +91,20 @@ class BatchNorm3d(BatchNorm, nn.BatchNorm3d):
     """`torch.nn.BatchNorm3d` on normkit's kernels."""
 
 
-class InstanceNorm(nn.Module):
+def instance_norm(module: Any, x: Tensor, drop_in: bool, padded: Serve | None = None) -> Tensor:
     """PyTorch's `forward` checks and batches the input, then calls the method that we replace."""
+    if padded is None:
+        return nn.InstanceNorm1d.forward(module, x)
+    if x.dim() != module._batch_dims:
+        raise ValueError(
+            f"input has {x.dim()} dimensions, but with a mask or lengths it must be a batch, "
+            f"of {module._batch_dims}"
+        )
+    return _forwards.instance_norm(module, x, drop_in, padded)
 
-    forward = replace(nn.InstanceNorm1d.forward, lambda m, x, _: nn.InstanceNorm1d.forward(m, x))
+
+class InstanceNorm(nn.Module):
+    forward = replace(nn.InstanceNorm1d.forward, instance_norm)
 
 
 if apply := getattr(nn.InstanceNorm1d, _private.APPLY_INSTANCE_NORM, None):
@@ -87,10 +114,16 @@ if apply := getattr(nn.InstanceNorm1d, _private.APPLY_INSTANCE_NORM, None):
 class InstanceNorm1d(InstanceNorm, nn.InstanceNorm1d):
     """`torch.nn.InstanceNorm1d` on normkit's kernels."""
 
+    _batch_dims = 3
+
 
 class InstanceNorm2d(InstanceNorm, nn.InstanceNorm2d):
     """`torch.nn.InstanceNorm2d` on normkit's kernels."""
 
+    _batch_dims = 4
+
 
 class InstanceNorm3d(InstanceNorm, nn.InstanceNorm3d):
     """`torch.nn.InstanceNorm3d` on normkit's kernels."""
+
+    _batch_dims = 5

@@ -97,6 +97,33 @@ def call_backward_directly(function: type[torch.autograd.Function]) -> None:
         node.apply = function.backward
 
 
+# ---- Checkpoints ----
+
+#: Tells the runs of backward apart. Outside any, it gives -1.
+current_backward = required("torch._C:_current_graph_task_id")
+pop_saved_tensors_hooks = required("torch._C:_autograd._pop_saved_tensors_default_hooks")
+push_saved_tensors_hooks = required("torch._C:_autograd._push_saved_tensors_default_hooks")
+#: The function that a non-reentrant checkpoint's record calls for the second forward. If no record
+#: is found, that forward saves other tensors than the first, and PyTorch raises an error.
+RECOMPUTE = "recompute_fn"
+
+
+def open_checkpoints() -> list[Any]:
+    """The records of the non-reentrant checkpoints whose forward is running. Each has put hooks on
+    a stack of which only the top can be read, and those keep it in their closure."""
+    stack = []
+    while hooks := top_saved_tensors_hooks(False):
+        stack.append(hooks)
+        pop_saved_tensors_hooks()
+    for hooks in reversed(stack):
+        push_saved_tensors_hooks(*hooks)
+    ours = (
+        pack for pack, _ in stack if getattr(pack, "__module__", "") == "torch.utils.checkpoint"
+    )
+    kept = (cell.cell_contents for pack in ours for cell in pack.__closure__ or ())
+    return [each for each in kept if hasattr(each, RECOMPUTE)]
+
+
 # ---- The compiler ----
 
 

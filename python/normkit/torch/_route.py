@@ -9,6 +9,7 @@ from torch.compiler import is_compiling, is_dynamo_compiling
 from .._core import torch_signature
 from . import _fallbacks
 from ._autograd import runner_of
+from ._block import hand_over, is_in_block
 from ._call import Operands, Refusal, Results, Settings, eps_of, wanted_of
 from ._compile import serve_compiled
 from ._fallbacks import count_fallback, find_observer, find_obstacle
@@ -33,6 +34,8 @@ def serve(
 ) -> Results:
     """Takes leading fields of Settings and Operands. A drop-in may bring its own fallback."""
     if is_dynamo_compiling():
+        if is_in_block():
+            return hand_over(partial(serve, original=original), settings, operands)
         results = serve_compiled(Settings(*settings), Operands(*operands))
     else:
         results = try_kernels(settings, operands, original)
@@ -48,6 +51,8 @@ def try_kernels(
 ) -> Results | None:
     """If they cannot serve, this counts why."""
     observer = find_observer()
+    if observer == "padding":
+        return hand_over(partial(serve, original=original), settings, operands)
     if observer and is_compiling():  # without Dynamo, as in `torch.export`
         return serve_compiled(Settings(*settings), Operands(*operands))
     # A checkpoint runs forward twice, perhaps once under a mode, and both must save the same.

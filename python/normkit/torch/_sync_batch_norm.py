@@ -13,12 +13,15 @@ from torch.nn.utils import parametrize
 from .._options import Norm, Options
 from . import _call, _forwards, _private
 from ._autograd import materialize, runner_of
+from ._block import hand_over, is_in_block
 from ._call import BATCH, Operands, Results, Settings
 from ._fallbacks import count_fallback, find_observer, find_obstacle
 from ._formula import Reduction, check_lengths, finish, measure, update_running, without_padding
+from ._forwards import Serve
 from ._modules import replace
 from ._passes import Pass, Result, check_storage, dense
 from ._plan import Plan, in_layout_of, options_of, own_output
+from ._route import serve
 
 PADDING = "mask", "lengths"
 
@@ -57,7 +60,7 @@ def backward(
     if "x" in wanted:
         dist.all_reduce(sums, group=group)
         dx = run(BATCH, True, options, y._replace(name="dx"), **inputs, gradient_sums=sums)
-    return None, dx, dweight, dbias, None, None, None
+    return None, dx, dweight, dbias, *[None] * (len(Operands._fields) - 3)
 
 
 def by_kernels(group: Any, how: Settings, given: Operands) -> Results:
@@ -131,6 +134,8 @@ def find_reason(eps: Any, *tensors: Tensor | None) -> str | None:
 
 def serve_across(group: Any, settings: tuple[Any, ...], operands: tuple[Any, ...]) -> Results:
     """The way is chosen, and any error raised, before the first collective."""
+    if is_in_block():
+        return hand_over(partial(serve_across, group), settings, operands)
     how, given = Settings(*settings), Operands(*operands)
     _call.check(how, given, is_part=True)
     for name, tensor in _call.tensors_of(given).items():
@@ -145,25 +150,29 @@ def serve_across(group: Any, settings: tuple[Any, ...], operands: tuple[Any, ...
     return by_kernels(group, how, given)
 
 
-def sync_batch_norm(module: Any, x: Tensor, drop_in: bool) -> Tensor:
+def sync_batch_norm(module: Any, x: Tensor, drop_in: bool, padded: Serve | None = None) -> Tensor:
     distributed = module.training and dist.is_available() and dist.is_initialized()
     if not distributed or dist.get_world_size(module.process_group) == 1:
-        return _forwards.batch_norm(module, x, drop_in)
-    if drop_in and not x.is_cpu and (reason := find_reason(module.eps, x, module.weight)):
+        return _forwards.batch_norm(module, x, drop_in, padded or serve)
+    may_pass_on = drop_in and not x.is_cpu and not is_in_block()  # PyTorch's takes no padding
+    if may_pass_on and (reason := find_reason(module.eps, x, module.weight)):
         count_fallback(reason)
         y: Tensor = type(module).forward(module, x)
         return y
     if x.dim() > 1 and x.shape[1] != module.num_features:
         raise RuntimeError(f"input has {x.shape[1]} channels, not {module.num_features}")
-    return _forwards.batch_norm(module, x, drop_in, partial(serve_across, module.process_group))
+    across = partial(serve_across, module.process_group)
+    return _forwards.batch_norm(
+        module, x, drop_in, partial(padded, by=across) if padded else across
+    )
 
 
 class SyncBatchNorm(_private.BatchNormBase):
     """`torch.nn.SyncBatchNorm`, for CPU tensors as well as CUDA's.
 
     In training it takes its statistics over all processes of `process_group`, with one collective
-    forward and one backward. Their batches may differ in size, or be empty. If a collective
-    fails, its error is raised and the running statistics are as they were.
+    forward and one backward. Their batches may differ in size, be empty, or be padded. If a
+    collective fails, its error is raised and the running statistics are as they were.
 
     It is no subclass of PyTorch's, which `DistributedDataParallel` refuses on CPUs.
     """

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from ..._core import torch_signature
 from .. import _fallbacks
+from .._block import join_checkpoints
 from .._call import Operands
 from .._fallbacks import count_fallback, find_observer, find_obstacle
 from .._private import has_saved_tensors_hooks
@@ -150,6 +151,8 @@ def find_program(module: nn.Module, args: Any, kwargs: Any) -> tuple[Program, An
         return passed_on("device"), ()  # quickly, since a GPU is waiting
     # As in `try_kernels`: a checkpoint's two forwards must save the same tensors.
     observer = find_observer()
+    if observer == "padding":
+        join_checkpoints()
     if observer and not (observer == "mode" and has_saved_tensors_hooks()):
         return passed_on("export" if torch.compiler.is_exporting() else observer), ()
     for configuration in configurations.get(type(module), ()):
