@@ -1,8 +1,9 @@
 # make run     builds the library and runs the C example; needs no network or Python
 # make test    runs the C and Python tests, and the code in the docs
-# make test-pretrained  runs the tests that download models, about 920 MB
-# make examples  trains the three small networks of examples/
+# make test-pretrained  runs the tests that download models, about 1.3 GB
+# make examples  trains the three small networks of examples/, and runs an int8 linear layer
 # make gpt2    runs a real model with and without normkit
+# make wav2vec2  runs a speech model on a padded clip, with and without its padding
 # make bench   times normkit beside PyTorch and oneDNN; ARGS=--help lists the options
 #              BASELINE=<commit> adds that commit's library; with ARGS=--quick, it is the only peer
 # make bench-models  times whole models, before and after; it takes ARGS too
@@ -35,7 +36,7 @@ configure = cmake -S . -B $(BUILD)/c --log-level=WARNING -DNORMKIT_CUDA=AUTO $(C
 compile = cmake --build $(BUILD)/c --parallel $(JOBS)
 C_FILES = $(shell find include abi src python tests bench examples -name '*.[ch]' -o -name '*.[ch]pp' -o -name '*.cu*')
 
-.PHONY: run test test-c test-python test-docs test-pretrained package examples gpt2 bench bench-models bench-calls lint clean
+.PHONY: run test test-c test-python test-docs test-pretrained package examples gpt2 wav2vec2 bench bench-models bench-calls lint clean
 .PHONY: bench-build fuzz gpu-check gpu-sweep gpu-slow gpu-build gpu-bench gpu-models gpu-plan
 .PHONY: test-c-build environment onednn
 .NOTPARALLEL:
@@ -67,7 +68,7 @@ fuzz:
 	.ci/variants fuzz
 
 test-pretrained: package
-	$(PYTHON) -m pytest -q -m download tests/python/test_models.py
+	$(PYTHON) -m pytest -q -m download tests/python/test_models.py tests/python/test_examples.py
 
 environment: $(ENVIRONMENT)
 
@@ -87,9 +88,13 @@ examples: package
 	$(BUILD)/c/examples/network_example
 	$(PYTHON) examples/patchgan.py
 	$(PYTHON) examples/lstm.py
+	$(PYTHON) examples/int8_linear.py
 
 gpt2: package
 	$(PYTHON) examples/gpt2.py
+
+wav2vec2: package
+	$(PYTHON) examples/wav2vec2.py
 
 # The folder gets its name last, so that an interrupted run leaves no half of a commit.
 %/source:
