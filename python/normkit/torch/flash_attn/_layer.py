@@ -32,7 +32,7 @@ def kept_by(seed: Tensor, x: Tensor, dropout: float) -> Tensor:
     """Where dropout keeps x. The kernels find that faster than PyTorch's operations could."""
     ones = torch.ones(x.shape, dtype=torch.bfloat16, device=x.device)
     how = Settings(RMS, False, 1.0, x.shape[-1:], return_sum=True, dropout=dropout)
-    return serve(how, Operands(ones, residual=zeros_like(ones), seed=seed))[1] != 0
+    return serve(how, Operands(ones, residual=zeros_like(ones), seed=seed))[1].bool()
 
 
 def zeros_like(x: Tensor) -> Tensor:
