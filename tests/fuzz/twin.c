@@ -83,6 +83,10 @@ void check_against_twin(struct request request, char *before, const char *after,
         if (own.at[i].role == IGNORED || !view->data || element_count(view) == 0)
             continue;
         const normkit_tensor original = moved(*view, after, before);
+        if (view->dtype == NORMKIT_I64) { // which would lose digits as a double
+            *twins.at[i].view = original;
+            continue;
+        }
         buffers[i] = make_buffer(view->dtype, view->rank, view->shape, PACKED, AT_END, NULL);
         if (i == 0)
             pack_in_order_of(view, &request, &buffers[i].tensor);
