@@ -21,7 +21,8 @@ DEVICE curve logistic(bool times_z, real z) {
                 (times_z ? fma(fmin(fmax(z, -2 * SATURATED), SATURATED), rest, real{1}) : rest)};
 }
 
-DEVICE curve gelu(real z) {
+// It is so long that a call adds little, and saves registers.
+RARE curve gelu(real z) {
     constexpr auto ROOT_OF_HALF = static_cast<real>(0x1.6a09e667f3bcdp-1),
                    PEAK = static_cast<real>(0x1.9884533d43651p-2); // 1 / sqrt(2 pi)
     const real share = erfc(-z * ROOT_OF_HALF) / 2, near = fmin(fmax(z, real{-40}), real{40});
