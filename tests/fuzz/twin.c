@@ -4,12 +4,13 @@ static struct operands forward_operands(normkit_forward_args *a, enum step step)
     const enum role in = step == WHOLE_NORM ? INPUT : IGNORED;
     const enum role out = step == WHOLE_NORM ? OUTPUT : IGNORED;
     const enum role running = a->flags & NORMKIT_INFERENCE ? in : out;
+    const enum role padding = step == MERGE_PARTS ? IGNORED : INPUT;
     // clang-format off
     return (struct operands){19, {
         {&a->x, INPUT}, {&a->weight, in}, {&a->bias, in}, {&a->residual, in}, {&a->scale, in},
         {&a->shift, in}, {&a->y, out}, {&a->sum, out}, {&a->mean, out}, {&a->rstd, out},
         {&a->running_mean, running}, {&a->running_var, running},
-        {&a->gate, in}, {&a->shortcut, in}, {&a->mask, INPUT}, {&a->lengths, INPUT}, {&a->seed, in},
+        {&a->gate, in}, {&a->shortcut, in}, {&a->mask, padding}, {&a->lengths, padding}, {&a->seed, in},
         {&a->y_scales, a->flags & NORMKIT_GIVEN_SCALES ? in : out},
         {&a->moments, step == WHOLE_NORM ? INPUT : OUTPUT}}};
     // clang-format on
