@@ -145,8 +145,9 @@ typedef enum normkit_backend {
 // On a CPU, scratch memory is at most 4 MiB a thread plus a quarter of x's size, and usually far
 // less: a forward LayerNorm of packed f32 rows and parameters takes under 128 KiB a thread.
 // GroupNorm adds 320 bytes a thread for each channel of a group, and a modulated backward 16 for
-// each element of scale, unless its samples are tokens or other short runs of rows. group_size and
-// a quantized y add 128 a thread for each feature, and lengths 16 for each channel of each sample.
+// each element of scale, unless its samples are tokens or other short runs of rows without a
+// group_size. group_size and a quantized y each add 128 a thread for each feature, and lengths 16
+// for each channel of each sample.
 // Calls use up to 50 KiB of stack, and so fit a thread that has 64.
 typedef struct normkit_context {
     size_t size;                       // sizeof(normkit_context)
@@ -199,10 +200,10 @@ static inline normkit_context normkit_make_share_context(int64_t share, int64_t 
 // until the stream has passed the call. A NULL stream is the legacy default stream, even in a host
 // that was built with per-thread streams; that host passes cudaStreamPerThread.
 //
-// A forward LayerNorm of rows up to 8192 long needs no workspace. No call needs more than 40 MiB
-// plus a quarter of x's size, plus 192 bytes for each statistic or, in GroupNorm, each channel of
-// each sample. A modulated backward adds an eighth of x's size, and 16 for each element of scale. A
-// quantized y adds 4 for each of its scales.
+// A forward LayerNorm of unmasked rows up to 8192 long needs no workspace. No call needs more than
+// 40 MiB plus a quarter of x's size, plus 192 bytes for each statistic or, in GroupNorm, each
+// channel of each sample. A modulated backward adds an eighth of x's size, and 16 for each element
+// of scale. A quantized y adds 4 for each of its scales.
 static inline normkit_context normkit_make_cuda_context(void *stream, void *workspace,
                                                         size_t workspace_size) {
     normkit_context context = normkit_make_context(NULL, NULL, 1);
@@ -313,10 +314,11 @@ typedef enum normkit_flags {
 // Quantizing is for forward only. y * y_scales is then near what an f32 y would be. Values round to
 // nearest even and saturate. y_scales has an element for each block of each row: the block's
 // largest magnitude over the type's largest value, which is 0 for zeros, and NaN if there is one.
-// Given scales may also be a single element.
+// Given scales may also be a single element. A subnormal one counts as the least normal f32.
 //
 // Dropout makes each element of x 0 with that probability, and divides the rest by 1 - dropout.
-// Which it keeps follows from the seed and the element's number alone, on any back end.
+// Which it keeps follows from the seed and the element's number alone, on any back end. The
+// numbers go row by row, as if the normalized axes came last.
 
 typedef enum normkit_activation {
     NORMKIT_NO_ACTIVATION = 0,

@@ -86,6 +86,8 @@ static inline normkit_dtype type_of(const struct geometry *g, enum operand opera
 static inline bool is_f64(const struct geometry *g) { return g->arithmetic == NORMKIT_F64; }
 static inline bool is_empty(const struct geometry *g) { return g->lines == 0 || g->positions == 0; }
 static inline bool from_output(const struct geometry *g) { return g->input == OP_Y; }
+static inline bool has_groups(const struct geometry *g) { return g->groups * g->repeats > 1; }
+
 static inline bool is_padded(const struct geometry *g) {
     return g->operands & (BIT(OP_MASK) | BIT(OP_LENGTHS));
 }

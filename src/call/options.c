@@ -161,7 +161,7 @@ normkit_status normkit_check_options(const struct request *r) {
         TRY(check_owner(r, operand_rules[operand].name, operand_rules[operand].owners));
     TRY(check_statistics(r));
     if (r->round_to < 0 || r->round_to > NORMKIT_F64)
-        return REFUSE("round_to is %d, which is not a normkit_dtype", r->round_to);
+        return REFUSE("round_to is %d, but must be NORMKIT_F16, _BF16, _F32 or _F64", r->round_to);
     if (r->round_to)
         TRY(check_owner(r, "round_to", FEATURE_NORMS));
     if (r->activation || r->negative_slope != 0)

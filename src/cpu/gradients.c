@@ -41,7 +41,7 @@ static struct records find_sums(struct worker *w, struct range band, struct part
         return sums;
     if (g->has_epilogue) // its sums have the offset in them already
         memset(field(sums, NORMAL), 0, (size_t)band.count * sizeof(double));
-    FOR_EACH_RUN(run, find_divisors(w, band)) {
+    FOR_EACH_RUN (run, find_divisors(w, band)) {
         const int64_t first = run.statistics.first * g->members;
         w->line_loops->weigh(
             &(struct weighing){records_from(sums, first), records_from(terms, first),
@@ -109,7 +109,7 @@ static void settle_inference(struct worker *w, struct range band, struct part_su
 static bool set_slopes(struct worker *w, struct range band, struct records sums, struct factors f) {
     const struct geometry *g = w->g;
     bool fits = true;
-    FOR_EACH_RUN(run, find_divisors(w, band)) {
+    FOR_EACH_RUN (run, find_divisors(w, band)) {
         const int64_t first = run.statistics.first * g->members;
         fits &= w->line_loops->set_slopes(factors_from(g, f, first), records_from(sums, first),
                                           run.statistics.count * g->members, 1 / run.values,
@@ -122,8 +122,9 @@ static bool set_slopes(struct worker *w, struct range band, struct records sums,
 static void drop_floored_slopes(const struct worker *w, struct range band, struct factors f) {
     const struct geometry *g = w->g;
     for (int64_t i = 0; i < band.count; i++) {
-        const double prescale = f.extreme ? get_real(g, factor(f, PRESCALE), i) : 1;
-        if (is_floored(get_real(g, factor(f, GAIN), i), 1 / g->floor / prescale, is_f64(g)))
+        const double boost = f.extreme ? get_real(g, factor(f, BOOST), i) : 1;
+        const double rstd = get_real(g, factor(f, RSTD), i) * damping_at(g, f, i);
+        if (is_floored(rstd, 1 / g->floor / boost, is_f64(g)))
             set_real(g, factor(f, SLOPE), i, 0);
     }
 }

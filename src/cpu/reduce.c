@@ -103,10 +103,10 @@ static bool guess_centres(struct worker *w, struct area part, const void *presca
     for (int64_t i = 0; is_padded(g) && i < o->guesses; i++, part.positions.first += spacing)
         all.counts = add_counts(w, w->counts.guessed, count,
                                 normkit_count_valid(w, part.lines, part.positions), i == 0);
-    FOR_EACH_RUN(run, all)
-    w->line_loops->average(centre_at(w, run.statistics.first),
-                           field(moments, SUM) + run.statistics.first, run.statistics.count,
-                           run.values);
+    FOR_EACH_RUN (run, all)
+        w->line_loops->average(centre_at(w, run.statistics.first),
+                               field(moments, SUM) + run.statistics.first, run.statistics.count,
+                               run.values);
     return true;
 }
 
@@ -116,7 +116,7 @@ static struct range recentre(const struct worker *w, struct equal_counts all, st
     struct range moved = {0, 0};
     all.statistics.first = some.first;
     all.all = end_of(some);
-    FOR_EACH_RUN(run, all) {
+    FOR_EACH_RUN (run, all) {
         const int64_t first = run.statistics.first;
         const struct range own = w->line_loops->recentre(
             records_from(moments, first), centre_at(w, first), run.statistics.count, run.values);

@@ -62,8 +62,6 @@ static inline bool discards_dx(const struct geometry *g) {
     return g->backward && (g->by_position || has(g, OP_DSHORTCUT)) && !has(g, OP_DX);
 }
 
-static inline bool has_groups(const struct geometry *g) { return g->groups * g->repeats > 1; }
-
 // Whether a tile's rows differ in their parameters by position.
 static inline bool has_parameter_offsets(const struct geometry *g, const struct order *order) {
     return g->groups > 1 || order->short_sample;

@@ -19,7 +19,7 @@ static void fill(const struct worker *w, void *array, int64_t count, double valu
 static void measure(struct worker *w, struct range band, const void *prescales,
                     struct part_sums stored, struct records statistics) {
     const struct records moments = normkit_measure_band(w, band, prescales, stored);
-    FOR_EACH_RUN(run, find_divisors(w, band)) {
+    FOR_EACH_RUN (run, find_divisors(w, band)) {
         const int64_t first = run.statistics.first;
         w->line_loops->settle(
             records_from(statistics, first), records_from(moments, first), run.statistics.count,
@@ -200,7 +200,7 @@ static void find_running_terms(struct worker *w, struct range band, struct facto
     const struct geometry *g = w->g;
     const double instances = (double)g->lines / (double)g->parameters, mean_share = 1 / instances;
     const double *mean = field(w->statistics, MEAN), *variance = field(w->statistics, VARIANCE);
-    FOR_EACH_RUN(run, find_divisors(w, band)) {
+    FOR_EACH_RUN (run, find_divisors(w, band)) {
         const double share = variance_share(run.values, instances, g->unbiased);
         VECTORIZED_FOR (int64_t i = run.statistics.first; i < end_of(run.statistics); i++) {
             field(terms, 0)[i] = mean[i] * mean_share;

@@ -4,6 +4,7 @@
 #define NORMKIT_QUANTIZE_H
 
 #include <float.h>
+#include <math.h>
 #include <string.h>
 
 #include "dtype.h"
@@ -34,8 +35,10 @@ EVERYWHERE float scale_for(int32_t magnitude, float largest) {
     return float_of_bits(scale > least_scale ? scale : least_scale);
 }
 
-// What the values are multiplied by.
-EVERYWHERE float multiplier_for(float scale) { return scale == 0 ? 0 : 1 / scale; }
+// What the values are multiplied by. A given scale may be subnormal, and 0 times infinity is NaN.
+EVERYWHERE float multiplier_for(float scale) {
+    return scale == 0 ? 0 : 1 / (fabsf(scale) < FLT_MIN ? copysignf(FLT_MIN, scale) : scale);
+}
 
 #define INFINITY_BITS 0x7f800000
 

@@ -42,6 +42,18 @@ TEST(groups_of_features_in_many_rows_and_in_long_ones) {
     print_worst_errors();
 }
 
+// Tiny extents are equal by chance, and so can make one kind of call look like another.
+TEST(all_tiny_groups) {
+    for (int64_t channels = 1; channels <= 8; channels++)
+        for (int64_t groups = 1; groups <= channels; groups++)
+            for (int64_t pixels = 1; pixels <= 4 && channels % groups == 0; pixels++) {
+                verify_one_of_many(
+                    (struct problem){GROUP, SHAPE(3, channels, pixels), .groups = groups});
+                verify_one_of_many((struct problem){LAYER, SHAPE(3, channels * pixels),
+                                                    .group_size = channels / groups * pixels});
+            }
+}
+
 // Where it is the floor that divides, the gradient has no term for the length.
 TEST(l2_norms_above_and_below_their_floor) {
     static const double floors[] = {1e-30, 1e-12, 7, 1e12};
@@ -50,6 +62,10 @@ TEST(l2_norms_above_and_below_their_floor) {
                                 .type = i % 2 ? NORMKIT_F64 : NORMKIT_F32,
                                 .distribution = MIXED_SCALES,
                                 .options = NO_BIAS | (i / 2 % 2 ? NO_SAVED_STATISTICS : 0)});
+    for (int i = 0; i < 2 * COUNT(floors); i++)
+        verify((struct problem){RMS, SHAPE(40, 50), .eps = floors[i / 2],
+                                .fusions = L2 | FROM_OUTPUT, .options = NO_BIAS,
+                                .type = i % 2 ? NORMKIT_F64 : NORMKIT_F32});
     const struct problem p =
         complete((struct problem){RMS, SHAPE(2, 9), .fusions = L2, .options = NO_BIAS});
     struct inputs in = make_inputs(&p);

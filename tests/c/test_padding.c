@@ -72,6 +72,29 @@ static void check_alone(const struct problem *p, const struct inputs *in,
     free_inputs(&own);
 }
 
+static size_t workspace_for(int64_t channels, int64_t groups, int64_t length, bool has_lengths) {
+    static float data[2];
+    int32_t lengths[] = {1};
+    size_t needed = 0;
+    normkit_forward_args args = normkit_make_forward_args(0);
+    args.groups = groups;
+    const normkit_tensor x = NORMKIT_TENSOR(NORMKIT_F32, data, 1, channels, length);
+    args.x = args.y = x;
+    args.lengths = has_lengths ? NORMKIT_TENSOR(NORMKIT_I32, lengths, 1) : args.lengths;
+    const normkit_context context = {.size = sizeof context, .workspace_query = &needed};
+    CHECK(normkit_group_norm(&context, &args) == NORMKIT_OK);
+    return needed;
+}
+
+TEST(with_lengths_there_is_room_for_a_sample_of_any_length) {
+    for (int64_t channels = 1; channels <= 1 << 16; channels *= 4)
+        for (int64_t groups = 1; groups <= channels; groups *= 4) {
+            const size_t room = workspace_for(channels, groups, 1 << 22, true);
+            for (int64_t length = 1; length <= 1 << 22; length += 1 + length / 3)
+                CHECK(workspace_for(channels, groups, length, false) <= room);
+        }
+}
+
 TEST(with_lengths_a_sample_has_the_bits_that_it_has_alone) {
     static const struct problem problems[] = {
         {GROUP, SHAPE(12, 8, 40), .groups = 2},

@@ -42,6 +42,13 @@ def test_codes_are_those_of_the_two_steps(quantize, block_size, static_scale, ro
 
 
 @pytest.mark.parametrize("route", ROUTES[:2])
+def test_a_subnormal_scale_leaves_zeros_zero(route):
+    x = torch.tensor([[0.0, 1, -1, 2]])
+    q, _ = route(lambda: functional.rms_norm(x, [4], quantize="e4m3", static_scale=1e-39))()
+    assert q.float().tolist() == [[0, 448, -448, 448]]
+
+
+@pytest.mark.parametrize("route", ROUTES[:2])
 def test_a_nan_shows_in_its_scale_alone_and_channels_have_one_for_each_pixel(route):
     x = torch.randn(2, 8, 3, 3, dtype=torch.bfloat16)
     x[1, 2, 0, 1] = torch.nan

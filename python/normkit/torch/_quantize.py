@@ -17,12 +17,13 @@ def quantize(how: Settings, y: Tensor, scales: Tensor | None) -> tuple[Tensor, T
     rows = y.movedim(1, -1) if how.over_channels else y
     size = how.block_size or rows.shape[rows.dim() - len(how.shape) :].numel()
     blocks = rows.float().reshape(-1, size)
+    least = torch.finfo(torch.float32).tiny
     if scales is None:
         largest = blocks.abs().amax(1)
-        least = torch.finfo(torch.float32).tiny
         scales = (largest / limits.max).clamp(min=least).where(largest != 0, 0).view(shape)
     divisors = scales.float().reshape(-1, 1)
-    values = (blocks * (1 / divisors).where(divisors != 0, 0)).clamp(limits.min, limits.max)
+    multipliers = (1 / divisors).clamp(-1 / least, 1 / least).where(divisors != 0, 0)
+    values = (blocks * multipliers).clamp(limits.min, limits.max)
     codes = (
         (values.nan_to_num(0).round() if dtype == torch.int8 else values).to(dtype).view(rows.shape)
     )

@@ -38,8 +38,8 @@ static void draw(char *kept, struct range elements, uint64_t seed, double dropou
         count = least(ELEMENTS_PER_KEY - first, end_of(elements) - element);
         for (uint32_t done = 0; done < count; done += WORDS) {
             int32_t words[WORDS];
-            FOR_EACH_WORD(i)
-            words[i] = -is_kept(key, first + done + (uint32_t)i, threshold);
+            FOR_EACH_WORD (i)
+                words[i] = -is_kept(key, first + done + (uint32_t)i, threshold);
             store_low_bytes(kept + done, words);
         }
     }

@@ -41,15 +41,15 @@ static NOINLINE void find_any_y(const struct tile *tile, unsigned form, int64_t 
 INLINE int32_t larger(int32_t a, int32_t b) { return a > b ? a : b; }
 
 INLINE void keep_largest(int32_t largest[WORDS], const float y[WORDS]) {
-    FOR_EACH_WORD(i)
-    largest[i] = larger(largest[i], magnitude_of(y[i]));
+    FOR_EACH_WORD (i)
+        largest[i] = larger(largest[i], magnitude_of(y[i]));
 }
 
 INLINE void store_codes(char *to, const float y[WORDS], float multiplier, normkit_dtype type,
                         bool saturates) {
     int32_t words[WORDS];
-    FOR_EACH_WORD(i)
-    words[i] = code_of(y[i] * multiplier, type, saturates);
+    FOR_EACH_WORD (i)
+        words[i] = code_of(y[i] * multiplier, type, saturates);
     store_low_bytes(to, words);
 }
 
