@@ -178,6 +178,42 @@ def test_every_length_is_followed_exactly(layer):
     assert y.any(1).sum(1).tolist() == [layer(x[:1, :, :length]).shape[2] for length in lengths]
 
 
+@pytest.mark.parametrize("layer", LAYERS[:3] + LAYERS[4:8], ids=lambda layer: type(layer).__name__)
+def test_so_is_padding_in_front_of_whole_strides(layer):
+    x, norm = torch.randn(2, 4, 100), partial(F.group_norm, num_groups=1)
+    with ignore_padding(torch.arange(100) >= torch.tensor([[0], [40]])):
+        y = norm(layer(x))
+    alone = layer(x[1:, :, 40:]).shape[2]
+    assert y[1].any(0).tolist() == [False] * (y.shape[2] - alone) + [True] * alone
+
+
+@pytest.mark.parametrize("reentrant", [None, False, True])
+@pytest.mark.parametrize("way", [lambda model: model, convert, compiled])
+def test_a_padded_length_may_come_again_with_other_lengths(way, reentrant):
+    """33 of 61 frames become 34 of 61, and the second forward starts from 33 again."""
+    up = nn.Sequential(nn.Conv1d(4, 4, 3, 3), nn.ConvTranspose1d(4, 4, 3, 3), nn.ZeroPad1d((1, 0)))
+    norms = nn.Sequential(nn.GroupNorm(2, 4), nn.Tanh(), nn.Conv1d(4, 4, 1), nn.GroupNorm(1, 4))
+    model, x = nn.Sequential(nn.GroupNorm(1, 4), up, norms).double(), batch()
+    expected = with_gradients(model, one_by_one(model, x))
+    first, second = way(model[:2]), way(model[2])
+    with ignore_padding(mask_for(LENGTHS)):
+        for _ in range(2):
+            y = first(x)
+            y = second(y) if reentrant is None else checkpoint(second, y, use_reentrant=reentrant)
+            assert_close(with_gradients(model, y), expected)
+
+
+@pytest.mark.parametrize("strict", [True, False])
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
+def test_a_standardized_weight_is_not_padded(layout, strict):
+    from timm.layers import StdConv2d  # noqa: PLC0415
+
+    conv, x = StdConv2d(5, 4, 2, padding=0).to(memory_format=layout), torch.randn(1, 5, 4, 20)
+    with ignore_padding(lengths=[10], padded_length=20, strict=strict):
+        y = F.group_norm(conv(x), 1)
+    assert_close(y[..., :9], F.group_norm(conv(x[..., :10]), 1))
+
+
 def test_time_may_be_another_dimension_and_batch_norm_tracks_the_valid_frames():
     conv, norm, peer = nn.Conv2d(1, 4, (5, 3), (3, 2)), nn.BatchNorm2d(4), nn.BatchNorm2d(4)
     x = torch.randn(3, 1, LONGEST, 8)

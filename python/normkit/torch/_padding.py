@@ -2,12 +2,13 @@
 
 import contextlib
 import warnings
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
 from .._options import as_index
 from . import _frames, functional
@@ -15,6 +16,7 @@ from ._block import Block, eagerly, our_call
 from ._call import BATCH, GROUP, INSTANCE, RMS, Operands, Settings
 from ._formula import check_range
 from ._layout import layout_of
+from ._timeline import Timeline, storages_in
 
 #: PyTorch's functions that are served, with their norm and our function of the same arguments.
 SERVED: dict[Any, tuple[int, Callable[..., Tensor]]] = {
@@ -33,15 +35,19 @@ REFUSED = {
     for function in (getattr(torch, name), operator, operator.default)
 }
 WATCHED = {our_call, *SERVED, *REFUSED, *_frames.RULES}
+#: Weight standardization reshapes a convolution's weight, and gives it to `batch_norm`.
+RESHAPES = {torch.reshape, Tensor.reshape, Tensor.view}
 
 
 class Padding:
-    """A batch's valid frames, at each length that its time axis has had."""
+    """What each norm in a block is told of the batch's padding."""
 
     def __init__(self, mask: Tensor, length_dim: int, strict: bool) -> None:
         self.batch, self.length_dim, self.strict = len(mask), length_dim, strict
         self.given = mask
-        self.masks = {mask.shape[1]: mask}
+        self.timeline = Timeline(mask)
+        #: The storages of reshaped parameters, which have no padding whatever their shape.
+        self.weights: weakref.WeakSet[Any] = weakref.WeakSet()
         #: Then the norms can take lengths, and skip the padding unread.
         self.is_at_end = bool((mask[:, 1:] <= mask[:, :-1]).all())
         self.is_used = False
@@ -51,26 +57,27 @@ class Padding:
         dim = self.length_dim - x.dim() if self.length_dim > 0 else self.length_dim
         return dim if 2 - x.dim() <= dim < 0 else None
 
-    def follow(self, x: Tensor, y: Tensor, rule: Callable[[_frames.Axis], Tensor]) -> None:
-        """The first operation to give a length decides, so that a second forward finds the same."""
-        if (dim := self.time_dim(x)) is None or x.shape[0] != self.batch or not y.numel():
-            return
-        if x.shape[dim] in self.masks and y.shape[dim] not in self.masks:
-            length = y.shape[dim]
-            self.masks[length] = _frames.mask_after(self.masks[x.shape[dim]], length, dim, rule)
+    def follow(self, x: Tensor, y: Tensor, rule: Callable[[_frames.Axis], _frames.Span]) -> None:
+        if (dim := self.time_dim(x)) and x.shape[0] == self.batch and y.numel():
+            self.timeline.follow(x, y, dim, rule)
+
+    def is_weight(self, x: Tensor) -> bool:
+        is_reshaped = any(storage in self.weights for _, storage in storages_in([x]))
+        return is_reshaped or isinstance(x, nn.Parameter)
 
     def keywords_for(self, x: Tensor) -> dict[str, Any]:
         """Those of a norm over the channels of x. It gets none if x has no time left."""
         dim = self.time_dim(x)
-        if x.dim() < 3 or not x.numel() or (dim and x.shape[dim] == 1):
+        if x.dim() < 3 or not x.numel() or (dim and x.shape[dim] == 1) or self.is_weight(x):
             return {}
         if dim is None or x.shape[0] != self.batch:
             self.refuse(x, f"{self.batch} samples and a dimension {self.length_dim} after channels")
             return {}
-        if (mask := self.masks.get(x.shape[dim])) is None:
-            self.refuse(x, f"one of the lengths {list(self.masks)} in dimension {self.length_dim}")
+        if (mask := self.timeline.mask_of(x, dim)) is None:
+            known = self.timeline.masks
+            self.refuse(x, f"one of the lengths {list(known)} in dimension {self.length_dim}")
             mask = _frames.mask_after(self.given, x.shape[dim], dim, _frames.in_proportion)
-            self.masks[x.shape[dim]] = mask
+            known[x.shape[dim]] = mask
         self.is_used = True
         if self.is_at_end:
             return {"lengths": mask.sum(1).to(x.device), "length_dim": dim}
@@ -91,11 +98,16 @@ def is_contiguous_in_pytorch(norm: int, x: Tensor) -> bool:
     return norm == INSTANCE or layout_of(x.shape, x.stride()) == torch.contiguous_format
 
 
+def reshapes_weight(function: Any, args: Any) -> bool:
+    return function in RESHAPES and bool(args) and isinstance(args[0], nn.Parameter)
+
+
 class PaddingBlock(Block):
     padding: Padding | None
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func in WATCHED:
+        has_marks = self.padding is not None and self.padding.timeline.has_marks
+        if has_marks or func in WATCHED or reshapes_weight(func, args):
             return eagerly(self.run)(func, args, kwargs or {})
         return func(*args, **(kwargs or {}))
 
@@ -105,9 +117,23 @@ class PaddingBlock(Block):
         self.join_checkpoints()
         if self.padding is None:
             return function(*args, **kwargs)
+        if rule := _frames.RULES.get(function):
+            result = function(*args, **kwargs)
+            x = args[0] if args else kwargs["input"]
+            y = result if isinstance(result, Tensor) else result[0]
+            self.padding.follow(x, y, lambda axis: rule(axis, *args, **kwargs))
+            return result
         if function is our_call:
-            return run_ours(self.padding, *args)
-        return run_pytorchs(self.padding, function, args, kwargs)
+            result = run_ours(self.padding, *args)
+        elif function in WATCHED:
+            result = run_pytorchs(self.padding, function, args, kwargs)
+        else:
+            result = function(*args, **kwargs)
+        if reshapes_weight(function, args):
+            self.padding.weights.update(storage for _, storage in storages_in([result]))
+        elif self.padding.timeline.has_marks:
+            self.padding.timeline.pass_on([*args, *kwargs.values()], result)
+        return result
 
 
 def run_ours(padding: Padding, serve: Any, settings: Any, operands: Any) -> Any:
@@ -124,11 +150,6 @@ def run_ours(padding: Padding, serve: Any, settings: Any, operands: Any) -> Any:
 
 def run_pytorchs(padding: Padding, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     x = args[0] if args else kwargs["input"]
-    if rule := _frames.RULES.get(function):
-        result = function(*args, **kwargs)
-        y = result if isinstance(result, Tensor) else result[0]
-        padding.follow(x, y, lambda axis: rule(axis, *args, **kwargs))
-        return result
     if not (keywords := padding.keywords_for(x)):
         return function(*args, **kwargs)
     if function in REFUSED:
@@ -150,7 +171,7 @@ def mask_from(mask: Any, lengths: Any, padded_length: Any) -> Tensor | None:
     if mask is None and lengths is None:
         return None
     name, rank, axes = ("lengths", 1, "batch") if mask is None else ("mask", 2, "batch, time")
-    given = torch.as_tensor(lengths if mask is None else mask)
+    given = torch.as_tensor(lengths if mask is None else mask, device="cpu")
     if given.is_floating_point() or (mask is None and given.dtype == torch.bool):
         kinds = "integers" if mask is None else "booleans or integers, with 0 for padding"
         raise TypeError(f"{name} has dtype {given.dtype}, but must hold {kinds}")

@@ -58,6 +58,7 @@ without_function_modes = needed("torch._C:DisableTorchFunction")
 top_saved_tensors_hooks = needed("torch._C:_autograd._top_saved_tensors_default_hooks")
 is_tracing = optional("torch._C:_is_tracing", torch.jit.is_tracing)  # type: ignore[attr-defined]
 DeviceContext = optional("torch.utils._device:DeviceContext", None)
+has_storage = needed("torch._C:_has_storage")
 needed("torch.autograd.forward_ad:_current_level")
 
 
