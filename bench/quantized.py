@@ -86,9 +86,7 @@ def measure(case: Case, kind: Kind, library: ctypes.CDLL, rounds: int) -> dict[s
 
 def compare(library: ctypes.CDLL, pattern: str, rounds: int) -> None:
     names = "".join(f"{name:>12}" for name in ("normkit", *PEERS))
-    print(
-        f"{'quantized: microseconds, and speedups':44}{names}"
-    )
+    print(f"{'quantized: microseconds, and speedups':44}{names}")
     for case in cases(WORKLOADS, pattern):
         for name, kind in KINDS.items() if not case.backward else ():
             seconds = measure(case, kind, library, rounds)

@@ -63,7 +63,9 @@ def dtype_named(type_name: str, owner: str) -> np.dtype[Any]:
     try:
         module = np if hasattr(np, type_name) else importlib.import_module("ml_dtypes")
     except ImportError:
-        raise TypeError(f"{owner} is {type_name}, which NumPy lacks: install ml_dtypes") from None
+        other = ", or pass float32" if type_name == "bfloat16" else ""
+        message = f"{owner} is {type_name}, which NumPy lacks: install ml_dtypes{other}"
+        raise TypeError(message) from None
     dtype: np.dtype[Any] = np.dtype(getattr(module, type_name))
     return dtype
 

@@ -75,6 +75,8 @@ class ChannelCall(Call):
         self.use_mask(mask)
         if lengths is None:
             return
+        if self.masked is not None and self.masked.any():
+            raise ValueError("lengths is given, but x has masked values, which take their place")
         array = as_input("lengths", lengths)
         if array.dtype.kind not in "iu" and array.size:
             raise TypeError(f"lengths has dtype {array.dtype}, but must hold integers")

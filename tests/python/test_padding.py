@@ -167,3 +167,20 @@ def test_a_masked_array_is_normalized_as_numpy_would_and_in_place():
     assert normkit.layer_norm(x, eps=0, out=x) is x
     assert np.ma.allclose(x, expected)
     assert np.array_equal(x.mask, expected.mask)
+
+
+def test_an_array_of_lengths_may_be_refilled_before_backward():
+    x, lengths = inputs()[0], np.array(LENGTHS)
+    y = functional.group_norm(x, 2, lengths=lengths)
+    lengths[:] = 7
+    (dx,) = torch.autograd.grad(y, x, torch.randn_like(y))
+    assert not dx.masked_select(~mask_for(LENGTHS)).any()
+    assert functional.group_norm(x[:0], 2, lengths=[]).shape == (0, 6, 7)
+
+
+@pytest.mark.parametrize("route", [lambda f: f, by_the_formula])
+def test_an_empty_sample_is_harmless_without_eps(route):
+    x, weight, _ = inputs()
+    y = route(lambda: functional.instance_norm(x, weight=weight, eps=0.0, lengths=LENGTHS))()
+    gradients = torch.autograd.grad(y, [x, weight], torch.randn_like(y))
+    assert all(each.isfinite().all() for each in gradients)

@@ -15,6 +15,7 @@ from test_architectures import distance, results_of
 from test_torch_modules import counting, randomize
 from torch import nn
 from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
 from written_norms import LOOK_ALIKES, NORMS, SHAPE, WIDTH, Written, rms
 
 from normkit.torch import convert, functional
@@ -103,6 +104,11 @@ def test_a_neighbour_is_joined(name):
     left, calls = check(function, fullgraph=True)
     assert calls == 1
     assert not left & gone
+
+
+def test_so_it_is_in_a_checkpoint_which_runs_it_twice():
+    _, calls = check(lambda m, x: checkpoint(residual, m, x, use_reentrant=False), fullgraph=True)
+    assert calls == 2
 
 
 @pytest.mark.parametrize("name", ["residual", "modulation", "relu"])

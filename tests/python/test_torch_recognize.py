@@ -1,12 +1,14 @@
 """convert knows a hand-written norm by what it computes, and changes nothing else."""
 
 import copy
+import enum
 import gc
 import pickle
 import time
 import weakref
 from unittest import mock
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -201,6 +203,27 @@ def test_a_branch_follows_arguments_and_pytorchs_modes():
     for mode in (torch.no_grad(), torch.autocast("cpu")):
         with mode:
             assert torch.equal(module(x), outside(x))
+
+
+def test_a_branch_follows_whether_two_tensors_are_one():
+    class Skip(nn.Module):
+        def forward(self, x, skip):
+            return rms(x) if skip is x else rms(x) + skip
+
+    x, other = torch.randn(2, *SHAPE)
+    for order in ((x, other, x), (other, x, other)):
+        programs.configurations.pop(Skip, None)
+        module = convert(Skip())
+        for skip in order:
+            assert_close(module(x, skip), Skip()(x, skip))
+
+
+@pytest.mark.parametrize(
+    ("number", "calls"), [(np.sqrt(8), 1), (enum.IntEnum("Size", {"BIG": 3}).BIG, 0)]
+)
+def test_a_number_may_be_of_a_subclass(number, calls):
+    module, peer = pair_of(lambda m, x: rms(x) * m.w * number)
+    check_same(module, peer, torch.randn(SHAPE), calls=calls)
 
 
 def test_a_new_eps_is_used():

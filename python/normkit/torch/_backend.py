@@ -62,6 +62,9 @@ def tidy(graph: fx.Graph) -> None:
 def backend(module: fx.GraphModule, examples: Sequence[Any]) -> Callable[..., Any]:
     tidy(module.graph)
     nodes = list(module.graph.nodes)
+    for node in nodes:
+        if getattr(node.target, "__name__", None) == "tag_activation_checkpoint":
+            backend(getattr(module, node.args[0].target), ())
     if not any(spelling_of(node) in RESHAPES_IN_PLACE for node in nodes):
         for node in nodes:
             if is_servable(example := node.meta.get("example_value")):

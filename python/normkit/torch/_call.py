@@ -118,8 +118,11 @@ def with_fusions(
     ]:
         function = f"{Norm(settings[0]).name.lower()}_norm"
         raise TypeError(f"{function}() got an unexpected keyword argument {unknown[0]!r}")
-    if lengths is not None:  # they often stay on the CPU
-        lengths = torch.as_tensor(lengths, device=operands[0].device)
+    if isinstance(lengths, Tensor):  # they often stay on the CPU
+        lengths = lengths.to(operands[0].device)
+    elif lengths is not None:  # a copy, since the caller may refill an array before backward
+        lengths = torch.tensor(lengths, device=operands[0].device)
+        lengths = lengths if lengths.numel() else lengths.long()
     how = Settings(
         *settings, activation=activation, negative_slope=negative_slope, length_dim=length_dim
     )  # type: ignore[misc]

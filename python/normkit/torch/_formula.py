@@ -129,6 +129,9 @@ class Reduction:
             return x.mean(self.axes, keepdim=True)
         return self.total(self.valid(x)) / self.count.clamp(min=1)
 
+    def unless_empty(self, statistic: Tensor, otherwise: float) -> Tensor:
+        return statistic if self.mask is None else statistic.where(self.count > 0, otherwise)
+
     def own_extremes(self, x: Tensor) -> tuple[Tensor, Tensor]:
         if x.numel() == 0:
             zeros = x.sum(self.axes, keepdim=True)
@@ -139,9 +142,7 @@ class Reduction:
     def extremes(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """Both are 0 for no values."""
         low, high = self.own_extremes(x)
-        if self.mask is None:
-            return low, high
-        return low.where(self.count > 0, 0), high.where(self.count > 0, 0)
+        return self.unless_empty(low, 0), self.unless_empty(high, 0)
 
 
 class Measured(NamedTuple):
@@ -172,7 +173,7 @@ def measure(x: Tensor, over: Reduction, eps: Any, centres: bool) -> Measured:
     else:
         x, mean = x / size, torch.zeros_like(size)
     variance = over.mean(x * x)
-    rstd = (variance + eps / size / size).rsqrt()
+    rstd = over.unless_empty(variance + eps / size / size, 1).rsqrt()
     return Measured(x * rstd, mean, variance * size * size, rstd / size)
 
 

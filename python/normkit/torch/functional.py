@@ -10,7 +10,7 @@ from typing import Any, Literal, TypedDict, Unpack, overload
 import torch
 from torch import Tensor
 
-from .._options import Activation, GateActivation, Quantize
+from .._options import Activation, GateActivation, Quantize, as_index
 from ._call import BATCH, GROUP, INSTANCE, LAYER, RMS, Operands, Settings, with_fusions
 from ._dropout import draw_seed
 from ._fx import add_function, tracer_of
@@ -289,8 +289,7 @@ def l2_norm(
     fusions |= {"activation": activation, "negative_slope": negative_slope}
     if tracer := tracer_of(input, weight):
         return add_function(tracer, l2_norm, input, dim, eps, weight=weight, bias=bias, **fusions)
-    if not isinstance(dim, int):
-        raise TypeError(f"dim must be an integer, not {dim!r}")
+    dim = as_index("dim", dim)
     shape, dim = (input.size(dim),), dim % input.dim()
     is_last = dim == input.dim() - 1
     how = Settings(RMS, False, eps, shape, over_channels=not is_last, l2=True, **fusions)

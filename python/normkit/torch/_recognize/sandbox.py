@@ -162,7 +162,8 @@ class Sandbox:
         #: For each expression that was read: the lines that check it, and what the code got.
         self.lines: dict[str, str] = {}
         self.values: dict[str, Any] = {}
-        self.outsides: dict[int, Outside] = {}
+        #: For each object with a stand-in, by its id: its first variable, and the stand-in.
+        self.objects: dict[int, tuple[str, Any]] = {}
         #: Kept apart from the exception, which the code may swallow.
         self.refusal: str | None = None
 
@@ -220,25 +221,32 @@ class Sandbox:
 
     def check_of(self, variable: str, value: Any) -> str:
         """A condition that holds if the variable's value is no longer as good as this one."""
-        if id(value) in self.outsides:
-            return f"{variable} is not {self.outsides[id(value)]._normkit[1]}"
+        if id(value) in self.objects:
+            return f"{variable} is not {self.objects[id(value)][0]}"
         is_single = value is None or value is ABSENT or type(value) in (bool, torch.dtype)
         if is_single or inspect.isbuiltin(value) or isinstance(value, SHARED):
             return f"{variable} is not {self.keep(value)}"
         check = f"type({variable}) is not {self.keep(type(value))}"
         if is_constant(value):
             return f"{check} or {variable} != {self.keep(value)}"
-        return f"{check} or len({variable}) != {len(value)}" if type(value) is tuple else check
+        if type(value) is tuple:
+            return f"{check} or len({variable}) != {len(value)}"
+        # The code may ask whether two are the same, which no stand-in can notice.
+        alike = [n for n, _ in self.objects.values() if type(self.variables[n]) is type(value)]
+        return " or ".join([check, *(f"{variable} is {name}" for name in alike)])
 
     def stand_in(self, variable: str, value: Any) -> Any:
         is_error = isinstance(value, type) and issubclass(value, Exception)
         if value is ABSENT or is_constant(value) or id(value) in PURE_IDS or is_error:
             return value
-        if isinstance(value, Tensor):
-            return self.take_tensor(variable, value)
         if type(value) is tuple:
             return tuple(self.read(f"{variable}[{place}]") for place in range(len(value)))
-        return self.outsides.setdefault(id(value), Outside(self, variable, value))
+        if id(value) not in self.objects:
+            take = (
+                self.take_tensor if isinstance(value, Tensor) else functools.partial(Outside, self)
+            )
+            self.objects[id(value)] = variable, take(variable, value)
+        return self.objects[id(value)][1]
 
     def guard(self, result: str) -> tuple[str, Guard]:
         """Its source, and the function. `result` is what it returns if nothing has changed."""

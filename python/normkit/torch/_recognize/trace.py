@@ -33,7 +33,7 @@ from .graph import (
     plain_name,
 )
 from .match import whole_norm
-from .sandbox import Outside, Sandbox, Untraceable, ask, is_constant
+from .sandbox import CONSTANTS, Outside, Sandbox, Untraceable, ask
 
 ELEMENTWISE = (
     "abs addcmul elu exp hardsigmoid hardswish hardtanh mish neg prelu relu6 softplus tanh"
@@ -103,6 +103,10 @@ for reason, names in {
         setattr(Symbol, f"__{name}__", partialmethod(Symbol.refuse, reason))
 
 
+def plain_number(value: Any) -> Any:
+    return float(value) if isinstance(value, float) else value
+
+
 def zeros_like(tensor: Tensor) -> Tensor:
     """With its very strides, even if they overlap. A meta tensor gets an example on the CPU."""
     sizes = zip(tensor.shape, tensor.stride(), strict=True)
@@ -142,7 +146,7 @@ class Trace(Sandbox):
     def hand_over_inputs(self) -> tuple[Any, ...]:
         """A trace lives until Python next collects cycles, and should not keep tensors so long."""
         inputs = tuple(self.variables[name] for name in (*self.tensors, *self.modules))
-        for table in (self.values, self.outsides, self.variables):
+        for table in (self.values, self.objects, self.variables):
             table.clear()
         return inputs
 
@@ -204,7 +208,8 @@ class Trace(Sandbox):
         def node_of(leaf: Any) -> Any:
             if type(leaf) is Outside and type(self.real(leaf)) is list:
                 return self.nodes_in(list(leaf))
-            if type(leaf) is not Symbol and not is_constant(leaf):
+            # A program is source code, in which an enum or NumPy's float has no name.
+            if type(leaf) not in (Symbol, bool, *CONSTANTS):
                 self.refuse(f"it passes on a {type(self.real(leaf)).__name__}")
             return leaf.node if type(leaf) is Symbol else leaf
 
@@ -214,7 +219,8 @@ class Trace(Sandbox):
         if self.modules:
             self.refuse(AFTER_CALL)
         kind = "call_method" if isinstance(target, str) else "call_function"
-        node = self.graph.create_node(kind, target, *self.nodes_in((arguments, keywords)))
+        given = map_aggregate((arguments, keywords), plain_number)
+        node = self.graph.create_node(kind, target, *self.nodes_in(given))
         sources = node.all_input_nodes
         floats = [each for each in sources if is_tensor(each)]
         if not all(map(is_tensor, sources[1:])) and name_of(node) not in TAKE_INTEGERS:
