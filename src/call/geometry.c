@@ -261,7 +261,7 @@ static normkit_status describe_scales(const struct reference *ref, const normkit
     struct layout *layout = &g->layouts[OP_Y_SCALES];
     struct shape blocks;
     select_shape(ref->x, ref->line_axes, &blocks);
-    const int64_t per_row = g->positions / g->block_size;
+    const int64_t per_row = g->positions / most(g->block_size, 1);
     blocks.extents[blocks.rank++] = per_row;
     TRY(normkit_make_layout("y_scales", scales, 0, layout));
     if (writes(g, OP_Y_SCALES) || count_along(scales, UINT32_MAX) != 1)

@@ -48,11 +48,13 @@ void normkit_close_codes(const struct worker *w, struct range lines) {
                              NORMKIT_F32, w->staging.block_scales);
     if (writes_in_place(g))
         return;
+    const struct axes lines_of_y = outer_axes(&g->layouts[OP_Y]);
     const struct axes positions = inner_axes(&g->layouts[OP_Y]);
     const char *codes = w->staging.codes;
     for (int64_t line = lines.first; line < end_of(lines); line++)
         for (int64_t done = 0; done < g->positions; done += positions.at[0].extent) {
-            char *run = vector_of(g, w->at, OP_Y, line).data + axes_offset(positions, done);
+            char *run =
+                w->at->of[OP_Y] + axes_offset(lines_of_y, line) + axes_offset(positions, done);
             for (int64_t i = 0; i < positions.at[0].extent; i++)
                 run[i * positions.at[0].stride] = *codes++;
         }

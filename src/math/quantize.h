@@ -25,7 +25,7 @@ EVERYWHERE float float_of_bits(int32_t bits) {
 EVERYWHERE int32_t magnitude_of(float value) { return bits_of_float(value) & INT32_MAX; }
 
 EVERYWHERE float largest_of(normkit_dtype type) {
-    return type == NORMKIT_I8 ? 127 : type == NORMKIT_E4M3 ? 448 : 57344;
+    return type == NORMKIT_I8 ? 127.0F : type == NORMKIT_E4M3 ? 448.0F : 57344.0F;
 }
 
 // It is never subnormal, since its reciprocal would overflow.

@@ -107,7 +107,8 @@ static double draw(const struct problem *p, enum distribution distribution, int6
     case DRIFTING:
         return 100 * (double)seen / (double)count + normal;
     case CONSTANT:
-        return ldexp(1.2345678 * variation, (int)(statistic * 37 % (2 * top - 2)) - top);
+        return ldexp(1.2345678 * variation,
+                     (int)(statistic * 37 % (top > 1 ? 2 * top - 2 : 1)) - top);
     case TWO_VALUED:
         return (seen / (1 + statistic % 3 * 31)) % 2 ? 0.7 * variation : -0.3;
     case OUTLIER:
@@ -139,7 +140,7 @@ static double *random_array(int64_t count, normkit_dtype type, double mean, doub
 int64_t index_along(const struct problem *p, uint32_t axes, int64_t element) {
     int64_t index = 0, below = 1;
     for (int axis = p->rank - 1; axis >= 0; element /= p->shape[axis--])
-        if (axes & NORMKIT_AXIS(axis)) {
+        if (axis < NORMKIT_MAX_RANK && axes & NORMKIT_AXIS(axis)) {
             index += element % p->shape[axis] * below;
             below *= p->shape[axis];
         }

@@ -75,7 +75,8 @@ struct problem {
     int rank;
     int64_t shape[NORMKIT_MAX_RANK];
     uint32_t axes;
-    int64_t groups, group_size;
+    normkit_dtype quantized; // the type of y in one more forward
+    int64_t groups, group_size, block_size;
     normkit_dtype type, out_type, parameter_type, statistic_type;
     enum layout layout, out_layout, dy_layout, vector_layout;
     enum distribution distribution;
@@ -87,8 +88,6 @@ struct problem {
     enum step step;
     uint32_t mask_axes; // along which it varies
     int length_axis;
-    normkit_dtype quantized; // the type of y in one more forward
-    int64_t block_size;
 };
 
 #define ZERO_EPS (-1.0)

@@ -107,14 +107,14 @@ TEST(strides_write_q8_0_blocks_in_place) {
     args.block_size = SIZE;
     CHECK_THAT(normkit_rms_norm(NULL, &args) == NORMKIT_OK, "%s", normkit_last_error());
     for (int i = 0; i < ROWS * BLOCKS; i++) {
-        const float *own = y[i / BLOCKS][i % BLOCKS];
+        const int row = i / BLOCKS, block = i % BLOCKS;
+        const float *own = y[row][block];
         float scale = 0;
         for (int j = 0; j < SIZE; j++)
             scale = fmaxf(scale, fabsf(own[j]) / 127);
-        CHECK(decode(NORMKIT_F16, &blocks[i / BLOCKS][i % BLOCKS].scale) ==
-              round_to(NORMKIT_F16, scale));
+        CHECK(decode(NORMKIT_F16, &blocks[row][block].scale) == round_to(NORMKIT_F16, scale));
         for (int j = 0; j < SIZE; j++)
-            CHECK(blocks[i / BLOCKS][i % BLOCKS].codes[j] == rintf(own[j] * (1 / scale)));
+            CHECK(blocks[row][block].codes[j] == rintf(own[j] * (1 / scale)));
     }
 }
 

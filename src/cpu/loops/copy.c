@@ -55,10 +55,10 @@ static NOINLINE void move_short_rows(struct matrix from, struct matrix to, int64
 }
 
 // Narrow elements are brought together, and converted as whole vectors.
-INLINE void copy_short_rows(bool widens, struct block block, char *packed, int64_t pitch) {
+INLINE void copy_short_rows(bool widens, struct block block, struct matrix wide) {
     enum { ROWS = 32 };
     const int64_t bytes = block.columns * ELEMENT, reals = block.columns * (int64_t)sizeof(real);
-    struct matrix stored = {block.data, block.row_stride, 0}, wide = {packed, pitch, 0};
+    struct matrix stored = {block.data, block.row_stride, 0};
     if (!IS_NARROW) {
         move_short_rows(widens ? stored : wide, widens ? wide : stored, block.rows, (size_t)bytes);
         return;
@@ -81,7 +81,7 @@ INLINE void copy_short_rows(bool widens, struct block block, char *packed, int64
 
 INLINE void copy_rows(bool widens, struct block block, char *packed, int64_t pitch) {
     if (block.rows > 4 && block.columns > 1 && block.columns < SHORT_ROW) {
-        copy_short_rows(widens, block, packed, pitch);
+        copy_short_rows(widens, block, (struct matrix){packed, pitch, 0});
         return;
     }
     for (int64_t row = 0; row < block.rows; row++, block.data += block.row_stride, packed += pitch)

@@ -6,13 +6,13 @@
 #include "formulas.h"
 
 struct row {
-    struct apply_job job;
     struct lanes factors;
+    struct apply_job job;
     int64_t index;
 };
 
 INLINE struct row open_row(const struct tile *tile, unsigned form, int64_t index) {
-    struct row row = {{.tile = tile, .form = form, .type = STORAGE}, .index = index};
+    struct row row = {.job = {.tile = tile, .form = form, .type = STORAGE}, .index = index};
     if (form & BY_POSITION) {
         row.job.offset = parameter_offset(tile, index);
         fetch_for_row(row.job, &row.factors, index);
