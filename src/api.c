@@ -147,29 +147,41 @@ static normkit_status plan_and_run(const normkit_context *given, struct prepared
     return status;
 }
 
-static normkit_status serve(const normkit_context *context, const struct request *request,
-                            const struct addresses *at) {
-    struct prepared call;
-    TRY(normkit_find_geometry(request, &call.geometry));
-    return plan_and_run(context, &call, at);
+// ---- The norms ----
+
+// The room for an older or newer struct is off the stack again before the call runs.
+static NOINLINE normkit_status read_forward(normkit_norm norm, bool only_moments,
+                                            const normkit_forward_args *args, struct geometry *g,
+                                            struct addresses *at) {
+    ADMIT(normkit_forward_args, args, weight)
+    const struct request request =
+        only_moments ? normkit_moments_request(args, at) : normkit_forward_request(norm, args, at);
+    return normkit_find_geometry(&request, g);
 }
 
-// ---- The norms ----
+static NOINLINE normkit_status read_backward(normkit_norm norm, bool only_sums,
+                                             const normkit_backward_args *args, struct geometry *g,
+                                             struct addresses *at) {
+    ADMIT(normkit_backward_args, args, weight)
+    const struct request request = only_sums ? normkit_gradient_sums_request(args, at)
+                                             : normkit_backward_request(norm, args, at);
+    return normkit_find_geometry(&request, g);
+}
 
 static normkit_status forward(normkit_norm norm, const normkit_context *context,
                               const normkit_forward_args *args) {
-    ADMIT(normkit_forward_args, args, weight)
+    struct prepared call;
     struct addresses at;
-    const struct request request = normkit_forward_request(norm, args, &at);
-    return serve(context, &request, &at);
+    TRY(read_forward(norm, false, args, &call.geometry, &at));
+    return plan_and_run(context, &call, &at);
 }
 
 static normkit_status backward(normkit_norm norm, const normkit_context *context,
                                const normkit_backward_args *args) {
-    ADMIT(normkit_backward_args, args, weight)
+    struct prepared call;
     struct addresses at;
-    const struct request request = normkit_backward_request(norm, args, &at);
-    return serve(context, &request, &at);
+    TRY(read_backward(norm, false, args, &call.geometry, &at));
+    return plan_and_run(context, &call, &at);
 }
 
 normkit_status normkit_layer_norm(const normkit_context *context,
@@ -280,10 +292,10 @@ normkit_status normkit_run(const normkit_prepared *prepared, const normkit_conte
 
 normkit_status normkit_batch_norm_moments(const normkit_context *context,
                                           const normkit_forward_args *args) {
-    ADMIT(normkit_forward_args, args, weight)
+    struct prepared call;
     struct addresses at;
-    const struct request request = normkit_moments_request(args, &at);
-    return serve(context, &request, &at);
+    TRY(read_forward(NORMKIT_BATCH_NORM, true, args, &call.geometry, &at));
+    return plan_and_run(context, &call, &at);
 }
 
 normkit_status normkit_batch_norm_merge_moments(const normkit_context *context,
@@ -300,10 +312,10 @@ normkit_status normkit_batch_norm_merge_moments(const normkit_context *context,
 
 normkit_status normkit_batch_norm_gradient_sums(const normkit_context *context,
                                                 const normkit_backward_args *args) {
-    ADMIT(normkit_backward_args, args, weight)
+    struct prepared call;
     struct addresses at;
-    const struct request request = normkit_gradient_sums_request(args, &at);
-    return serve(context, &request, &at);
+    TRY(read_backward(NORMKIT_BATCH_NORM, true, args, &call.geometry, &at));
+    return plan_and_run(context, &call, &at);
 }
 
 const char *normkit_version(void) { return NORMKIT_VERSION; }

@@ -10,10 +10,11 @@ static size_t scratch_bytes(const struct plan *plan) {
            ARENA_ALIGNMENT;
 }
 
-// Enough that a small call never reaches the allocator, and little enough for a small thread.
+// Enough that a small call never reaches the allocator. The deepest frames take 32 KiB of the 50
+// that the header promises.
 // A host's shares have separate stacks, so what passes between them needs a workspace.
 static bool fits_stack(const struct plan *plan) {
-    enum { STACK_SCRATCH = 20 << 10 };
+    enum { STACK_SCRATCH = 17 << 10 };
     const struct schedule *s = &plan->schedule;
     const bool is_shared = s->workers > 1 && (s->grouping == BY_STEP ||
                                               merges_totals(&plan->geometry, &plan->order, s));
