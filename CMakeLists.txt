@@ -5,6 +5,11 @@ string(REGEX MATCH "[0-9.]+" version "${version_line}")
 project(normkit VERSION ${version} LANGUAGES C
     DESCRIPTION "Fast, accurate LayerNorm, RMSNorm, BatchNorm, GroupNorm and InstanceNorm")
 
+if(CMAKE_C_COMPILER_ID STREQUAL "MSVC")
+    message(FATAL_ERROR "cl.exe cannot compile normkit, though it can use the built library. Use "
+        "clang-cl, which comes with Visual Studio (cmake -T ClangCL), or MinGW.")
+endif()
+
 string(COMPARE EQUAL "${CMAKE_SOURCE_DIR}" "${PROJECT_SOURCE_DIR}" top_level)
 option(NORMKIT_TESTS "Build the tests (needs a C++ compiler too)" OFF)
 option(NORMKIT_EMULATOR "With the tests, run the CUDA kernels on an x86-64 CPU (needs nvcc)" OFF)
@@ -70,8 +75,15 @@ set(CMAKE_C_STANDARD 11)
 set(CMAKE_C_EXTENSIONS OFF)
 set(CMAKE_C_VISIBILITY_PRESET hidden)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
-add_compile_definitions(_DEFAULT_SOURCE)
-set(warnings -Wall -Wextra -Wpedantic -Wshadow -Wno-unused-parameter
+if(MSVC) # clang-cl, which takes gcc's options after a prefix
+    set(gnu /clang:)
+    add_compile_definitions(_CRT_SECURE_NO_WARNINGS)
+else()
+    set(gnu "")
+    set(libm m)
+    add_compile_definitions(_DEFAULT_SOURCE _DARWIN_C_SOURCE)
+endif()
+set(warnings ${gnu}-Wall -Wextra -Wpedantic -Wshadow -Wno-unused-parameter
              $<$<BOOL:${NORMKIT_WERROR}>:-Werror>)
 add_compile_options("$<$<COMPILE_LANGUAGE:C,CXX>:${warnings}>")
 

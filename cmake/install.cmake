@@ -6,7 +6,8 @@ include(GNUInstallDirs)
 set(package_folder ${CMAKE_INSTALL_LIBDIR}/cmake/normkit)
 install(FILES include/normkit.h TYPE INCLUDE)
 install(FILES LICENSE DESTINATION ${CMAKE_INSTALL_DATAROOTDIR}/doc/normkit)
-install(TARGETS normkit_static normkit_shared EXPORT normkit-targets
+list(TRANSFORM kinds PREPEND normkit_ OUTPUT_VARIABLE libraries)
+install(TARGETS ${libraries} EXPORT normkit-targets
     INCLUDES DESTINATION ${CMAKE_INSTALL_INCLUDEDIR})
 install(EXPORT normkit-targets NAMESPACE normkit:: DESTINATION ${package_folder})
 

@@ -1,14 +1,30 @@
 # Defines normkit::static and normkit::shared, from one set of objects.
 
-find_package(Threads REQUIRED)
+if(NOT WIN32 AND NOT CMAKE_SYSTEM_NAME STREQUAL "WASI")
+    find_package(Threads REQUIRED)
+    set(threads Threads::Threads)
+endif()
+
+# The compiler knows its target, where CMAKE_SYSTEM_PROCESSOR may name the machine's.
+include(CheckSymbolExists)
+set(CMAKE_REQUIRED_QUIET ON)
+check_symbol_exists(__x86_64__ "" NORMKIT_FOR_X86_64)
+if(NOT NORMKIT_FOR_X86_64)
+    check_symbol_exists(__aarch64__ "" NORMKIT_FOR_AARCH64)
+endif()
+if(CMAKE_OSX_ARCHITECTURES MATCHES ";")
+    message(FATAL_ERROR "For a universal binary, use normkit's vendored sources, or build each "
+        "architecture and join them with lipo.")
+endif()
 
 function(normkit_add_objects name)
     add_library(${name} OBJECT ${ARGN})
     target_include_directories(${name} PRIVATE include src)
     # These come after a host project's flags, and so undo its -Ofast. The others change no result:
     # they let loops vectorize, without the copies of each that -O3 would make.
-    target_compile_options(${name} PRIVATE -fno-fast-math -ffp-contract=off
-        $<$<NOT:$<CONFIG:Debug>>:-O2> -fno-math-errno -fno-trapping-math
+    target_compile_options(${name} PRIVATE ${gnu}-fno-fast-math ${gnu}-ffp-contract=off
+        $<$<NOT:$<CONFIG:Debug>>:${gnu}-O2> ${gnu}-fno-math-errno ${gnu}-fno-trapping-math
+        $<$<PLATFORM_ID:WASI,Emscripten>:-msimd128>
         $<$<C_COMPILER_ID:GNU>:-ftree-vectorize -fvect-cost-model=dynamic>)
     set(objects ${objects} $<TARGET_OBJECTS:${name}> PARENT_SCOPE)
 endfunction()
@@ -50,23 +66,22 @@ macro(normkit_add_loops isa header types)
     endforeach()
 endmacro()
 
-if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64|amd64")
+if(NORMKIT_FOR_X86_64)
     set(avx2 -mavx2 -mfma -mf16c)
-    set(avx512 ${avx2} -mavx512f -mavx512bw -mavx512dq -mavx512vl -mprefer-vector-width=512)
+    set(avx512 ${avx2} -mavx512f -mavx512bw -mavx512dq -mavx512vl
+        ${gnu}-mprefer-vector-width=512)
     normkit_add_loops(avx2 avx2.h "f64;f32;f16;bf16" ${avx2})
     normkit_add_loops(avx512 avx512.h "f32;f16;bf16" ${avx512})
-    normkit_add_loops(avx512bf16 avx512.h bf16 ${avx512} -mavx512bf16 -mavx512vbmi)
-elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
+    normkit_add_loops(avx512bf16 avx512.h bf16 ${avx512} -mavx512bf16 -mavx512vbmi -DSIMD_BF16)
+elseif(NORMKIT_FOR_AARCH64)
     normkit_add_loops(neon neon.h "f64;f32;f16;bf16")
 endif()
 # These spend their time in calls of fma, so they may as well be small.
-normkit_add_loops(portable portable.h "f64;f32;f16;bf16" $<$<NOT:$<CONFIG:Debug>>:-Os>)
+normkit_add_loops(portable portable.h "f64;f32;f16;bf16" $<$<NOT:$<CONFIG:Debug>>:${gnu}-Os>)
 
 file(GLOB core CONFIGURE_DEPENDS src/*.c src/platform/*.c src/call/*.c src/cpu/*.c)
 normkit_add_objects(normkit_core ${core})
-target_compile_options(normkit_core PRIVATE $<$<NOT:$<CONFIG:Debug>>:-O3>)
-# normkit_run reads the caller's array of words as the struct that it holds.
-set_source_files_properties(src/api.c PROPERTIES COMPILE_OPTIONS -fno-strict-aliasing)
+target_compile_options(normkit_core PRIVATE $<$<NOT:$<CONFIG:Debug>>:${gnu}-O3>)
 set(cpu_objects ${objects})
 
 set(cuda_host_sources devices.c gpu.c gpu_call.c launches.c schedule.c)
@@ -79,15 +94,38 @@ else()
     normkit_add_objects(normkit_no_cuda src/cuda/absent.c)
 endif()
 
-foreach(kind static shared)
+set(kinds static shared)
+if(CMAKE_SYSTEM_NAME MATCHES "WASI|Emscripten")
+    set(kinds static)
+endif()
+foreach(kind IN LISTS kinds)
     string(TOUPPER ${kind} upper_kind)
     add_library(normkit_${kind} ${upper_kind} ${objects})
     add_library(normkit::${kind} ALIAS normkit_${kind})
     set_target_properties(normkit_${kind} PROPERTIES
         OUTPUT_NAME normkit EXPORT_NAME ${kind} LINKER_LANGUAGE C)
     target_include_directories(normkit_${kind} PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>)
-    target_link_libraries(normkit_${kind} PRIVATE Threads::Threads m ${cuda_runtime})
+    target_link_libraries(normkit_${kind} PRIVATE ${threads} ${libm} ${cuda_runtime})
 endforeach()
+if(NOT TARGET normkit_shared)
+    return()
+endif()
 target_link_options(normkit_shared PRIVATE $<$<PLATFORM_ID:Linux>:LINKER:--exclude-libs,ALL,--as-needed>)
 set_target_properties(normkit_shared PROPERTIES
     VERSION ${PROJECT_VERSION} SOVERSION ${PROJECT_VERSION_MAJOR})
+
+if(WIN32)
+    # A list of exports lets the static library share the objects, and export nothing.
+    file(READ include/normkit.h header)
+    string(REGEX MATCHALL "\nNORMKIT_API [^(]+" functions "${header}")
+    list(TRANSFORM functions REPLACE "^.*[ *]" "")
+    list(JOIN functions "\n" functions)
+    file(CONFIGURE OUTPUT normkit.def CONTENT "EXPORTS\n${functions}\n")
+    target_sources(normkit_shared PRIVATE ${PROJECT_BINARY_DIR}/normkit.def)
+    target_compile_definitions(normkit_shared INTERFACE NORMKIT_DLL)
+    if(MINGW) # the DLL then needs none of the compiler's
+        target_link_options(normkit_shared PRIVATE -static)
+    else() # normkit.lib is the DLL's import library
+        set_target_properties(normkit_static PROPERTIES OUTPUT_NAME normkit_static)
+    endif()
+endif()

@@ -1,5 +1,5 @@
 foreach(example layer_norm network)
     add_executable(${example}_example ${example}.c)
-    target_link_libraries(${example}_example PRIVATE normkit::static m)
+    target_link_libraries(${example}_example PRIVATE normkit::static ${libm})
 endforeach()
 add_test(NAME network_example COMMAND network_example)

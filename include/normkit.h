@@ -27,8 +27,21 @@
 #define NORMKIT_VERSION_MINOR 1
 #define NORMKIT_VERSION_PATCH 0
 
+// On Windows, a program that uses the DLL defines NORMKIT_DLL, as CMake's normkit::shared does.
 #ifndef NORMKIT_API
+#if !defined(_WIN32)
 #define NORMKIT_API __attribute__((visibility("default")))
+#elif defined(NORMKIT_DLL)
+#define NORMKIT_API __declspec(dllimport)
+#else
+#define NORMKIT_API
+#endif
+#endif
+
+#ifdef _MSC_VER
+#define NORMKIT_INLINE __forceinline
+#else
+#define NORMKIT_INLINE __attribute__((always_inline)) inline
 #endif
 
 #ifdef __cplusplus
@@ -84,9 +97,9 @@ typedef struct normkit_tensor {
 
 // A view with the given strides, or a row-major one if `strides` is NULL. Inlined, and set field by
 // field, it is written straight to its place. gcc would otherwise also warn that an output is read.
-__attribute__((always_inline)) static inline normkit_tensor
-normkit_make_tensor(normkit_dtype dtype, const void *data, int rank, const int64_t *shape,
-                    const int64_t *strides) {
+static NORMKIT_INLINE normkit_tensor normkit_make_tensor(normkit_dtype dtype, const void *data,
+                                                         int rank, const int64_t *shape,
+                                                         const int64_t *strides) {
     normkit_tensor tensor;
     uint64_t packed = 1; // unsigned, so that an absurd shape lives to be refused by the call
     tensor.data = data;
@@ -109,8 +122,8 @@ normkit_make_tensor(normkit_dtype dtype, const void *data, int rank, const int64
 // serves the macro.
 #ifdef __cplusplus
 extern "C++" template <typename... Extents>
-__attribute__((always_inline)) inline normkit_tensor
-normkit_make_row_major(normkit_dtype dtype, const void *data, Extents... extents) {
+NORMKIT_INLINE normkit_tensor normkit_make_row_major(normkit_dtype dtype, const void *data,
+                                                     Extents... extents) {
     const int64_t shape[] = {static_cast<int64_t>(extents)...};
     return normkit_make_tensor(dtype, data, sizeof...(extents), shape, nullptr);
 }
@@ -120,6 +133,8 @@ normkit_make_row_major(normkit_dtype dtype, const void *data, Extents... extents
     normkit_make_tensor(dtype, data, (int)(sizeof((int64_t[]){__VA_ARGS__}) / sizeof(int64_t)),    \
                         (const int64_t[]){__VA_ARGS__}, NULL)
 #endif
+
+#undef NORMKIT_INLINE
 
 // ---- Where and how to run ----
 //

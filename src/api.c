@@ -1,5 +1,6 @@
 // The entry points. A call is checked and becomes a geometry, is planned, and runs on addresses.
 #include <inttypes.h>
+#include <stdatomic.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -271,6 +272,8 @@ normkit_status normkit_prepare_backward(normkit_prepared *prepared, normkit_norm
 
 normkit_status normkit_run(const normkit_prepared *prepared, const normkit_context *given,
                            const normkit_addresses *addresses) {
+    // The caller may have copied it as words, and the compiler must not move that past our reads.
+    atomic_signal_fence(memory_order_seq_cst);
     const struct prepared *call = (const void *)prepared;
     if (!call || call->mark != PREPARED_MARK)
         return REFUSE("prepared is %s", call ? "not a prepared call" : "NULL");

@@ -4,14 +4,14 @@
 #include <stdarg.h>
 #include <stdio.h>
 
-static _Thread_local char last_error[512];
+#include "platform/thread_text.h"
 
-const char *normkit_last_error(void) { return last_error; }
+const char *normkit_last_error(void) { return normkit_thread_text(); }
 
 void normkit_set_error(const char *format, ...) {
     va_list values;
     va_start(values, format);
-    (void)vsnprintf(last_error, sizeof last_error, format, values);
+    (void)vsnprintf(normkit_thread_text(), THREAD_TEXT_SIZE, format, values);
     va_end(values);
 }
 

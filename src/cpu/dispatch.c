@@ -46,7 +46,7 @@ static const struct loops tables[ISAS][NORMKIT_F64 + 1] = {
 #endif
 };
 
-const struct loops *normkit_loops(void) { return tables[normkit_features()->isa]; }
+const struct loops *normkit_loops(void) { return tables[normkit_features().isa]; }
 
 static bool fits_vectors(normkit_dtype arithmetic, const struct block *block) {
     const int64_t size = dtype_size(block->type);

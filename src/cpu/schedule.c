@@ -255,7 +255,7 @@ static bool should_stream(const struct geometry *g, const struct order *o, const
                           enum operand operand) {
     const int64_t tensors = count_bits(g->operands & operands_like_x());
     const int64_t bytes = tensors * dtype_size(s->tile_type) * g->batch_elements;
-    const int64_t cache = normkit_features()->cache_bytes;
+    const int64_t cache = normkit_features().cache_bytes;
     // Past these shares of the cache, streaming wins even if the next layer reads the output at
     // once.
     if (bytes <= cache / 4 * (tensors > 2 ? 2 : 3) || !has(g, operand) ||

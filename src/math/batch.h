@@ -90,7 +90,7 @@ EVERYWHERE struct channel_moments merge_parts(const struct table *table, int64_t
             const struct channel_moments m = read_moments(table, part, channel);
             const double low = m.mean_low * scale, deviation = m.deviation * scale;
             const struct moments own = {m.mean * scale, low * m.count,
-                                        fma(deviation, deviation, low * low) * m.count, 0};
+                                        exact_fma(deviation, deviation, low * low) * m.count, 0};
             const struct moments moved = move_moments(own, m.count, all.centre, true);
             tally_add(&sum, moved.sum, true);
             tally_add(&squares, moved.squares, true);
@@ -105,7 +105,7 @@ EVERYWHERE struct channel_moments merge_parts(const struct table *table, int64_t
 EVERYWHERE double rstd_of(struct channel_moments moments, double eps) {
     const double scale = scale_for_squares(fmax(moments.deviation, sqrt(eps)));
     const double deviation = moments.deviation * scale;
-    return scale / sqrt(fma(deviation, deviation, eps * scale * scale));
+    return scale / sqrt(exact_fma(deviation, deviation, eps * scale * scale));
 }
 
 // The batch's mean if `total` is 0, and otherwise its variance, for the running statistics.

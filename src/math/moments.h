@@ -8,6 +8,7 @@
 #include <math.h>
 
 #include "exact.h"
+#include "platform/fma.h"
 
 // `squares_low` is what `squares` lost in rounding. It stays 0 unless the arithmetic is f64.
 struct moments {
@@ -16,7 +17,7 @@ struct moments {
 
 // The same `count` values, about another centre.
 EVERYWHERE struct moments move_moments(struct moments m, double count, double centre, bool f64) {
-    const double gap = m.centre - centre, sum = fma(gap, count, m.sum);
+    const double gap = m.centre - centre, sum = exact_fma(gap, count, m.sum);
     struct tally squares = {m.squares, m.squares_low};
     tally_add(&squares, gap * (sum + m.sum), f64);
     const struct moments moved = {centre, sum, squares.sum, squares.lost};
@@ -28,7 +29,7 @@ EVERYWHERE struct moments move_moments(struct moments m, double count, double ce
 EVERYWHERE struct moments merge_moments(struct moments a, double a_count, struct moments b,
                                         double b_count, bool f64) {
     if (f64) {
-        const double sum = a.sum + fma(b.centre - a.centre, b_count, b.sum);
+        const double sum = a.sum + exact_fma(b.centre - a.centre, b_count, b.sum);
         a = move_moments(a, a_count, a.centre + sum / (a_count + b_count), true);
     }
     b = move_moments(b, b_count, a.centre, f64);
@@ -73,8 +74,8 @@ EVERYWHERE double find_rstd(struct spread s, double count, double eps, bool f64)
     const double total = add_exactly(s.m2, eps * count + s.m2_low, &lost);
     const double rstd = sqrt(count / total);
     // One step of Newton's method, on the exact residual.
-    const double high = rstd * total, low = fma(rstd, total, -high) + rstd * lost;
-    const double residual = fma(-rstd, high, count) - rstd * low;
+    const double high = rstd * total, low = exact_fma(rstd, total, -high) + rstd * lost;
+    const double residual = exact_fma(-rstd, high, count) - rstd * low;
     const double step = rstd * (residual * (0.5 / count));
     return fabs(step) < rstd ? rstd + step : rstd;
 }

@@ -2,8 +2,15 @@
 #ifndef NORMKIT_COMPILER_H
 #define NORMKIT_COMPILER_H
 
+#if !defined(__GNUC__) && !defined(__clang__)
+#error                                                                                             \
+    "normkit's sources need gcc or clang: on Windows, clang-cl or MinGW. cl.exe can use normkit.h."
+#endif
+
 #include <stdbool.h>
 #include <stdint.h>
+
+#include "build.h"
 
 // For the functions that GPU kernels use too.
 #ifdef __CUDACC__
@@ -22,7 +29,11 @@
 #define NOINLINE __attribute__((noinline))
 #define MAYBE_UNUSED __attribute__((unused))
 #define COLD __attribute__((cold, noinline))
+#ifdef __clang__
 #define PRINTF_LIKE __attribute__((format(printf, 1, 2)))
+#else // on Windows, gcc takes `printf` to mean that of the 1990s
+#define PRINTF_LIKE __attribute__((format(gnu_printf, 1, 2)))
+#endif
 #define UNLIKELY(condition) __builtin_expect(!!(condition), false)
 #define ON_STACK(bytes) __builtin_alloca(bytes)
 
@@ -41,6 +52,14 @@
 #define VECTORIZED_FOR _Pragma("clang loop vectorize(assume_safety) unroll(disable)") for
 #else
 #define VECTORIZED_FOR _Pragma("GCC ivdep") ROLLED_FOR
+#endif
+
+// On Windows, gcc spills wide vectors with aligned moves, but does not align the stack (its bug
+// 54412). These assembler macros make the moves unaligned, which is as fast.
+#if defined(__MINGW64__) && defined(__x86_64__) && !defined(__clang__)
+#define UNALIGN(aligned, any) ".macro " #aligned " rest:vararg\n" #any " \\rest\n.endm\n"
+__asm__(UNALIGN(vmovaps, vmovups) UNALIGN(vmovapd, vmovupd) UNALIGN(vmovdqa, vmovdqu)
+            UNALIGN(vmovdqa32, vmovdqu32) UNALIGN(vmovdqa64, vmovdqu64));
 #endif
 
 // `bits` is not 0.

@@ -1,16 +1,17 @@
 #define _GNU_SOURCE // NOLINT: asks for CPU sets
 #include "cpus.h"
 
-#include <sched.h>
+#if WITH_THREADS
 #include <stdbool.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-#include <unistd.h>
 
 #include "integers.h"
 
-#ifdef __linux__
+#if defined(__linux__) && !defined(__ANDROID__) // whose C library cannot move another thread
+#include <sched.h>
+#include <unistd.h>
 
 // ---- Affinity ----
 
@@ -55,7 +56,7 @@ static cpu_set_t process_cpus(void) {
 static cpu_set_t cpus_at_load;
 __attribute__((constructor)) static void remember_cpus(void) { add_cpus_of(0, &cpus_at_load); }
 
-void normkit_unpin(pthread_t thread) {
+void normkit_unpin(thread_handle thread) {
     cpu_set_t cpus = process_cpus();
     // The main thread has been pinned too, and one CPU is of no use to a second thread.
     if (CPU_COUNT(&cpus) == 1)
@@ -65,15 +66,8 @@ void normkit_unpin(pthread_t thread) {
 
 static int64_t allowed_cpus(void) {
     const cpu_set_t cpus = process_cpus();
-    return CPU_COUNT(&cpus);
+    return CPU_COUNT(&cpus) > 0 ? CPU_COUNT(&cpus) : sysconf(_SC_NPROCESSORS_ONLN);
 }
-
-#else
-
-void normkit_unpin(pthread_t thread) {}
-static int64_t allowed_cpus(void) { return 0; }
-
-#endif
 
 // ---- A container's CPU quota ----
 
@@ -137,12 +131,30 @@ static int64_t cpu_quota(const char *root) {
     return cpus;
 }
 
+static int64_t usable_cpus(const char *root) { return least(allowed_cpus(), cpu_quota(root)); }
+
+#elif defined(_WIN32)
+
+// The mask is empty if the process has threads in several groups of 64 CPUs.
+static int64_t usable_cpus(const char *root) {
+    DWORD_PTR allowed = 0, all = 0;
+    GetProcessAffinityMask(GetCurrentProcess(), &allowed, &all);
+    return allowed ? count_bits(allowed) : (int64_t)GetActiveProcessorCount(ALL_PROCESSOR_GROUPS);
+}
+
+#else
+#include <unistd.h>
+
+void normkit_unpin(thread_handle thread) {}
+static int64_t usable_cpus(const char *root) { return sysconf(_SC_NPROCESSORS_ONLN); }
+
+#endif
+
 int64_t normkit_default_threads(const char *root) {
     // It may be a list, whose first number is for the outermost level.
     const char *setting = getenv("OMP_NUM_THREADS");
     const int64_t wanted = setting ? strtoll(setting, NULL, 10) : 0;
-    if (wanted > 0)
-        return wanted;
-    const int64_t allowed = allowed_cpus();
-    return clamp(allowed > 0 ? allowed : sysconf(_SC_NPROCESSORS_ONLN), 1, cpu_quota(root));
+    return wanted > 0 ? wanted : most(usable_cpus(root), 1);
 }
+
+#endif

@@ -1,35 +1,55 @@
 #include "features.h"
 
-#include <pthread.h>
 #include <stdatomic.h>
 #include <stdbool.h>
 #include <stdlib.h>
 #include <string.h>
 
+#include "integers.h"
 #include "normkit.h"
 
-#if defined(__x86_64__)
-static const char *const names[ISAS] = {"portable", "avx2", "avx512", "avx512"};
-#elif defined(__aarch64__)
-static const char *const names[ISAS] = {"portable", "neon"};
-#else
-static const char *const names[ISAS] = {"portable"};
-#endif
-
-#ifdef __x86_64__
+#if WITH_AVX2
 #include <cpuid.h>
 
-// The builtin also checks that the operating system saves the registers.
+static const char *const isa_names[] = {"portable", "avx2", "avx512", "avx512"};
+
+struct cpuid {
+    unsigned eax, ebx, ecx, edx;
+};
+
+// Zeros for a leaf that the CPU lacks.
+static struct cpuid read_cpuid(unsigned leaf, unsigned index) {
+    struct cpuid id = {0, 0, 0, 0};
+    __get_cpuid_count(leaf, index, &id.eax, &id.ebx, &id.ecx, &id.edx);
+    return id;
+}
+
+// The registers that the operating system saves for each thread, and so lets us use.
+static unsigned saved_registers(void) {
+    unsigned low, high;
+    __asm__ volatile("xgetbv" : "=a"(low), "=d"(high) : "c"(0));
+    return low;
+}
+
+static bool has_all(unsigned bits, unsigned wanted) { return (bits & wanted) == wanted; }
+
+// Not __builtin_cpu_supports: it relies on the compiler's run-time library, and with some linkers
+// answers no to everything.
 static enum isa best_isa(void) {
-    unsigned eax = 0, ebx = 0, ecx = 0, edx = 0;
-    __builtin_cpu_init();
-    __get_cpuid(1, &eax, &ebx, &ecx, &edx);
-    if (!(__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") && ecx & bit_F16C))
+    enum { YMM = 0x06, ZMM = 0xe6 };
+    const struct cpuid basic = read_cpuid(1, 0), extended = read_cpuid(7, 0);
+    if (!has_all(basic.ecx, bit_OSXSAVE | bit_AVX | bit_FMA | bit_F16C) ||
+        !has_all(saved_registers(), YMM) || !(extended.ebx & bit_AVX2))
         return ISA_PORTABLE;
-    const bool avx512 = __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
-                        __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
-    const bool bf16 = __builtin_cpu_supports("avx512bf16") && __builtin_cpu_supports("avx512vbmi");
-    return !avx512 ? ISA_AVX2 : bf16 ? ISA_AVX512_BF16 : ISA_AVX512;
+#if WITH_AVX512
+    enum { BF16 = 1 << 5 };
+    if (has_all(saved_registers(), ZMM) &&
+        has_all(extended.ebx, bit_AVX512F | bit_AVX512BW | bit_AVX512DQ | bit_AVX512VL))
+        return extended.ecx & bit_AVX512VBMI && extended.eax >= 1 && read_cpuid(7, 1).eax & BF16
+                   ? ISA_AVX512_BF16
+                   : ISA_AVX512;
+#endif
+    return ISA_AVX2;
 }
 
 // Not sysconf, which on AMD reports the sum of all the socket's caches.
@@ -38,42 +58,46 @@ static int64_t largest_cache(void) {
     int64_t largest = 0;
     for (int i = 0; i < 2; i++)
         for (unsigned index = 0; index < 8; index++) {
-            unsigned eax = 0, ebx = 0, ecx = 0, edx = 0;
-            if (!__get_cpuid_count(leaves[i], index, &eax, &ebx, &ecx, &edx) || (eax & 31) == 0)
+            const struct cpuid id = read_cpuid(leaves[i], index);
+            if ((id.eax & 31) == 0)
                 break;
-            const int64_t ways = (ebx >> 22) + 1, partitions = (ebx >> 12 & 0x3ff) + 1;
-            const int64_t line = (ebx & 0xfff) + 1, sets = (int64_t)ecx + 1;
+            const int64_t ways = (id.ebx >> 22) + 1, partitions = (id.ebx >> 12 & 0x3ff) + 1;
+            const int64_t line = (id.ebx & 0xfff) + 1, sets = (int64_t)id.ecx + 1;
             const int64_t bytes = ways * partitions * line * sets;
             largest = bytes > largest ? bytes : largest;
         }
     return largest;
 }
 #else
+static const char *const isa_names[] = {"portable", "neon"};
 static enum isa best_isa(void) { return ISAS - 1; }
 static int64_t largest_cache(void) { return 0; }
 #endif
 
-static struct features features;
-static atomic_bool detected;
-
-static void detect(void) {
+static COLD struct features detect(void) {
     // A larger cache serves a whole socket: of one with 300 MiB, a call could keep about this much.
     enum { LARGEST_CACHE = 64 << 20, USUAL_CACHE = 32 << 20 };
-    const char *cap = getenv("NORMKIT_ISA");
-    features.isa = features.best = best_isa();
-    for (enum isa isa = 0; cap && isa <= features.best; isa++)
-        if (strcmp(cap, names[isa]) == 0)
-            features.isa = isa;
     const int64_t bytes = largest_cache();
-    features.cache_bytes = bytes == 0 ? USUAL_CACHE : bytes < LARGEST_CACHE ? bytes : LARGEST_CACHE;
-    atomic_store_explicit(&detected, true, memory_order_release);
+    const uint8_t best = (uint8_t)best_isa();
+    struct features features = {(int32_t)(bytes ? least(bytes, LARGEST_CACHE) : USUAL_CACHE), best,
+                                best, true};
+    const char *cap = getenv("NORMKIT_ISA");
+    for (uint8_t isa = 0; cap && isa <= best; isa++)
+        if (strcmp(cap, isa_names[isa]) == 0)
+            features.isa = isa;
+    normkit_set_features(features);
+    return features;
 }
 
-struct features *normkit_features(void) {
-    static pthread_once_t once = PTHREAD_ONCE_INIT;
-    if (!atomic_load_explicit(&detected, memory_order_acquire))
-        pthread_once(&once, detect);
-    return &features;
+static _Atomic struct features known_features;
+
+void normkit_set_features(struct features features) {
+    atomic_store_explicit(&known_features, features, memory_order_relaxed);
 }
 
-const char *normkit_isa(void) { return names[normkit_features()->isa]; }
+struct features normkit_features(void) {
+    const struct features known = atomic_load_explicit(&known_features, memory_order_relaxed);
+    return known.detected ? known : detect();
+}
+
+const char *normkit_isa(void) { return isa_names[normkit_features().isa]; }

@@ -1,11 +1,10 @@
 // The bundled thread pool. It is our own because libgomp hangs in a forked child.
-#include <pthread.h>
-#include <sched.h>
-#include <signal.h>
+#include "system.h"
+
+#if WITH_THREADS
 #include <stdatomic.h>
 #include <stdbool.h>
 #include <stdlib.h>
-#include <time.h>
 
 #include "cpus.h"
 #include "integers.h"
@@ -16,24 +15,23 @@ struct normkit_pool {
 
     // The process that the rest belongs to, times two; plus one while a caller has the pool.
     _Atomic uint64_t owner;
-    pthread_mutex_t mutex;
-    pthread_cond_t wake;
+    struct monitor monitor;
+    struct routine routine;
     int64_t started;
     _Atomic int sleepers;
     _Atomic bool stopping;
 
     normkit_task task;
     void *arg;
-    _Alignas(64) _Atomic int64_t unclaimed; // indices are claimed from the top down
-    _Alignas(64) _Atomic int64_t unfinished;
+    // Each counter has a cache line to itself.
+    char gap_before[64];
+    _Atomic int64_t unclaimed; // indices are claimed from the top down
+    char gap_between[64];
+    _Atomic int64_t unfinished;
+    char gap_after[64];
 
-    pthread_t helpers[];
+    thread_handle helpers[];
 };
-
-// Tells a forked child from its parent.
-static _Atomic uint64_t generation = 1;
-static void count_fork(void) { generation++; }
-static void watch_forks(void) { (void)pthread_atfork(NULL, NULL, count_fork); }
 
 static void relax(void) {
 #if defined(__x86_64__)
@@ -41,12 +39,6 @@ static void relax(void) {
 #elif defined(__aarch64__)
     __asm__ volatile("yield");
 #endif
-}
-
-static int64_t nanoseconds(void) {
-    struct timespec now;
-    clock_gettime(CLOCK_MONOTONIC, &now);
-    return now.tv_sec * INT64_C(1000000000) + now.tv_nsec;
 }
 
 static void run_unclaimed(normkit_pool *pool) {
@@ -64,68 +56,50 @@ static bool has_news(normkit_pool *pool) { return pool->unclaimed > 0 || pool->s
 // Spins for a moment, since calls tend to follow each other, and then sleeps.
 static void wait_for_news(normkit_pool *pool) {
     enum { SPIN_NANOSECONDS = 100000 };
-    for (const int64_t end = nanoseconds() + SPIN_NANOSECONDS; nanoseconds() < end; relax())
+    const int64_t end = normkit_nanoseconds() + SPIN_NANOSECONDS;
+    for (; normkit_nanoseconds() < end; relax())
         if (has_news(pool))
             return;
-    pthread_mutex_lock(&pool->mutex);
+    normkit_lock(&pool->monitor);
     pool->sleepers++;
     while (!has_news(pool))
-        pthread_cond_wait(&pool->wake, &pool->mutex);
+        normkit_wait(&pool->monitor);
     pool->sleepers--;
-    pthread_mutex_unlock(&pool->mutex);
+    normkit_unlock(&pool->monitor);
 }
 
-static void *help(void *arg) {
+static void help(void *arg) {
     normkit_pool *pool = arg;
     while (!pool->stopping) {
         run_unclaimed(pool);
         wait_for_news(pool);
     }
-    return NULL;
 }
 
 static void wake_helpers(normkit_pool *pool) {
     if (pool->sleepers == 0)
         return;
-    pthread_mutex_lock(&pool->mutex);
-    pthread_cond_broadcast(&pool->wake);
-    pthread_mutex_unlock(&pool->mutex);
-}
-
-// Signals are left to the host's threads, except those that a thread raises by its own doing. If
-// one of those is blocked, the process is killed instead of the host's handler being called.
-static sigset_t signals_to_block(void) {
-    static const int faults[] = {SIGSEGV, SIGBUS, SIGFPE, SIGILL, SIGTRAP, SIGSYS};
-    sigset_t signals;
-    sigfillset(&signals);
-    for (size_t i = 0; i < sizeof faults / sizeof *faults; i++)
-        sigdelset(&signals, faults[i]);
-    return signals;
+    normkit_lock(&pool->monitor);
+    normkit_wake_all(&pool->monitor);
+    normkit_unlock(&pool->monitor);
 }
 
 // If a thread cannot start, the others do its work.
 static void start_helpers(normkit_pool *pool, int64_t wanted) {
-    if (pool->started >= wanted)
-        return;
-    const sigset_t blocked = signals_to_block();
-    sigset_t before;
-    pthread_sigmask(SIG_SETMASK, &blocked, &before);
-    while (pool->started < wanted &&
-           pthread_create(&pool->helpers[pool->started], NULL, help, pool) == 0)
-        normkit_unpin(pool->helpers[pool->started++]);
-    pthread_sigmask(SIG_SETMASK, &before, NULL);
+    if (pool->started < wanted)
+        pool->started += normkit_start_threads(pool->helpers + pool->started,
+                                               wanted - pool->started, &pool->routine);
 }
 
 // Fails if another thread has the pool. In a new process, whatever the parent's threads held or
 // were doing is void, and the pool starts afresh.
 static bool acquire(normkit_pool *pool) {
-    const uint64_t idle = 2 * generation;
+    const uint64_t idle = 2 * normkit_generation();
     uint64_t owner = pool->owner;
     if (owner == idle + 1 || !atomic_compare_exchange_strong(&pool->owner, &owner, idle + 1))
         return false;
     if (owner != idle) {
-        pthread_mutex_init(&pool->mutex, NULL);
-        pthread_cond_init(&pool->wake, NULL);
+        normkit_init_monitor(&pool->monitor);
         pool->started = 0;
         pool->sleepers = 0;
         pool->unclaimed = 0;
@@ -154,21 +128,19 @@ void normkit_pool_run(void *host, int64_t count, normkit_task task, void *arg) {
         if (spins < 4096)
             relax();
         else
-            sched_yield(); // a helper may be waiting for this CPU
+            normkit_yield(); // a helper may be waiting for this CPU
     pool->owner--;
 }
 
 normkit_pool *normkit_pool_create(int64_t threads) {
     enum { MOST_THREADS = 4096 };
-    static pthread_once_t once = PTHREAD_ONCE_INIT;
     if (threads < 0)
         return NULL;
-    pthread_once(&once, watch_forks);
+    normkit_count_forks();
     threads = least(threads > 0 ? threads : normkit_default_threads(""), MOST_THREADS);
-    const int64_t size = (int64_t)sizeof(normkit_pool) + threads * (int64_t)sizeof(pthread_t);
-    normkit_pool *pool = aligned_alloc(64, (size_t)round_up(size, 64));
+    normkit_pool *pool = malloc(sizeof *pool + (size_t)threads * sizeof *pool->helpers);
     if (pool)
-        *pool = (normkit_pool){.threads = threads};
+        *pool = (normkit_pool){.threads = threads, .routine = {help, pool}};
     return pool;
 }
 
@@ -179,10 +151,11 @@ void normkit_pool_destroy(normkit_pool *pool) {
     pool->stopping = true;
     wake_helpers(pool);
     for (int64_t i = 0; i < pool->started; i++)
-        pthread_join(pool->helpers[i], NULL);
-    pthread_mutex_destroy(&pool->mutex);
-    pthread_cond_destroy(&pool->wake);
+        normkit_join_thread(pool->helpers[i]);
+    normkit_destroy_monitor(&pool->monitor);
     free(pool);
 }
 
 int64_t normkit_pool_threads(const normkit_pool *pool) { return pool ? pool->threads : 1; }
+
+#endif

@@ -65,10 +65,11 @@ void call(const struct problem *p, struct setting setting, const normkit_forward
     int most_tasks =
         prepares && setting.prepared < setting.threads ? setting.prepared : setting.threads;
     normkit_context context = context_for(setting, &most_tasks);
-    struct features *features = normkit_features();
-    const struct features detected = *features;
-    features->isa = features->best - (unsigned)setting.isa % (features->best + 1);
-    features->cache_bytes = setting.tiny_cache ? 0 : features->cache_bytes;
+    const struct features detected = normkit_features();
+    struct features features = detected;
+    features.isa = (uint8_t)(features.best - setting.isa % (features.best + 1));
+    features.cache_bytes = setting.tiny_cache ? 0 : features.cache_bytes;
+    normkit_set_features(features);
     if (setting.tuning)
         retune(tuning_seed(p, setting.tuning));
 
@@ -99,7 +100,7 @@ void call(const struct problem *p, struct setting setting, const normkit_forward
             : run_errand(setting.threads || context.workspace ? &context : NULL, &errand);
     CHECK_THAT(status == NORMKIT_OK, "%s: %s", describe(p), normkit_last_error());
     free_buffer(&workspace);
-    *features = detected;
+    normkit_set_features(detected);
     if (setting.tuning)
         retune(0);
 }

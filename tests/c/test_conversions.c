@@ -50,13 +50,15 @@ static void check_table(normkit_dtype real, normkit_dtype type, int64_t step) {
 }
 
 TEST(conversions_round_to_nearest_even) {
-    struct features *features = normkit_features();
-    const enum isa in_use = features->isa;
-    for (features->isa = 0; features->isa <= features->best; features->isa++)
+    const struct features detected = normkit_features();
+    struct features features = detected;
+    for (features.isa = 0; features.isa <= features.best; features.isa++) {
+        normkit_set_features(features);
         for (normkit_dtype type = NORMKIT_F16; type <= NORMKIT_BF16; type++) {
             check_table(NORMKIT_F32, type, 1);
             check_table(NORMKIT_F32, type, 2);
             check_table(NORMKIT_F64, type, 1);
         }
-    features->isa = in_use;
+    }
+    normkit_set_features(detected);
 }

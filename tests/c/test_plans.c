@@ -93,14 +93,14 @@ static struct plan_facts facts_of(struct problem p, enum direction direction) {
 }
 
 TEST(each_kind_of_shape_takes_its_path) {
-    const struct features detected = *normkit_features();
-    normkit_features()->cache_bytes = 32 << 20;
+    const struct features detected = normkit_features();
+    normkit_set_features((struct features){32 << 20, detected.best, detected.isa, true});
     for (int i = 0; i < COUNT(paths); i++) {
         const struct plan_facts facts = facts_of(paths[i].problem, paths[i].direction);
         CHECK_THAT(strcmp(facts.path, paths[i].path) == 0, "%s (%d) takes \"%s\", not \"%s\"",
                    paths[i].kind, i, facts.path, paths[i].path);
     }
-    *normkit_features() = detected;
+    normkit_set_features(detected);
 }
 
 // ---- Tuning ----

@@ -52,10 +52,10 @@ static void check_row(const struct rows *r, int row) {
 }
 
 static void for_all_rows(enum isa first, void (*check)(struct rows *)) {
-    const struct features detected = *normkit_features();
+    const struct features detected = normkit_features();
     static struct rows r;
     for (enum isa isa = first; isa <= detected.best; isa++) {
-        normkit_features()->isa = isa;
+        normkit_set_features((struct features){detected.cache_bytes, detected.best, isa, true});
         for (r.type = NORMKIT_F32; r.type <= NORMKIT_F64; r.type++) {
             const bool is_built = normkit_loops()[r.type].measure; // not if it is another CPU's
             for (int i = 0; is_built && i < 2 * 68; i++) {
@@ -66,7 +66,7 @@ static void for_all_rows(enum isa first, void (*check)(struct rows *)) {
             }
         }
     }
-    *normkit_features() = detected;
+    normkit_set_features(detected);
 }
 
 static void check_one_row(struct rows *r) {
@@ -119,7 +119,7 @@ static void check_whole_rows(struct rows *r) {
     CHECK(normkit_loops()[arithmetic_for(r->type)].lines->normalize_rows(&tile, &job) ==
           ROWS_GIVEN);
     // Of batches of 2, 2, 2 and 1 rows, the first two have a like one after them.
-    CHECK(pipelined_batches == (normkit_features()->isa == ISA_PORTABLE ? 0 : 2));
+    CHECK(pipelined_batches == (normkit_features().isa == ISA_PORTABLE ? 0 : 2));
     for (int row = 0; row < ROWS_GIVEN; row++)
         check_row(r, row);
 }

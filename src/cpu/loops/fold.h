@@ -36,8 +36,8 @@ static bool fold_forward(struct factors f, int64_t count) {
     int unfolded = 0;
     FOR_EACH_LINE (i, count) {
         const real weight = reals(f, WEIGHT)[i], bias = reals(f, BIAS)[i], gain = reals(f, GAIN)[i];
-        const real new_weight = SCALAR(fma)(weight, gain, weight * reals(f, GAIN_LOW)[i]);
-        const real new_bias = SCALAR(fma)(reals(f, OFFSET)[i], weight, bias);
+        const real new_weight = SCALAR(exact_fma)(weight, gain, weight * reals(f, GAIN_LOW)[i]);
+        const real new_bias = SCALAR(exact_fma)(reals(f, OFFSET)[i], weight, bias);
         const bool folds = (is_safe(new_weight, weight) & is_safe(new_bias, 0)) | (gain != gain);
         set_if(folds, f, BIAS, i, new_bias);
         finish_folding(f, i, folds, new_weight);
@@ -52,7 +52,7 @@ INLINE bool fold_backward(struct factors f, int64_t count, bool extreme) {
         const real weight = reals(f, WEIGHT)[i], gain = reals(f, GAIN)[i], rstd = reals(f, RSTD)[i];
         const real level = reals(f, LEVEL)[i], slope = reals(f, SLOPE)[i];
         const real new_weight = weight * rstd, size = SCALAR(fabs)(new_weight);
-        const real new_level = SCALAR(fma)(reals(f, OFFSET)[i], slope, level) * rstd;
+        const real new_level = SCALAR(exact_fma)(reals(f, OFFSET)[i], slope, level) * rstd;
         const real new_slope = slope * rstd * gain;
         // Where nothing is added to dy's term, as in inference, it needs no room.
         const bool alone = (slope == 0) & (level == 0) & (size > 1) & (size < INFINITY);

@@ -65,7 +65,7 @@ INLINE void modulate_as(const struct modulation *job, int which, bool scales, bo
         char *own = row_of(job->to[which], sample);
         FOR_EACH_LINE (i, count) {
             const real value =
-                scales ? SCALAR(fma)(values[i], get(scale, i), values[i]) : values[i];
+                scales ? SCALAR(exact_fma)(values[i], get(scale, i), values[i]) : values[i];
             put(own, i, shifts ? value + get(shift, i) : value);
         }
     }
@@ -96,9 +96,9 @@ static void demodulate(const struct modulation *job, const struct row_totals *to
         char *dscale = row_of(job->to[0], sample), *dshift = row_of(job->to[1], sample);
         FOR_EACH_LINE (i, count) {
             const real product = get(products, i), dy = get(dys, i), own = get(scale, i);
-            dweight[i] += SCALAR(fma)(product, own, product);
-            dbias[i] += SCALAR(fma)(dy, own, dy);
-            put(dscale, i, SCALAR(fma)(weight[i], product, bias[i] * dy));
+            dweight[i] += SCALAR(exact_fma)(product, own, product);
+            dbias[i] += SCALAR(exact_fma)(dy, own, dy);
+            put(dscale, i, SCALAR(exact_fma)(weight[i], product, bias[i] * dy));
             put(dshift, i, dy);
         }
         if (sample + 1 == due) {

@@ -1,4 +1,4 @@
-// AVX-512 F, BW, DQ and VL, with or without BF16 and VBMI. vec.h describes the names.
+// AVX-512 F, BW, DQ and VL, and under SIMD_BF16 also BF16 and VBMI. vec.h describes the names.
 #include <immintrin.h>
 
 #define SIMD_REGISTER_CLASS "v" // to inline assembly
@@ -65,7 +65,7 @@ INLINE __m512i word_indices(short step, short first) {
 }
 
 INLINE reg widen_bf16(__m512i halves, short first) {
-#ifdef __AVX512VBMI__ // Intel permutes bytes in one step, and words in two
+#ifdef SIMD_BF16 // Intel permutes bytes in one step, and words in two
     const __m512i byte_pairs = word_indices(0x101, (short)(0x202 * first - 1));
     return (reg)_mm512_maskz_permutexvar_epi8(0xcccccccccccccccc, byte_pairs, halves);
 #else
@@ -87,7 +87,7 @@ INLINE __m512i narrow_to_halves(normkit_dtype type, vec a) {
             _mm512_castsi256_si512(_mm512_cvtps_ph(a.lo, _MM_FROUND_TO_NEAREST_INT)),
             _mm512_cvtps_ph(a.hi, _MM_FROUND_TO_NEAREST_INT), 1);
 
-#ifdef __AVX512BF16__
+#ifdef SIMD_BF16
     // The instruction flushes subnormals, so a result with any zero is rounded again by hand.
     const __m512i quick = (__m512i)_mm512_cvtne2ps_pbh(a.hi, a.lo);
     if (__builtin_expect(_mm512_testn_epi16_mask(quick, _mm512_set1_epi16(INT16_MAX)) == 0, true))

@@ -1,6 +1,7 @@
 // For any other machine, in the vector types that gcc and clang have everywhere. vec.h describes
 // the names.
 #include "element.h"
+#include "platform/vector_fma.h"
 
 // Few programs run these loops, so they are kept small.
 #define SIMD_SPECIALIZES 0
@@ -38,9 +39,13 @@ INLINE reg reg_first(reg a, int n) { RETURN_LANES(i < n ? a[i] : 0); }
 INLINE reg reg_blend(reg a, reg b, int n) { RETURN_LANES(i & n ? b[i] : a[i]); }
 INLINE reg reg_cross(reg a, reg b, int n) { RETURN_LANES(i & n ? b[i ^ n] : a[i ^ n]); }
 
-static NOINLINE MAYBE_UNUSED reg reg_fma(reg a, reg b, reg c) {
-    RETURN_LANES(SCALAR(fma)(a[i], b[i], c[i]));
-}
+#if HAS_FMA
+INLINE reg reg_fma(reg a, reg b, reg c) { RETURN_LANES(SCALAR(exact_fma)(a[i], b[i], c[i])); }
+#elif SIMD_F64
+static NOINLINE MAYBE_UNUSED reg reg_fma(reg a, reg b, reg c) { return emulate_fma_f64(a, b, c); }
+#else
+static NOINLINE MAYBE_UNUSED reg reg_fma(reg a, reg b, reg c) { return emulate_fma_f32(a, b, c); }
+#endif
 
 static NOINLINE MAYBE_UNUSED reg reg_where(const char *bytes, reg a, reg b) {
     RETURN_LANES(bytes[i] ? a[i] : b[i]);
