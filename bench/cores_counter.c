@@ -77,8 +77,9 @@ static void start_counting(normkit_dtype type) {
     lines.tally = tally;
     lines.carry = carry;
     lines.merge = merge;
-    counting[type] = (struct loops){measure,    project,        normalize, differentiate, &none,
-                                    real->copy, real->quantize, NULL,      real->epilogue};
+    counting[type] =
+        (struct loops){measure,    project,        normalize, differentiate,  &none,
+                       real->copy, real->quantize, NULL,      real->epilogue, real->elements};
     counting[NORMKIT_F32].lines = &lines;
     memset(bytes_moved, 0, sizeof bytes_moved);
 }

@@ -6,6 +6,7 @@
 
 #include "call/addresses.h"
 #include "call/error.h"
+#include "call/left_out.h"
 #include "call/request.h"
 #include "cpu/cpu.h"
 #include "cpu/few_rows.h"
@@ -163,6 +164,8 @@ static NOINLINE normkit_status read_forward(normkit_norm norm, bool only_moments
 static NOINLINE normkit_status read_backward(normkit_norm norm, bool only_sums,
                                              const normkit_backward_args *args, struct geometry *g,
                                              struct addresses *at) {
+    if (!WITH_BACKWARD)
+        return normkit_refuse_backward();
     ADMIT(normkit_backward_args, args, weight)
     const struct request request = only_sums ? normkit_gradient_sums_request(args, at)
                                              : normkit_backward_request(norm, args, at);
@@ -264,6 +267,8 @@ normkit_status normkit_prepare(normkit_prepared *prepared, normkit_norm norm,
 normkit_status normkit_prepare_backward(normkit_prepared *prepared, normkit_norm norm,
                                         const normkit_context *context,
                                         const normkit_backward_args *args) {
+    if (!WITH_BACKWARD)
+        return normkit_refuse_backward();
     ADMIT(normkit_backward_args, args, weight)
     struct addresses unused;
     const struct request request = normkit_backward_request(norm, args, &unused);

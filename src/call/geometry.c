@@ -3,6 +3,7 @@
 #include <stdlib.h>
 
 #include "error.h"
+#include "left_out.h"
 #include "shapes.h"
 
 // The distance between neighbours along the last of `axes` that has any.
@@ -141,7 +142,7 @@ static enum source find_source(const struct request *r, const struct geometry *g
     if (has(g, OP_MOMENTS) && !writes(g, OP_MOMENTS))
         return SHARED;
     const bool saved = has(g, OP_RSTD) && (has(g, OP_MEAN) || !g->centred || from_output(g));
-    return g->backward && saved && (!g->has_epilogue || works_from_saved(g)) ? SAVED : MEASURED;
+    return is_backward(g) && saved && (!g->has_epilogue || works_from_saved(g)) ? SAVED : MEASURED;
 }
 
 // These operands are required only if they would have elements.
@@ -150,7 +151,7 @@ static normkit_status check_source(const struct reference *ref, const struct geo
         !(has(g, OP_RUNNING_MEAN) && has(g, OP_RUNNING_VAR)))
         return REFUSE("%s is required in inference",
                       has(g, OP_RUNNING_MEAN) ? "running_var" : "running_mean");
-    if (g->backward && g->source == SHARED && !has(g, OP_GRADIENT_SUMS))
+    if (is_backward(g) && g->source == SHARED && !has(g, OP_GRADIENT_SUMS))
         return REFUSE("gradient_sums is required with moments");
     if (has(g, OP_GRADIENT_SUMS) && g->source != SHARED && g->parameters > 0)
         return REFUSE("moments is required with gradient_sums");
@@ -203,6 +204,8 @@ static normkit_dtype find_sum_type(const struct geometry *g) {
 
 normkit_status normkit_find_geometry(const struct request *r, struct geometry *g) {
     struct reference ref;
+    if (!(WITH_F16 && WITH_BF16 && WITH_F64 && WITH_8_BIT))
+        TRY(normkit_check_types_built(r));
     TRY(normkit_check_options(r));
     TRY(see_x(r, &ref, g));
     if (!is_empty(g)) // an empty operand may have no data, and so pass for an absent one

@@ -83,9 +83,18 @@ static inline bool writes(const struct geometry *g, enum operand operand) {
 static inline normkit_dtype type_of(const struct geometry *g, enum operand operand) {
     return g->layouts[operand].type;
 }
-static inline bool is_f64(const struct geometry *g) { return g->arithmetic == NORMKIT_F64; }
+
+// In a build that leaves these out, the compiler sees that their code is never reached.
+static inline bool is_backward(const struct geometry *g) { return WITH_BACKWARD && g->backward; }
+static inline bool quantizes(const struct geometry *g) { return WITH_8_BIT && g->block_size; }
+static inline bool is_f64(const struct geometry *g) {
+    return WITH_F64 && g->arithmetic == NORMKIT_F64;
+}
+
 static inline bool is_empty(const struct geometry *g) { return g->lines == 0 || g->positions == 0; }
-static inline bool from_output(const struct geometry *g) { return g->input == OP_Y; }
+static inline bool from_output(const struct geometry *g) {
+    return WITH_BACKWARD && g->input == OP_Y;
+}
 static inline bool has_groups(const struct geometry *g) { return g->groups * g->repeats > 1; }
 
 static inline bool is_padded(const struct geometry *g) {
@@ -103,7 +112,7 @@ static inline bool writes_totals(const struct geometry *g) {
 
 // Whether they are those of a whole batch across processes, and so come from its tables.
 static inline bool has_batch_totals(const struct geometry *g) {
-    return g->source == SHARED && (!g->backward || reads_gradient_sums(g));
+    return g->source == SHARED && (!is_backward(g) || reads_gradient_sums(g));
 }
 
 // An epilogue's backward must find forward's very values from the saved statistics, so forward

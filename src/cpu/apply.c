@@ -4,7 +4,7 @@
 static void open_all(struct worker *w, struct area area, struct tile *tile) {
     normkit_open_tile(w, area, tile);
     normkit_open_parameters(w, area, tile);
-    if (w->g->backward)
+    if (is_backward(w->g))
         normkit_open_gradient(w, area, tile);
     else
         normkit_open_shortcut(w, area, tile);
@@ -61,7 +61,7 @@ void normkit_apply(struct worker *w, struct range band, struct range positions,
         tile.factors =
             factors_from(w->g, factors, (area.lines.first - band.first) * w->order->pixels);
         open_all(w, area, &tile);
-        if (w->g->backward)
+        if (is_backward(w->g))
             differentiate(w, area, &tile, totals);
         else if (quantizes_tiles(w->g))
             w->loops[w->schedule->tile_type].quantize(&tile);
@@ -95,7 +95,7 @@ int64_t normkit_run_whole_rows(struct worker *w, struct range band, struct facto
                                    .centred = g->centred,
                                    .eps = g->eps,
                                    .keeps_offset = keeps_offset(g)};
-    if (g->backward) {
+    if (is_backward(g)) {
         normkit_settle_statistics(w, band, (struct part_sums){0}, factors, (struct records){0});
         if (factors->extreme)
             return 0;
@@ -104,7 +104,7 @@ int64_t normkit_run_whole_rows(struct worker *w, struct range band, struct facto
         struct tile tile;
         struct area done = area;
         open_all(w, area, &tile);
-        if (g->backward) {
+        if (is_backward(g)) {
             const struct row_totals own = row_totals_at(w, totals, area);
             tile.factors = factors_from(g, *factors, area.lines.first - band.first);
             done.lines.count = w->line_loops->differentiate_rows(&tile, &job, &own);

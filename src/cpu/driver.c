@@ -89,7 +89,7 @@ static void run_band(const struct plan *plan, struct worker *w, struct results *
             return;
     }
     normkit_settle_statistics(w, band, none, &r->factors, r->terms);
-    if (w->g->backward)
+    if (is_backward(w->g))
         normkit_settle_gradients(w, band, none, &r->factors, r->terms);
     if (applies(plan))
         normkit_apply(w, band, positions, r->factors, &r->totals);
@@ -149,7 +149,7 @@ static void settle(const struct job *job, struct worker *w, struct results *r, i
                    bool gradients) {
     const struct plan *plan = job->plan;
     const struct chunk chunk = chunk_at(plan, unit);
-    const bool sums = sums_by_line(plan) && gradients == w->g->backward;
+    const bool sums = sums_by_line(plan) && gradients == is_backward(w->g);
     if (sums)
         open_totals(plan, chunk, (struct range){0, 0}, &r->totals);
     for (int64_t i = 0; i < chunk.count; i++) {
@@ -214,7 +214,7 @@ int normkit_list_passes(const struct plan *plan, struct pass passes[MOST_PASSES]
         passes[count++] = (struct pass){settle_statistics, s->chunks, settlers, false};
         if (needs_projections(g, &plan->order))
             passes[count++] = (struct pass){project, parts, s->workers, false};
-        if (g->backward)
+        if (is_backward(g))
             passes[count++] = (struct pass){settle_gradients, s->chunks, settlers, false};
         if (applies(plan))
             passes[count++] = (struct pass){apply, s->chunks * s->windows, s->workers, true};

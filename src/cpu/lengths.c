@@ -78,7 +78,7 @@ static void redirect_totals(const struct job *job, int64_t sample, struct geomet
                                             {OP_DWEIGHT, OP_DBIAS}};
     g->momentum = 1 / (double)job->plan->schedule.sets;
     for (int total = 0; total < TOTALS; total++) {
-        const enum operand operand = totals[g->backward][total];
+        const enum operand operand = totals[is_backward(g)][total];
         if (!writes(g, operand))
             continue;
         at->of[operand] = (char *)(totals_of_sample(job, sample) + total * g->parameters);

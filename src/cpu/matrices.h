@@ -89,7 +89,7 @@ static inline bool streams(const struct worker *w, enum operand operand, struct 
     if (((uintptr_t)out.data | (uintptr_t)(out.stride | bytes)) % CACHE_LINE == 0)
         return true;
     // Cut at their ends, rows no longer share the loads and stores of dweight, and so need more.
-    const int64_t cost = w->g->backward && w->g->by_position ? 4 : 1;
+    const int64_t cost = is_backward(w->g) && w->g->by_position ? 4 : 1;
     return operand != OP_SUM && (uintptr_t)out.data % (uintptr_t)size == 0 &&
            bytes / cost >= normkit_tuning.ragged_stream_bytes;
 }

@@ -130,7 +130,7 @@ static void cut_samples(const struct geometry *g, struct order *o) {
     o->sample_lines = is_short ? g->lines : g->sample_lines;
     // Rows by position always add to totals, wanted or not: that is cheaper than a second loop.
     o->sums_totals = (writes_totals(g) && !has_batch_totals(g)) ||
-                     (g->backward && g->by_position && o->walk == ROWS);
+                     (is_backward(g) && g->by_position && o->walk == ROWS);
     o->lines_per_carry = TERMS_PER_CARRY * g->groups * most(o->short_sample, 1);
     o->band_lines = 0;
     o->chunk_size = 1;

@@ -43,7 +43,7 @@ static inline bool prefers_columns(const struct geometry *g) {
     const int64_t length = g->position_run;
     if (g->by_position)
         return length < FEWEST_FEATURES && g->centred && !g->modulated && g->parameters == length &&
-               !has_groups(g) && !g->block_size && g->dropout == 0;
+               !has_groups(g) && !quantizes(g) && g->dropout == 0;
     return length > 1 && length <= MOST_PIXELS && g->positions >= 2 * length * length;
 }
 

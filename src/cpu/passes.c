@@ -136,9 +136,9 @@ void normkit_undo_epilogue(struct worker *w, struct area area, struct tile *tile
 
 struct matrix normkit_finish_output(struct worker *w, struct area area, struct tile tile) {
     const struct geometry *g = w->g;
-    struct epilogue job = describe_pass(w, area, g->backward);
+    struct epilogue job = describe_pass(w, area, is_backward(g));
     job.z = job.out = tile.out;
-    if (g->backward) {
+    if (is_backward(g)) {
         job.dy = tile.out;
         open_input(w, area, &tile);
         job.z = tile.x;

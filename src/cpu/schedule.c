@@ -11,7 +11,7 @@ static bool has_passes(const struct geometry *g) { return stages_epilogue(g) || 
 
 // To copy it or to drop some of it, which must come before it is rounded.
 static bool revisits_dx(const struct geometry *g) {
-    return has(g, OP_DRESIDUAL) || (g->backward && g->dropout > 0);
+    return has(g, OP_DRESIDUAL) || (is_backward(g) && g->dropout > 0);
 }
 
 // Whether every tile of the operand is evenly spaced rows of adjacent elements.
@@ -105,7 +105,7 @@ static int64_t lines_in_row_band(const struct geometry *g, const struct order *o
     if (transposed)
         return most(tile / bytes, least(TUNED(transposed_lines), band / bytes));
     // Forward has only x to keep in cache, and so can spread the cost of settling over more lines.
-    const int64_t most_bytes = g->backward || copies_tiles(g, s) ? tile : band / 2;
+    const int64_t most_bytes = is_backward(g) || copies_tiles(g, s) ? tile : band / 2;
     return least(most_bytes / bytes,
                  most(band / (g->positions * dtype_size(s->tile_type)), tile / 4 / bytes));
 }
@@ -127,7 +127,7 @@ static void cut_rows(const struct geometry *g, const struct order *o, bool trans
     int64_t lines = least(lines_in_row_band(g, o, s, transposed), TUNED(most_band_lines));
     if (s->workers > 1 && !sums_by_position(g, o))
         lines = least(lines, g->lines / (TUNED(chunks_per_worker) * s->workers * o->chunk_size));
-    lines = most(lines, g->backward && g->by_position ? 2 : 1);
+    lines = most(lines, is_backward(g) && g->by_position ? 2 : 1);
     const bool in_chunks = sums_by_position(g, o) && o->chunk_size < s->run_lines;
     const int64_t grain = most(o->short_sample, 1), grains = most(lines / grain, 1);
     lines = grain * (in_chunks ? divisor_within(o->chunk_size / grain, grains)
@@ -179,9 +179,9 @@ static void cut_columns(const struct geometry *g, const struct order *o, struct 
     // Whole carries, which is what keeps the cut from changing a sum.
     // A band that is one tile goes through a backward's epilogue only once.
     const bool is_small = g->positions * row_bytes(g, o, s) <= TUNED(tile_bytes) * 2;
-    const int64_t bytes = has_passes(g) && !(is_small && g->backward) ? TUNED(pass_bytes)
-                          : copies_tiles(g, s)                        ? TUNED(tile_bytes) * 2
-                                                                      : TUNED(row_band_bytes) * 4;
+    const int64_t bytes = has_passes(g) && !(is_small && is_backward(g)) ? TUNED(pass_bytes)
+                          : copies_tiles(g, s)                           ? TUNED(tile_bytes) * 2
+                                               : TUNED(row_band_bytes) * 4;
     const int64_t carries = most(bytes / (ROWS_PER_CARRY * row_bytes(g, o, s)), 1);
     s->tile_positions = least(carries * ROWS_PER_CARRY * o->copies * o->pixels, g->positions);
 }
@@ -218,7 +218,7 @@ static void cut_windows(const struct geometry *g, const struct order *o, struct 
 static bool prefers_steps(const struct geometry *g, const struct order *o,
                           const struct schedule *s) {
     const int64_t workers = s->workers, bytes = row_bytes(g, o, s);
-    if (workers == 1 || g->block_size || s->chunks >= TUNED(chunks_per_worker) * workers)
+    if (workers == 1 || quantizes(g) || s->chunks >= TUNED(chunks_per_worker) * workers)
         return false;
     // It keeps numbers for every line and part, which short lines would not repay.
     const int64_t kept =
@@ -259,7 +259,7 @@ static bool should_stream(const struct geometry *g, const struct order *o, const
     // Past these shares of the cache, streaming wins even if the next layer reads the output at
     // once.
     if (bytes <= cache / 4 * (tensors > 2 ? 2 : 3) || !has(g, operand) ||
-        s->staged & BIT(operand) || has_passes(g) || (operand == OP_Y && g->block_size))
+        s->staged & BIT(operand) || has_passes(g) || (operand == OP_Y && quantizes(g)))
         return false;
     if (operand == OP_SUM) // every pass must find the copy that stays in cache
         return s->grouping == WHOLE_ROWS && s->tile_run == g->lines &&
@@ -297,19 +297,19 @@ static void choose_loops(const struct geometry *g, const struct order *o, struct
         .inference = g->source == RUNNING,
         .negative_slope = is_neutral ? 1 : g->negative_slope,
         .strip_rows = choose_strip(g, o, s)};
-    if (g->block_size)
+    if (quantizes(g))
         normkit_describe_codes(g, &s->formula);
 
     const int64_t bytes = row_bytes(g, o, s);
-    const int64_t batch = g->backward ? TUNED(backward_batch_bytes) : TUNED(forward_batch_bytes);
-    s->batch_rows = power_of_two_below(clamp(batch / bytes, g->backward ? 2 : 1, LARGEST_BATCH));
+    const int64_t batch = is_backward(g) ? TUNED(backward_batch_bytes) : TUNED(forward_batch_bytes);
+    s->batch_rows = power_of_two_below(clamp(batch / bytes, is_backward(g) ? 2 : 1, LARGEST_BATCH));
     if (o->short_sample)
         s->batch_rows = most(s->batch_rows / o->short_sample, 1) * o->short_sample;
     const bool overfills = dtype_size(s->tile_type) > 2 && !s->streamed &&
                            bytes > TUNED(crowded_bytes) && bytes <= 2 * TUNED(crowded_bytes);
-    s->pipelines = s->grouping == WHOLE_ROWS && !overfills && !g->backward && !round_to &&
-                   !g->block_size && !has_parameter_offsets(g, o) &&
-                   g->lines >= 2 * s->batch_rows && g->positions >= TUNED(shortest_pipelined) &&
+    s->pipelines = s->grouping == WHOLE_ROWS && !overfills && !is_backward(g) && !round_to &&
+                   !quantizes(g) && !has_parameter_offsets(g, o) && g->lines >= 2 * s->batch_rows &&
+                   g->positions >= TUNED(shortest_pipelined) &&
                    (s->tile_type != NORMKIT_BF16 || g->positions <= TUNED(longest_paired));
     s->output_ahead = divide_up(TUNED(output_ahead), bytes);
     if (o->walk == COLUMNS) // the hardware does not foresee a walk down strips

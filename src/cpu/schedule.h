@@ -59,7 +59,7 @@ void normkit_find_schedule(const struct geometry *g, const struct order *order, 
 
 // The loop that sums dweight by position, or writes dshortcut, writes dx even if nobody wants it.
 static inline bool discards_dx(const struct geometry *g) {
-    return g->backward && (g->by_position || has(g, OP_DSHORTCUT)) && !has(g, OP_DX);
+    return is_backward(g) && (g->by_position || has(g, OP_DSHORTCUT)) && !has(g, OP_DX);
 }
 
 // Whether a tile's rows differ in their parameters by position.
@@ -73,17 +73,17 @@ static inline bool stages_epilogue(const struct geometry *g) {
     return g->has_epilogue && (g->by_position || g->activation > NORMKIT_SILU);
 }
 
-static inline bool finds_z(const struct geometry *g) { return !g->backward || g->has_epilogue; }
+static inline bool finds_z(const struct geometry *g) { return !is_backward(g) || g->has_epilogue; }
 
 // Whether the loops write codes straight from x. Otherwise a quantized y waits in a copy of its
 // band, until its blocks are whole.
 static inline bool quantizes_tiles(const struct geometry *g) {
-    return g->block_size && g->positions % g->block_size == 0 && g->positions <= LONGEST_SUM / 4 &&
+    return quantizes(g) && g->positions % g->block_size == 0 && g->positions <= LONGEST_SUM / 4 &&
            !is_f64(g) && !g->has_epilogue && !is_padded(g);
 }
 
 static inline bool quantizes_bands(const struct geometry *g) {
-    return g->block_size && !quantizes_tiles(g);
+    return quantizes(g) && !quantizes_tiles(g);
 }
 
 // RMSNorm as models use it has loops of its own.

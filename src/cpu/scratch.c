@@ -59,10 +59,10 @@ INLINE void place_staging(const struct plan *plan, struct arena *arena, struct s
     place_stage(s->staged & (BIT(OP_DY) | BIT(OP_RESIDUAL)), arena, tile, &staging->other);
     place_stage(s->staged & BIT(OP_DX_ADDEND), arena, tile, &staging->addend);
     const int64_t band = s->band_lines * g->positions;
-    place_stage(discards_dx(g) || s->staged & BIT(g->output) || (g->backward && g->has_prologue),
+    place_stage(discards_dx(g) || s->staged & BIT(g->output) || (is_backward(g) && g->has_prologue),
                 arena, quantizes_bands(g) ? band * dtype_size(g->arithmetic) : tile,
                 &staging->output);
-    if (g->block_size) {
+    if (quantizes(g)) {
         staging->block_scales = take(arena, band / g->block_size * (int64_t)sizeof(float));
         staging->codes = take(arena, band);
         staging->floats = take_if(is_f64(g), arena, band * (int64_t)sizeof(float));
@@ -99,7 +99,7 @@ INLINE void place_staging(const struct plan *plan, struct arena *arena, struct s
     staging->sample_weight = take(arena, table);
     staging->sample_bias = take(arena, table);
     for (int i = 0; i < TOTALS; i++)
-        staging->sample_totals[i] = take_if(lines && g->backward, arena, table);
+        staging->sample_totals[i] = take_if(lines && is_backward(g), arena, table);
 }
 
 INLINE void place_totals(const struct plan *plan, struct arena *arena, struct totals *totals) {

@@ -221,7 +221,7 @@ static void report(struct worker *w, struct range band, struct factors f, struct
     // f32's loop, since statistics have no LOW_PART fields.
     w->loops[NORMKIT_F32].lines->tally(w->statistics, MEAN, field(w->statistics, MEAN_LOW),
                                        statistics.count, false);
-    if (g->backward)
+    if (is_backward(g))
         return;
     normkit_write_vector(w->loops, vector_of(g, w->at, OP_MEAN, 0), statistics, NORMKIT_F64, mean);
     normkit_write_vector(w->loops, vector_of(g, w->at, OP_RSTD, 0), statistics, NORMKIT_F64,
@@ -279,7 +279,7 @@ static void load_parameters(const struct worker *w, struct range band, struct fa
 void normkit_fold(const struct worker *w, struct range band, struct factors *factors) {
     const struct geometry *g = w->g;
     if (!g->by_position && !g->has_epilogue &&
-        !w->line_loops->fold(*factors, band.count, g->backward))
+        !w->line_loops->fold(*factors, band.count, is_backward(g)))
         normkit_allow_extremes(w, factors, band.count);
 }
 
@@ -301,12 +301,12 @@ void normkit_settle_statistics(struct worker *w, struct range band, struct part_
         make_factors(w, band, false, own);
     }
     if (g->members > 1)
-        normkit_spread(w, NORMALIZER | 1U << (g->backward ? RSTD : GAIN_LOW), of_groups,
+        normkit_spread(w, NORMALIZER | 1U << (is_backward(g) ? RSTD : GAIN_LOW), of_groups,
                        (struct repeat){band.count / g->members, g->members, 1}, factors);
     if (from_output(g))
         leave_only_rstd(w, band, *factors);
     if (!g->by_position)
         load_parameters(w, band, *factors);
-    if (!g->backward)
+    if (!is_backward(g))
         normkit_fold(w, band, factors);
 }

@@ -83,7 +83,7 @@ void normkit_spread(const struct worker *w, unsigned set, struct factors from, s
 void normkit_fold(const struct worker *w, struct range band, struct factors *factors);
 
 static inline bool needs_projections(const struct geometry *g, const struct order *order) {
-    return g->backward && (g->source <= SAVED || order->sums_totals);
+    return is_backward(g) && (g->source <= SAVED || order->sums_totals);
 }
 
 // Whether backward's offset is right as it is, and need not be measured.

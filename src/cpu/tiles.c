@@ -65,7 +65,7 @@ void normkit_open_gradient(struct worker *w, struct area area, struct tile *tile
 // ---- Outputs ----
 
 static bool finishes_output(const struct geometry *g) {
-    return g->backward ? g->has_prologue : stages_epilogue(g);
+    return is_backward(g) ? g->has_prologue : stages_epilogue(g);
 }
 
 void normkit_open_output(struct worker *w, struct area area, struct tile *tile) {
@@ -79,7 +79,8 @@ void normkit_open_output(struct worker *w, struct area area, struct tile *tile) 
     }
     if (finishes_output(w->g)) {
         tile->addend = (struct matrix){NULL, 0, 0};
-        tile->out = in_stage(w, (w->g->backward ? w->staging.output : w->staging.z).memory, area);
+        tile->out =
+            in_stage(w, (is_backward(w->g) ? w->staging.output : w->staging.z).memory, area);
         tile->stream = false;
         return;
     }
@@ -102,7 +103,7 @@ void normkit_close_output(struct worker *w, struct area area, const struct tile 
     const bool drops = g->dropout > 0 && has(g, OP_DX);
     if (drops)
         out = normkit_drop(w, area, out);
-    if (has(g, g->output) && !g->block_size &&
+    if (has(g, g->output) && !quantizes(g) &&
         (is_staged(w, g->output) || (written != g->output && !drops)))
         normkit_copy_tile(w, g->output, FROM_STAGE, area, out);
     // These come last, since they may replace an input.
@@ -121,7 +122,7 @@ struct factors normkit_spread_factors(const struct worker *w, struct factors fac
     if (repeat.adjacent * repeat.copies == 1)
         return factors;
     struct factors spread = w->entry_factors;
-    const unsigned gradients = g->backward ? 1 << RSTD | 1 << LEVEL | 1 << SLOPE : 0;
+    const unsigned gradients = is_backward(g) ? 1 << RSTD | 1 << LEVEL | 1 << SLOPE : 0;
     normkit_spread(w, NORMALIZER | 1 << WEIGHT | 1 << BIAS | gradients, factors, repeat, &spread);
     return spread;
 }

@@ -16,7 +16,7 @@ static struct vector total_vector(struct operands call, int total) {
         return vector_of(call.g, call.at, OP_GRADIENT_SUMS, total);
     const enum operand forward[] = {OP_RUNNING_MEAN, OP_RUNNING_VAR},
                        backward[] = {OP_DWEIGHT, OP_DBIAS};
-    return vector_of(call.g, call.at, (call.g->backward ? backward : forward)[total], 0);
+    return vector_of(call.g, call.at, (is_backward(call.g) ? backward : forward)[total], 0);
 }
 
 // A 16-bit result is the arithmetic's, rounded once.
@@ -36,7 +36,7 @@ static void write_doubles(struct operands call, struct vector result, struct ran
 static void update(struct operands call, struct vector result, struct range range,
                    const double *sums) {
     const struct geometry *g = call.g;
-    const bool overwrites = g->backward && !g->accumulates;
+    const bool overwrites = is_backward(g) && !g->accumulates;
     double values[WIDEST_MERGE];
     for (int64_t done = 0; result.data && done < range.count; done += WIDEST_MERGE) {
         const struct range piece = {range.first + done, least(WIDEST_MERGE, range.count - done)};
@@ -45,7 +45,7 @@ static void update(struct operands call, struct vector result, struct range rang
             normkit_read_vector(call.loops, result, piece, 0, NORMKIT_F64, values);
         for (int64_t i = 0; g->accumulates && i < piece.count; i++)
             values[i] += batch[i];
-        for (int64_t i = 0; !g->backward && i < piece.count; i++)
+        for (int64_t i = 0; !is_backward(g) && i < piece.count; i++)
             values[i] = updated_running(values[i], batch[i], momentum);
         write_doubles(call, result, piece, overwrites ? batch : values);
     }
@@ -69,7 +69,7 @@ static NOINLINE void update_padded(struct operands call, int total, struct range
 }
 
 static void update_total(struct operands call, int total, struct range range, double *sums) {
-    if (is_padded(call.g) && !call.g->backward)
+    if (is_padded(call.g) && !is_backward(call.g))
         update_padded(call, total, range, sums);
     else
         update(call, total_vector(call, total), range, sums);
@@ -214,11 +214,11 @@ static void fill(struct operands call, struct vector vector, int64_t count, doub
 
 static void write_empty_results(struct operands call) {
     const struct geometry *g = call.g;
-    if (!g->backward) {
+    if (!is_backward(g)) {
         fill(call, vector_of(g, call.at, OP_MEAN, 0), g->statistics, 0);
         fill(call, vector_of(g, call.at, OP_RSTD, 0), g->statistics, rstd_of_constant(g));
     }
-    if (!g->backward || g->accumulates || g->parameters == 0)
+    if (!is_backward(g) || g->accumulates || g->parameters == 0)
         return;
     for (int total = 0; total < TOTALS && !has_batch_totals(g); total++)
         fill(call, total_vector(call, total), g->parameters, 0);
@@ -236,9 +236,9 @@ static void write_batch_totals(struct operands call) {
         const struct vector result = total_vector(call, total);
         for (int64_t channel = 0; result.data && channel < g->parameters; channel++) {
             const struct channel_moments m = read_moments(&moments, 0, channel);
-            const double sum = g->backward ? read_table(&sums, 0, total, channel)
-                                           : batch_statistic(m, total, g->unbiased);
-            if (g->backward || has_enough(m.count, total, g->unbiased))
+            const double sum = is_backward(g) ? read_table(&sums, 0, total, channel)
+                                              : batch_statistic(m, total, g->unbiased);
+            if (is_backward(g) || has_enough(m.count, total, g->unbiased))
                 update(call, result, (struct range){channel, 1}, &sum);
         }
     }

@@ -16,6 +16,14 @@ EVERYWHERE bool is_quantized(normkit_dtype type) {
     return type >= NORMKIT_I8 && type <= NORMKIT_E5M2;
 }
 
+// False for the types that this build leaves out.
+static inline bool is_built(normkit_dtype type) {
+    return type == NORMKIT_F16    ? WITH_F16
+           : type == NORMKIT_BF16 ? WITH_BF16
+           : type == NORMKIT_F64  ? WITH_F64
+                                  : WITH_8_BIT || !is_quantized(type);
+}
+
 // The type of the arithmetic on data of this type.
 static inline normkit_dtype arithmetic_for(normkit_dtype type) {
     return type == NORMKIT_F64 ? NORMKIT_F64 : NORMKIT_F32;

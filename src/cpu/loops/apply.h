@@ -135,24 +135,24 @@ INLINE void apply_form(const struct tile *given, const struct piece *given_piece
 // ---- The loops ----
 
 #define SPECIALIZED(DO)                                                                            \
-    IF_USUAL(DO(plain, BY_POSITION | PLAIN))                                                       \
-    IF_USUAL(DO(features, BY_POSITION))                                                            \
-    IF_FUSED(DO(rounded_features, BY_POSITION | ROUNDS))                                           \
-    IF_USUAL(DO(channels, 0))                                                                      \
-    IF_FUSED(DO(rectified, RECTIFIES))                                                             \
-    IF_FUSED(DO(smooth, SMOOTH))                                                                   \
-    IF_USUAL(DO(column_features, BY_COLUMNS | BY_POSITION))                                        \
-    IF_USUAL(DO(column_channels, BY_COLUMNS))                                                      \
-    IF_FUSED(DO(column_rectified, BY_COLUMNS | RECTIFIES))                                         \
-    IF_FUSED(DO(column_smooth, BY_COLUMNS | SMOOTH))                                               \
-    IF_FUSED(DO(masked, MASKED))                                                                   \
-    IF_FUSED(DO(column_masked, BY_COLUMNS | MASKED))                                               \
-    IF_FUSED(DO(masked_features, BY_POSITION | MASKED))
+    IF_USUAL(DO(apply_plain, BY_POSITION | PLAIN))                                                 \
+    IF_USUAL(DO(apply_features, BY_POSITION))                                                      \
+    IF_FUSED(DO(apply_rounded_features, BY_POSITION | ROUNDS))                                     \
+    IF_USUAL(DO(apply_channels, 0))                                                                \
+    IF_FUSED(DO(apply_rectified, RECTIFIES))                                                       \
+    IF_FUSED(DO(apply_smooth, SMOOTH))                                                             \
+    IF_USUAL(DO(apply_column_features, BY_COLUMNS | BY_POSITION))                                  \
+    IF_USUAL(DO(apply_column_channels, BY_COLUMNS))                                                \
+    IF_FUSED(DO(apply_column_rectified, BY_COLUMNS | RECTIFIES))                                   \
+    IF_FUSED(DO(apply_column_smooth, BY_COLUMNS | SMOOTH))                                         \
+    IF_FUSED(DO(apply_masked, MASKED))                                                             \
+    IF_FUSED(DO(apply_column_masked, BY_COLUMNS | MASKED))                                         \
+    IF_FUSED(DO(apply_masked_features, BY_POSITION | MASKED))
 
 typedef void piece_loop(const struct tile *, const struct piece *);
 
 #define DEFINE(name, form)                                                                         \
-    static void apply_##name(const struct tile *tile, const struct piece *piece) {                 \
+    static void name(const struct tile *tile, const struct piece *piece) {                         \
         apply_form(tile, piece, form);                                                             \
     }
 SPECIALIZED(DEFINE)
@@ -201,7 +201,7 @@ INLINE void select_columns(struct tile *tile, struct piece *piece, struct range 
 #include "pairs.h"
 
 static void apply_piece(const struct tile *tile, const struct piece *piece) {
-#define ENTRY(name, form) [form] = apply_##name,
+#define ENTRY(name, form) [form] = name,
     static piece_loop *const loops[EXTREME] = {SPECIALIZED(ENTRY)[EXTREME - 1] = NULL};
     const bool is_rare = BACKWARD && tile->addend.data && !(tile->formula->form & BY_POSITION);
     piece_loop *loop = tile->factors.extreme || is_rare ? NULL : loops[form_of(tile)];

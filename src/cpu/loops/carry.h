@@ -2,8 +2,6 @@
 #define NORMKIT_CARRY_H
 
 #include "cpu/simd/vec.h"
-
-#include "cpu/simd/element.h"
 #include "loops.h"
 #include "math/exact.h"
 

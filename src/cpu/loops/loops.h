@@ -331,11 +331,15 @@ struct line_loops {
     void (*demodulate)(const struct modulation *, const struct row_totals *);
     // Writes a byte for each of x's elements, which says whether dropout keeps it.
     void (*draw)(char *kept, struct range elements, uint64_t seed, double dropout);
-    // For any block, element by element.
+};
+
+// For any block, element by element.
+struct element_loops {
     copy_loop *widen, *narrow;
 };
 
-// For one type. Only f32 and f64 have the last two, and f64 has no `quantize`.
+// For one type. Only f32 and f64 have the last three, and f64 has no `quantize`. What the
+// build leaves out is NULL, but f64 keeps its `elements`, for the statistics.
 struct loops {
     sum_loop *measure, *project; // of the terms without dy, and with it
     normalize_loop *normalize;
@@ -345,6 +349,7 @@ struct loops {
     normalize_loop *quantize;
     const struct line_loops *lines;
     epilogue_loop *epilogue;
+    const struct element_loops *elements;
 };
 
 // The build names each of those, as in normkit_measure_avx2_bf16, by defining VARIANT.

@@ -1,6 +1,5 @@
 // For any other machine, in the vector types that gcc and clang have everywhere. vec.h describes
 // the names.
-#include "element.h"
 #include "platform/vector_fma.h"
 
 // Few programs run these loops, so they are kept small.

@@ -46,6 +46,8 @@ typedef uint32_t real_bits;
 #define REG_LANES ((int)(SIMD_REGISTER_BYTES / sizeof(real)))
 #define VEC_LANES (2 * REG_LANES)
 
+#include "element.h"
+
 #include SIMD_HEADER
 
 #ifndef BF16_PAIRS
