@@ -73,7 +73,8 @@ static void add_workspace(struct call *call, size_t bytes, normkit_context *cont
         return;
     if (shim.empty_strided(1, &(int64_t){(int64_t)bytes}, &(int64_t){1}, shim.byte, shim.cuda,
                            call->device_index, &workspace) != 0) {
-        stop_call(call, REFUSED, "not enough memory for a workspace of %zu bytes", bytes);
+        stop_call(call, REFUSED, "not enough memory for a workspace of %lld bytes",
+                  (long long)bytes);
         return;
     }
     call->owned[call->owned_count++] = workspace;
@@ -117,8 +118,8 @@ void run_prepared_call(struct call *call, normkit_context *context,
     } else if (workspace_size > 0) {
         context->workspace = scratch = malloc(context->workspace_size = workspace_size);
         if (!scratch)
-            stop_call(call, FAILED, "not enough memory for a workspace of %zu bytes",
-                      workspace_size);
+            stop_call(call, FAILED, "not enough memory for a workspace of %lld bytes",
+                      (long long)workspace_size);
     }
     if (!has_stopped(call))
         check_status(call, normkit_run(prepared, context, addresses));

@@ -1,7 +1,23 @@
 #include "torch_shim.h"
 
-#include <dlfcn.h>
 #include <string.h>
+
+#include "torch_names.h"
+
+#ifdef _WIN32
+#define WIN32_LEAN_AND_MEAN
+#include <windows.h>
+
+typedef FARPROC symbol;
+static void *loaded_library(const char *name) { return GetModuleHandleA(name); }
+static symbol symbol_in(void *handle, const char *name) { return GetProcAddress(handle, name); }
+#else
+#include <dlfcn.h>
+
+typedef void *symbol;
+static void *loaded_library(const char *name) { return dlopen(name, RTLD_NOW | RTLD_NOLOAD); }
+static symbol symbol_in(void *handle, const char *name) { return dlsym(handle, name); }
+#endif
 
 struct shim shim;
 
@@ -12,9 +28,9 @@ struct loader {
 
 // Through memcpy, since C has no cast from a data pointer to a function pointer.
 static void find(struct loader *loader, void *function, const char *name) {
-    void *symbol = dlsym(loader->library, name);
-    memcpy(function, &symbol, sizeof symbol);
-    loader->missing = symbol ? loader->missing : name;
+    symbol found = symbol_in(loader->library, name);
+    memcpy(function, &found, sizeof found);
+    loader->missing = found ? loader->missing : name;
 }
 
 static int32_t find_code(struct loader *loader, const char *name) {
@@ -27,9 +43,9 @@ const char *load_shim(void) {
     static bool loaded;
     if (loaded)
         return NULL;
-    struct loader loader = {dlopen("libtorch_cpu.so", RTLD_NOW | RTLD_NOLOAD), NULL}, *l = &loader;
+    struct loader loader = {loaded_library(CPU_LIBRARY), NULL}, *l = &loader;
     if (!loader.library)
-        return "libtorch_cpu.so";
+        return CPU_LIBRARY;
     find(l, &shim.library_init_impl, "aoti_torch_library_init_impl");
     find(l, &shim.library_impl, "torch_library_impl");
     find(l, &shim.delete_library, "aoti_torch_delete_library_object");
@@ -57,11 +73,9 @@ const char *load_shim(void) {
     find(l, &shim.parallel_for, "torch_parallel_for");
     find(l, &shim.get_num_threads, "torch_get_num_threads");
     find(l, &shim.check, "aoti_torch_check");
-    // Before 2.13, boxes are freed with C++'s operator delete.
-    const char *deleter = "torch_delete_stable_ivalue";
-    find(l, &shim.delete_box, dlsym(loader.library, deleter) ? deleter : "_ZdlPv");
-    find(&(struct loader){loader.library, NULL}, &shim.negate,
-         "_ZN2at4_ops3neg4callERKNS_6TensorE");
+    struct loader optional = {loader.library, NULL};
+    find(&optional, &shim.negate, NEGATE_SYMBOL);
+    find(&optional, &shim.delete_box, "torch_delete_stable_ivalue");
 
     shim.cpu = find_code(l, "aoti_torch_device_type_cpu");
     shim.cuda = find_code(l, "aoti_torch_device_type_cuda");
@@ -70,6 +84,11 @@ const char *load_shim(void) {
     shim.dtypes[NORMKIT_F16] = find_code(l, "aoti_torch_dtype_float16");
     shim.dtypes[NORMKIT_BF16] = find_code(l, "aoti_torch_dtype_bfloat16");
     shim.dtypes[NORMKIT_F64] = find_code(l, "aoti_torch_dtype_float64");
+    // Before 2.13, boxes are freed with C++'s operator delete.
+    if (!shim.delete_box) {
+        loader.library = loaded_library(DELETE_LIBRARY);
+        find(l, &shim.delete_box, DELETE_SYMBOL);
+    }
     loaded = !loader.missing;
     return loader.missing;
 }
@@ -77,9 +96,9 @@ const char *load_shim(void) {
 const char *load_cuda_shim(void) {
     if (shim.get_cuda_stream)
         return NULL;
-    struct loader loader = {dlopen("libtorch_cuda.so", RTLD_NOW | RTLD_NOLOAD), NULL};
+    struct loader loader = {loaded_library(CUDA_LIBRARY), NULL};
     if (!loader.library)
-        return "libtorch_cuda.so";
+        return CUDA_LIBRARY;
     find(&loader, &shim.get_cuda_stream, "aoti_torch_get_current_cuda_stream");
     return loader.missing;
 }

@@ -3,6 +3,7 @@
 import ctypes
 import importlib
 import statistics
+import sys
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
@@ -129,7 +130,7 @@ def pytorch_races(case: Case) -> dict[str, tuple[Contestant, Contestant]]:
 def keep_freed_memory() -> None:
     """Otherwise luck decides whose outputs glibc maps anew, and page faults outweigh the norms."""
     trim_threshold, mmap_max = -1, -4
-    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
+    if sys.platform == "linux" and (mallopt := getattr(ctypes.CDLL(None), "mallopt", None)):
         mallopt(trim_threshold, -1)
         mallopt(mmap_max, 0)
 

@@ -167,7 +167,7 @@ decompose = required("torch._ops:OpOverload.decompose")
 
 def is_from_dsl(kernel: object) -> bool:
     """Whether PyTorch has itself put a tuned kernel there, as it does with QuACK's RMSNorm."""
-    return "/torch/_native/" in repr(kernel)
+    return "/torch/_native/" in repr(kernel).replace("\\", "/")
 
 
 def spend_override_warning() -> None:
