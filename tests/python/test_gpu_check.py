@@ -17,6 +17,8 @@ from bench.workloads import Workload
 
 ROOT = Path(__file__).parents[2]
 
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the GPU's scripts are for Linux")
+
 
 def summary_of(report):
     lines = report.read_text().partition("== summary")[2].splitlines()[1:]

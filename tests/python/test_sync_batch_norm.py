@@ -4,6 +4,7 @@ import copy
 import datetime
 import multiprocessing
 import os
+import sys
 from unittest import mock
 
 import pytest
@@ -145,11 +146,12 @@ def outlive_a_rank(rank):
 
 
 def work(rank, folder):
-    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    if loopback := {"linux": "lo", "darwin": "lo0"}.get(sys.platform):
+        os.environ["GLOO_SOCKET_IFNAME"] = loopback
     torch.set_num_threads(1)
     use_cuda_kernels(torch.cuda.is_available())
     timeout = datetime.timedelta(seconds=120)
-    dist.init_process_group("gloo", f"file://{folder}/store", timeout, RANKS, rank)
+    dist.init_process_group("gloo", (folder / "store").as_uri(), timeout, RANKS, rank)
     trained = {(name, device): train(rank, name, device) for name in SETTINGS for device in DEVICES}
     torch.save(trained, folder / f"trained{rank}")
     torch.save(penalize_own_part(rank), folder / f"penalized{rank}")

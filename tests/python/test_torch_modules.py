@@ -5,6 +5,7 @@ import contextlib
 import copy
 import inspect
 import pickle
+import sys
 
 import pytest
 import torch
@@ -373,6 +374,7 @@ class Normalized(torch.utils.data.Dataset):
         return y, served["layer_norm"]
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux can fork safely after threads")
 def test_forked_workers_reach_the_kernels_after_the_parent_has_used_threads():
     data = Normalized()
     expected = data.norm(data.x)
