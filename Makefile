@@ -1,4 +1,5 @@
 # make run     builds the library and runs the C example; needs no network or Python
+# make vendor  writes build/vendor: the CPU library as a few files, to copy into any build
 # make test    runs the C and Python tests, and the code in the docs
 # make test-pretrained  runs the tests that download models, about 1.3 GB
 # make examples  trains the three small networks of examples/, and runs an int8 linear layer
@@ -34,11 +35,11 @@ endif
 # All targets share one folder, so each must undo the NORMKIT_CUDA=OFF that `make run` leaves there.
 configure = cmake -S . -B $(BUILD)/c --log-level=WARNING -DNORMKIT_CUDA=AUTO $(CMAKE_ARGS)
 compile = cmake --build $(BUILD)/c --parallel $(JOBS)
-C_FILES = $(shell find include abi src python tests bench examples -name '*.[ch]' -o -name '*.[ch]pp' -o -name '*.cu*')
+C_FILES = $(shell find include abi amalgamation src python tests bench examples -name '*.[ch]' -o -name '*.[ch]pp' -o -name '*.cu*')
 
 .PHONY: run test test-c test-python test-docs test-pretrained package examples gpt2 wav2vec2 bench bench-models bench-calls lint clean
 .PHONY: bench-build fuzz gpu-check gpu-sweep gpu-slow gpu-build gpu-bench gpu-models gpu-plan
-.PHONY: test-c-build environment onednn
+.PHONY: vendor test-c-build environment onednn
 .NOTPARALLEL:
 MAKEFLAGS += --no-print-directory
 
@@ -46,6 +47,9 @@ run:
 	$(configure) -DNORMKIT_CUDA=OFF
 	$(compile) --target layer_norm_example normkit_shared
 	$(BUILD)/c/examples/layer_norm_example
+
+vendor:
+	python3 -B amalgamation/generate.py $(BUILD)/vendor
 
 test: test-c test-python test-docs
 

@@ -204,8 +204,8 @@ static normkit_dtype find_sum_type(const struct geometry *g) {
 
 normkit_status normkit_find_geometry(const struct request *r, struct geometry *g) {
     struct reference ref;
-    if (!(WITH_F16 && WITH_BF16 && WITH_F64 && WITH_8_BIT))
-        TRY(normkit_check_types_built(r));
+    if (!WITH_EVERY_OPTION)
+        TRY(normkit_check_built(r));
     TRY(normkit_check_options(r));
     TRY(see_x(r, &ref, g));
     if (!is_empty(g)) // an empty operand may have no data, and so pass for an absent one

@@ -74,8 +74,13 @@ struct geometry {
     struct layout layouts[OPERANDS];
 };
 
+// The WITH_ constants in these let the compiler drop the code of what a build leaves out.
+
+static inline bool has_any(const struct geometry *g, operand_set set) {
+    return g->operands & (WITH_FUSIONS ? set : set & ~FUSED_OPERANDS);
+}
 static inline bool has(const struct geometry *g, enum operand operand) {
-    return g->operands >> operand & 1;
+    return has_any(g, BIT(operand));
 }
 static inline bool writes(const struct geometry *g, enum operand operand) {
     return g->written >> operand & 1;
@@ -84,7 +89,14 @@ static inline normkit_dtype type_of(const struct geometry *g, enum operand opera
     return g->layouts[operand].type;
 }
 
-// In a build that leaves these out, the compiler sees that their code is never reached.
+static inline bool has_epilogue(const struct geometry *g) {
+    return WITH_FUSIONS && g->has_epilogue;
+}
+static inline bool has_prologue(const struct geometry *g) {
+    return WITH_FUSIONS && g->has_prologue;
+}
+static inline bool has_dropout(const struct geometry *g) { return WITH_FUSIONS && g->dropout > 0; }
+static inline bool is_modulated(const struct geometry *g) { return WITH_FUSIONS && g->modulated; }
 static inline bool is_backward(const struct geometry *g) { return WITH_BACKWARD && g->backward; }
 static inline bool quantizes(const struct geometry *g) { return WITH_8_BIT && g->block_size; }
 static inline bool is_f64(const struct geometry *g) {
@@ -98,7 +110,7 @@ static inline bool from_output(const struct geometry *g) {
 static inline bool has_groups(const struct geometry *g) { return g->groups * g->repeats > 1; }
 
 static inline bool is_padded(const struct geometry *g) {
-    return g->operands & (BIT(OP_MASK) | BIT(OP_LENGTHS));
+    return has_any(g, BIT(OP_MASK) | BIT(OP_LENGTHS));
 }
 static inline bool reads_gradient_sums(const struct geometry *g) {
     return has(g, OP_GRADIENT_SUMS) && !writes(g, OP_GRADIENT_SUMS);
@@ -118,7 +130,7 @@ static inline bool has_batch_totals(const struct geometry *g) {
 // An epilogue's backward must find forward's very values from the saved statistics, so forward
 // then takes its factors from them too. They are too coarse for f64 data, which is measured again.
 static inline bool works_from_saved(const struct geometry *g) {
-    return g->has_epilogue && !is_f64(g);
+    return has_epilogue(g) && !is_f64(g);
 }
 
 // The rstd of a statistic whose values are all the same, or of none.
@@ -127,7 +139,7 @@ static inline double rstd_of_constant(const struct geometry *g) {
 }
 
 static inline bool has_sample_parameters(const struct geometry *g) {
-    return g->operands & (BIT(OP_SCALE) | BIT(OP_SHIFT) | BIT(OP_DSCALE) | BIT(OP_DSHIFT));
+    return has_any(g, BIT(OP_SCALE) | BIT(OP_SHIFT) | BIT(OP_DSCALE) | BIT(OP_DSHIFT));
 }
 
 // By position, the parameters of a sample's `groups` lines, with their repeats.

@@ -4,31 +4,45 @@
 
 #include "error.h"
 
+#ifdef NORMKIT_MINIMAL
+#define LEFT_OUT(macro) "was left out of this build, by NORMKIT_MINIMAL"
+#else
+#define LEFT_OUT(macro) "was left out of this build, by " macro
+#endif
+
 normkit_status normkit_refuse_backward(void) {
-    return FAIL(NORMKIT_UNSUPPORTED, "backward was left out of this build, by NORMKIT_NO_BACKWARD");
+    return FAIL(NORMKIT_UNSUPPORTED, "backward " LEFT_OUT("NORMKIT_NO_BACKWARD"));
 }
 
 // Statistics, parameters and tables may be f64 in any build: they need no arithmetic in f64.
-static normkit_status check_built(const char *name, int32_t type, bool is_data) {
-    static const struct {
-        const char *name, *macro;
-    } types[] = {[NORMKIT_F16] = {"f16", "F16"},     [NORMKIT_BF16] = {"bf16", "BF16"},
-                 [NORMKIT_F64] = {"f64", "F64"},     [NORMKIT_I8] = {"i8", "8_BIT"},
-                 [NORMKIT_E4M3] = {"e4m3", "8_BIT"}, [NORMKIT_E5M2] = {"e5m2", "8_BIT"}};
+static normkit_status check_type_built(const char *name, int32_t type, bool is_data) {
+    static const char *const reasons[] = {
+        [NORMKIT_F16] = "f16, which " LEFT_OUT("NORMKIT_NO_F16"),
+        [NORMKIT_BF16] = "bf16, which " LEFT_OUT("NORMKIT_NO_BF16"),
+        [NORMKIT_F64] = "f64, which " LEFT_OUT("NORMKIT_NO_F64"),
+        [NORMKIT_I8] = "i8, which " LEFT_OUT("NORMKIT_NO_8_BIT"),
+        [NORMKIT_E4M3] = "e4m3, which " LEFT_OUT("NORMKIT_NO_8_BIT"),
+        [NORMKIT_E5M2] = "e5m2, which " LEFT_OUT("NORMKIT_NO_8_BIT")};
     if (is_built((normkit_dtype)type) || (type == NORMKIT_F64 && !is_data))
         return NORMKIT_OK;
-    return FAIL(NORMKIT_UNSUPPORTED,
-                "%s is %s, which was left out of this build, by NORMKIT_NO_%s or NORMKIT_ONLY_F32",
-                name, types[type].name, types[type].macro);
+    return FAIL(NORMKIT_UNSUPPORTED, "%s is %s", name, reasons[type]);
 }
 
-normkit_status normkit_check_types_built(const struct request *r) {
+normkit_status normkit_check_built(const struct request *r) {
+    const operand_set fused = r->operands & FUSED_OPERANDS;
+    const char *fusion = fused             ? operand_rules[lowest_bit(fused)].name
+                         : r->activation   ? "activation"
+                         : r->round_to     ? "round_to"
+                         : r->dropout != 0 ? "dropout"
+                                           : NULL;
+    if (!WITH_FUSIONS && fusion)
+        return FAIL(NORMKIT_UNSUPPORTED, "%s " LEFT_OUT("NORMKIT_NO_FUSIONS"), fusion);
     FOR_EACH_OPERAND (operand, r->operands)
-        TRY(check_built(operand_rules[operand].name, view_of(r, operand)->dtype,
-                        operand_rules[operand].shape == LIKE_X));
+        TRY(check_type_built(operand_rules[operand].name, view_of(r, operand)->dtype,
+                             operand_rules[operand].shape == LIKE_X));
     if (!r->backward && !gives(r, OP_Y)) // the step that only measures is told y's type too
-        TRY(check_built("y", view_of(r, OP_Y)->dtype, true));
-    return check_built("round_to", r->round_to, false);
+        TRY(check_type_built("y", view_of(r, OP_Y)->dtype, true));
+    return check_type_built("round_to", r->round_to, false);
 }
 
 #if !WITH_THREADS

@@ -46,6 +46,10 @@ enum operand {
 typedef uint32_t operand_set;
 _Static_assert(OPERANDS <= 32, "each has a bit");
 #define BIT(operand) (UINT32_C(1) << (operand))
+#define FUSED_OPERANDS                                                                             \
+    (BIT(OP_RESIDUAL) | BIT(OP_SUM) | BIT(OP_DRESIDUAL) | BIT(OP_GATE) | BIT(OP_DGATE) |           \
+     BIT(OP_SHORTCUT) | BIT(OP_DSHORTCUT) | BIT(OP_SCALE) | BIT(OP_SHIFT) | BIT(OP_DSCALE) |       \
+     BIT(OP_DSHIFT) | BIT(OP_MASK) | BIT(OP_LENGTHS) | BIT(OP_SEED))
 #define FOR_EACH_OPERAND(operand, set)                                                             \
     for (operand_set operand##_left = (set), operand;                                              \
          operand##_left && (operand = (operand_set)lowest_bit(operand##_left), true);              \

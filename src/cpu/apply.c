@@ -49,7 +49,7 @@ static void differentiate(const struct worker *w, struct area area, const struct
         loops->project(tile, POSITION_TOTALS,
                        records_from(totals->sums, area.positions.first - totals->window.first),
                        area.lines.first == totals->chunk.first);
-    if (has(w->g, OP_DX) || has(w->g, OP_DSHORTCUT) || w->g->has_prologue)
+    if (has(w->g, OP_DX) || has(w->g, OP_DSHORTCUT) || has_prologue(w->g))
         loops->differentiate(tile, NULL);
 }
 

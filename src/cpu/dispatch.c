@@ -25,7 +25,8 @@
 #define IN_F32(variant, is_built)                                                                  \
     TILES(variant, is_built), .quantize = LOOP(quantize, variant, (is_built) && WITH_8_BIT)
 #define REALS(variant, is_built)                                                                   \
-    .lines = LOOP(lines, variant, is_built), .epilogue = LOOP(epilogue, variant, is_built),        \
+    .lines = LOOP(lines, variant, is_built),                                                       \
+    .epilogue = LOOP(epilogue, variant, (is_built) && WITH_FUSIONS),                               \
     .elements = &LOOPS_NAME(elements, variant)
 #define TABLE(isa, bf16_isa, f64_isa)                                                              \
     {                                                                                              \

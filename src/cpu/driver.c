@@ -156,7 +156,7 @@ static void settle(const struct job *job, struct worker *w, struct results *r, i
         const struct range band = band_of(w->schedule, chunk, i);
         struct factors factors = gradients ? shared_factors(job, band)
                                            : factors_from(w->g, job->shared.factors, band.first);
-        (gradients ? normkit_settle_gradients : normkit_settle_statistics)(
+        (WITH_BACKWARD && gradients ? normkit_settle_gradients : normkit_settle_statistics)(
             w, band, job->shared.moments_or_projections, &factors, r->terms);
         job->shared.extreme[band.first] = factors.extreme;
         if (sums)
@@ -201,7 +201,7 @@ int normkit_list_passes(const struct plan *plan, struct pass passes[MOST_PASSES]
     const struct geometry *g = &plan->geometry;
     const struct schedule *s = &plan->schedule;
     int count = 0;
-    if (s->grouping == BY_SAMPLE) {
+    if (WITH_FUSIONS && s->grouping == BY_SAMPLE) {
         passes[count++] = (struct pass){normkit_clear_padding, s->chunks, s->workers, false};
         passes[count++] = (struct pass){normkit_run_sample, s->chunks, s->workers, false};
     } else if (s->grouping != BY_STEP) {

@@ -34,19 +34,19 @@ static struct records find_sums(struct worker *w, struct range band, struct part
     if (reads_gradient_sums(g))
         return read_batch_sums(w, band, f);
     const struct records sums = normkit_project_band(w, band, f, stored);
-    if (g->by_position && g->has_epilogue && g->centred) // whose loops leave the offset out
+    if (g->by_position && has_epilogue(g) && g->centred) // whose loops leave the offset out
         for (int64_t i = 0; i < band.count; i++)
             field(sums, PRODUCT)[i] += get_real(g, factor(f, OFFSET), i) * field(sums, GRADIENT)[i];
     if (g->by_position)
         return sums;
-    if (g->has_epilogue) // its sums have the offset in them already
+    if (has_epilogue(g)) // its sums have the offset in them already
         memset(field(sums, NORMAL), 0, (size_t)band.count * sizeof(double));
     FOR_EACH_RUN (run, find_divisors(w, band)) {
         const int64_t first = run.statistics.first * g->members;
         w->line_loops->weigh(
             &(struct weighing){records_from(sums, first), records_from(terms, first),
                                factors_from(g, f, first), run.statistics.count * g->members,
-                               g->members, 1 / run.values, keeps_offset(g) && !g->has_epilogue});
+                               g->members, 1 / run.values, keeps_offset(g) && !has_epilogue(g)});
     }
     return sums;
 }

@@ -122,11 +122,11 @@ static int64_t rows_in_chunk(const struct geometry *g, const struct order *o) {
 }
 
 static void cut_samples(const struct geometry *g, struct order *o) {
-    const bool is_short = g->modulated && g->groups == 1 && o->walk == ROWS &&
+    const bool is_short = is_modulated(g) && g->groups == 1 && o->walk == ROWS &&
                           g->positions <= o->longest_sum && g->sample_lines <= SHORT_SAMPLE_LINES &&
                           g->sample_lines * g->positions <= SHORT_SAMPLE_VALUES;
     o->short_sample = is_short ? g->sample_lines : 0;
-    o->samples = is_short || !g->modulated ? 1 : g->samples;
+    o->samples = is_short || !is_modulated(g) ? 1 : g->samples;
     o->sample_lines = is_short ? g->lines : g->sample_lines;
     // Rows by position always add to totals, wanted or not: that is cheaper than a second loop.
     o->sums_totals = (writes_totals(g) && !has_batch_totals(g)) ||
@@ -144,7 +144,7 @@ static void cut_samples(const struct geometry *g, struct order *o) {
         o->chunk_size = rows_in_chunk(g, o);
     } else {
         // An epilogue keeps several copies of the band.
-        const int64_t fitting = COLUMN_BAND_BYTES / (g->has_epilogue ? 4 : 1) /
+        const int64_t fitting = COLUMN_BAND_BYTES / (has_epilogue(g) ? 4 : 1) /
                                 (g->positions * dtype_size(g->arithmetic));
         const int64_t bands =
             divide_up(o->line_run, clamp(fitting, NARROWEST_COLUMN_BAND, WIDEST_SUM));

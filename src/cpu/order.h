@@ -42,8 +42,8 @@ static inline bool prefers_columns(const struct geometry *g) {
     enum { FEWEST_FEATURES = 5, MOST_PIXELS = 32 };
     const int64_t length = g->position_run;
     if (g->by_position)
-        return length < FEWEST_FEATURES && g->centred && !g->modulated && g->parameters == length &&
-               !has_groups(g) && !quantizes(g) && g->dropout == 0;
+        return length < FEWEST_FEATURES && g->centred && !is_modulated(g) &&
+               g->parameters == length && !has_groups(g) && !quantizes(g) && !has_dropout(g);
     return length > 1 && length <= MOST_PIXELS && g->positions >= 2 * length * length;
 }
 
@@ -52,7 +52,7 @@ static inline bool prefers_joined_groups(const struct geometry *g) {
     enum { MOST_PIXELS = 32, MOST_VALUES = 32768, LONGEST_GROUP = 8192 };
     return g->members > 1 && !has_sample_parameters(g) && !has(g, OP_SHORTCUT) && !is_padded(g) &&
            (g->walk == ROWS || g->positions == 1) &&
-           g->positions <= MOST_PIXELS / (g->has_epilogue ? 4 : 1) &&
+           g->positions <= MOST_PIXELS / (has_epilogue(g) ? 4 : 1) &&
            g->parameters * g->positions <= MOST_VALUES &&
            g->members * g->positions <= LONGEST_GROUP;
 }

@@ -122,7 +122,7 @@ void normkit_open_parameters(struct worker *w, struct area area, struct tile *ti
     tile->parameter_offsets = staging->parameter_offsets;
     if (g->groups > 1)
         tile->parameter_offsets += area.lines.first % g->groups;
-    if (!g->modulated) {
+    if (!is_modulated(g)) {
         tile->weight = parameter_at(w, OP_WEIGHT, staging->weight, area.positions.first);
         tile->bias = parameter_at(w, OP_BIAS, staging->bias, area.positions.first);
         return;

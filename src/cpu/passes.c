@@ -32,7 +32,7 @@ struct matrix normkit_add_residual(struct worker *w, struct area area) {
                                 .wide = x_type != tile_type,
                                 .round_to = if_narrower(g, g->sum_type)};
     stage->held = area;
-    if (g->dropout > 0)
+    if (has_dropout(g))
         add_dropout(w, area, &addition);
     if (has(g, OP_SUM) && !is_staged(w, OP_SUM)) {
         const struct matrix sum = in_place(w, OP_SUM, area);
@@ -99,7 +99,7 @@ static struct epilogue describe_pass(struct worker *w, struct area area, bool is
                            .activation = is_prologue ? NORMKIT_NO_ACTIVATION : g->activation,
                            .gate_activation = g->gate_activation,
                            .negative_slope = g->negative_slope};
-    if (has(g, OP_GATE) && is_prologue == g->has_prologue) {
+    if (has(g, OP_GATE) && is_prologue == has_prologue(g)) {
         job.gate = read_matrix(w, OP_GATE, area, &w->staging.side);
         job.dgate = in_stage(w, w->staging.dside, area);
     }

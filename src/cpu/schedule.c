@@ -7,11 +7,11 @@
 
 // ---- Staging ----
 
-static bool has_passes(const struct geometry *g) { return stages_epilogue(g) || g->has_prologue; }
+static bool has_passes(const struct geometry *g) { return stages_epilogue(g) || has_prologue(g); }
 
 // To copy it or to drop some of it, which must come before it is rounded.
 static bool revisits_dx(const struct geometry *g) {
-    return has(g, OP_DRESIDUAL) || (is_backward(g) && g->dropout > 0);
+    return has(g, OP_DRESIDUAL) || (is_backward(g) && has_dropout(g));
 }
 
 // Whether every tile of the operand is evenly spaced rows of adjacent elements.
@@ -122,7 +122,7 @@ static void cut_rows(const struct geometry *g, const struct order *o, bool trans
                      struct schedule *s) {
     s->tile_positions = least(least(o->longest_sum, o->part_positions), g->position_run);
     if (g->by_position && s->tile_positions == g->positions && has(g, g->output) && !transposed &&
-        !g->has_epilogue && !g->is_l2 && !g->has_prologue && !is_padded(g))
+        !has_epilogue(g) && !g->is_l2 && !has_prologue(g) && !is_padded(g))
         s->grouping = WHOLE_ROWS;
     int64_t lines = least(lines_in_row_band(g, o, s, transposed), TUNED(most_band_lines));
     if (s->workers > 1 && !sums_by_position(g, o))
@@ -286,7 +286,7 @@ static void choose_loops(const struct geometry *g, const struct order *o, struct
     // Before a staged epilogue, or with a shortcut alone, a channel takes a leaky ReLU with a slope
     // of 1. That changes nothing, and lets it share the loops and factors of any activation.
     const bool is_neutral = stages_epilogue(g) || !g->activation;
-    const unsigned activation = !g->has_epilogue || g->by_position ? 0
+    const unsigned activation = !has_epilogue(g) || g->by_position ? 0
                                 : g->activation == NORMKIT_SILU    ? SMOOTH
                                                                    : RECTIFIES;
     s->formula = (struct formula){
@@ -327,7 +327,7 @@ static void choose_conversions(const struct geometry *g, const struct order *o,
         return;
     const bool reads_bias = finds_z(g) ? !is_plain(g) : from_output(g) || o->short_sample;
     FOR_EACH_OPERAND (parameter, BIT(OP_WEIGHT) | (reads_bias ? BIT(OP_BIAS) : 0))
-        if (!has(g, parameter) || !is_dense(g, parameter, g->arithmetic) || g->modulated ||
+        if (!has(g, parameter) || !is_dense(g, parameter, g->arithmetic) || is_modulated(g) ||
             g->zero_centred || from_output(g) || g->repeats > 1)
             s->converted |= BIT(parameter);
     const bool reused = s->bands > 1 && s->grouping != BY_STEP;

@@ -70,16 +70,16 @@ static inline bool has_parameter_offsets(const struct geometry *g, const struct 
 // Only a channel's shortcut and usual activations are forms of the loops. Any other epilogue is a
 // pass over the tile.
 static inline bool stages_epilogue(const struct geometry *g) {
-    return g->has_epilogue && (g->by_position || g->activation > NORMKIT_SILU);
+    return has_epilogue(g) && (g->by_position || g->activation > NORMKIT_SILU);
 }
 
-static inline bool finds_z(const struct geometry *g) { return !is_backward(g) || g->has_epilogue; }
+static inline bool finds_z(const struct geometry *g) { return !is_backward(g) || has_epilogue(g); }
 
 // Whether the loops write codes straight from x. Otherwise a quantized y waits in a copy of its
 // band, until its blocks are whole.
 static inline bool quantizes_tiles(const struct geometry *g) {
     return quantizes(g) && g->positions % g->block_size == 0 && g->positions <= LONGEST_SUM / 4 &&
-           !is_f64(g) && !g->has_epilogue && !is_padded(g);
+           !is_f64(g) && !has_epilogue(g) && !is_padded(g);
 }
 
 static inline bool quantizes_bands(const struct geometry *g) {
@@ -89,7 +89,7 @@ static inline bool quantizes_bands(const struct geometry *g) {
 // RMSNorm as models use it has loops of its own.
 static inline bool is_plain(const struct geometry *g) {
     return !g->centred && g->walk == ROWS && !has(g, OP_BIAS) && !has(g, OP_DBIAS) &&
-           !g->modulated && !g->round_to && !is_padded(g);
+           !is_modulated(g) && !g->round_to && !is_padded(g);
 }
 
 // A rounding's type, or 0 if it would change nothing.

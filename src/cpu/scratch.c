@@ -59,7 +59,7 @@ INLINE void place_staging(const struct plan *plan, struct arena *arena, struct s
     place_stage(s->staged & (BIT(OP_DY) | BIT(OP_RESIDUAL)), arena, tile, &staging->other);
     place_stage(s->staged & BIT(OP_DX_ADDEND), arena, tile, &staging->addend);
     const int64_t band = s->band_lines * g->positions;
-    place_stage(discards_dx(g) || s->staged & BIT(g->output) || (is_backward(g) && g->has_prologue),
+    place_stage(discards_dx(g) || s->staged & BIT(g->output) || (is_backward(g) && has_prologue(g)),
                 arena, quantizes_bands(g) ? band * dtype_size(g->arithmetic) : tile,
                 &staging->output);
     if (quantizes(g)) {
@@ -71,9 +71,9 @@ INLINE void place_staging(const struct plan *plan, struct arena *arena, struct s
     const int64_t mask = s->tile_lines * s->tile_positions + 2 * WIDEST_VECTOR;
     place_stage(is_padded(g), arena, mask, &staging->mask);
     staging->mask_line = take_if(is_padded(g), arena, s->tile_positions + WIDEST_VECTOR);
-    staging->kept = take_if(g->dropout > 0, arena, mask);
+    staging->kept = take_if(has_dropout(g), arena, mask);
     place_stage(s->staged & (BIT(OP_GATE) | BIT(OP_SHORTCUT)), arena, tile, &staging->side);
-    place_stage(g->has_prologue, arena, tile, &staging->gated);
+    place_stage(has_prologue(g), arena, tile, &staging->gated);
     place_stage(stages_epilogue(g), arena, tile, &staging->z);
     staging->dside = take_if(has(g, OP_DGATE) || s->staged & BIT(OP_DSHORTCUT), arena, tile);
     staging->x_to_add = take_if(adds && s->staged & BIT(OP_X), arena, tile);
@@ -88,7 +88,7 @@ INLINE void place_staging(const struct plan *plan, struct arena *arena, struct s
     staging->unrepeated = take_if(g->repeats > 1, arena, window / g->repeats);
     staging->parameter_offsets = take_if(has_parameter_offsets(g, &plan->order), arena,
                                          (s->tile_lines + g->groups) * (int64_t)sizeof(int64_t));
-    if (!g->modulated)
+    if (!is_modulated(g))
         return;
     const int64_t lines = plan->order.short_sample;
     const int64_t table = (lines ? s->tile_lines / lines : 1) *

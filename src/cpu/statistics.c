@@ -118,7 +118,7 @@ static void choose_prescales(struct worker *w, struct range band, bool measured,
     double *variance = field(w->statistics, VARIANCE), *rstd = field(w->statistics, EXACT_RSTD);
     bool scales = false;
     for (int64_t i = 0; i < count; i++) {
-        const bool hopeless = measured && isnan(variance[i]) && !is_padded(g) && g->dropout == 0 &&
+        const bool hopeless = measured && isnan(variance[i]) && !is_padded(g) && !has_dropout(g) &&
                               holds_nan(w, band.first + i * g->members);
         const double prescale =
             hopeless   ? 1
@@ -278,7 +278,7 @@ static void load_parameters(const struct worker *w, struct range band, struct fa
 
 void normkit_fold(const struct worker *w, struct range band, struct factors *factors) {
     const struct geometry *g = w->g;
-    if (!g->by_position && !g->has_epilogue &&
+    if (!g->by_position && !has_epilogue(g) &&
         !w->line_loops->fold(*factors, band.count, is_backward(g)))
         normkit_allow_extremes(w, factors, band.count);
 }

@@ -88,7 +88,7 @@ static inline bool needs_projections(const struct geometry *g, const struct orde
 
 // Whether backward's offset is right as it is, and need not be measured.
 static inline bool keeps_offset(const struct geometry *g) {
-    return g->has_epilogue || from_output(g) || g->source > SAVED;
+    return has_epilogue(g) || from_output(g) || g->source > SAVED;
 }
 
 // ---- apply.c ----
@@ -116,7 +116,7 @@ static inline bool keeps_totals_pending(const struct geometry *g, const struct o
 
 // Whether dscale and dshift are made in the merge, from each sample's own sets.
 static inline bool merges_samples(const struct geometry *g, const struct order *order) {
-    return g->modulated && !order->short_sample;
+    return is_modulated(g) && !order->short_sample;
 }
 
 static inline bool merges_totals(const struct geometry *g, const struct order *order,

@@ -43,7 +43,7 @@ void normkit_open_tile(struct worker *w, struct area area, struct tile *tile) {
     tile->formula = &w->schedule->formula;
     tile->parameter_offsets = NULL;
     tile->mask = open_mask(w, area);
-    if (w->g->has_prologue)
+    if (has_prologue(w->g))
         normkit_run_prologue(w, area, tile);
     else
         open_input(w, area, tile);
@@ -65,7 +65,7 @@ void normkit_open_gradient(struct worker *w, struct area area, struct tile *tile
 // ---- Outputs ----
 
 static bool finishes_output(const struct geometry *g) {
-    return is_backward(g) ? g->has_prologue : stages_epilogue(g);
+    return is_backward(g) ? has_prologue(g) : stages_epilogue(g);
 }
 
 void normkit_open_output(struct worker *w, struct area area, struct tile *tile) {
@@ -100,7 +100,7 @@ void normkit_close_output(struct worker *w, struct area area, const struct tile 
     struct matrix out = finishes_output(g) ? normkit_finish_output(w, area, *tile) : tile->out;
     if (has(g, OP_DRESIDUAL) && written != OP_DRESIDUAL)
         normkit_copy_tile(w, OP_DRESIDUAL, FROM_STAGE, area, out);
-    const bool drops = g->dropout > 0 && has(g, OP_DX);
+    const bool drops = has_dropout(g) && has(g, OP_DX);
     if (drops)
         out = normkit_drop(w, area, out);
     if (has(g, g->output) && !quantizes(g) &&

@@ -9,7 +9,7 @@
 #define WITH_AVX2 0
 #endif
 
-#if WITH_AVX2 && !defined(NORMKIT_NO_AVX512)
+#if WITH_AVX2 && !defined(NORMKIT_NO_AVX512) && !defined(NORMKIT_MINIMAL)
 #define WITH_AVX512 1
 #else
 #define WITH_AVX512 0
@@ -27,31 +27,37 @@
 #define WITH_THREADS 1
 #endif
 
-#ifdef NORMKIT_NO_BACKWARD
+#if defined(NORMKIT_NO_BACKWARD) || defined(NORMKIT_MINIMAL)
 #define WITH_BACKWARD 0
 #else
 #define WITH_BACKWARD 1
 #endif
 
-#if defined(NORMKIT_NO_F16) || defined(NORMKIT_ONLY_F32)
+#if defined(NORMKIT_NO_FUSIONS) || defined(NORMKIT_MINIMAL)
+#define WITH_FUSIONS 0
+#else
+#define WITH_FUSIONS 1
+#endif
+
+#if defined(NORMKIT_NO_F16) || defined(NORMKIT_MINIMAL)
 #define WITH_F16 0
 #else
 #define WITH_F16 1
 #endif
 
-#if defined(NORMKIT_NO_BF16) || defined(NORMKIT_ONLY_F32)
+#if defined(NORMKIT_NO_BF16) || defined(NORMKIT_MINIMAL)
 #define WITH_BF16 0
 #else
 #define WITH_BF16 1
 #endif
 
-#if defined(NORMKIT_NO_F64) || defined(NORMKIT_ONLY_F32)
+#if defined(NORMKIT_NO_F64) || defined(NORMKIT_MINIMAL)
 #define WITH_F64 0
 #else
 #define WITH_F64 1
 #endif
 
-#if defined(NORMKIT_NO_8_BIT) || defined(NORMKIT_ONLY_F32)
+#if defined(NORMKIT_NO_8_BIT) || defined(NORMKIT_MINIMAL)
 #define WITH_8_BIT 0
 #else
 #define WITH_8_BIT 1

@@ -253,4 +253,5 @@ static void add(const struct addition *job) {
 
 static void fence(void) { simd_fence(); }
 
-const struct copy_loops LOOPS_NAME(copy, VARIANT) = {add, widen, narrow, fence};
+const struct copy_loops LOOPS_NAME(copy, VARIANT) = {WITH_FUSIONS ? add : NULL, widen, narrow,
+                                                     fence};

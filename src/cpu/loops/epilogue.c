@@ -101,7 +101,7 @@ static NOINLINE void run_part(const struct epilogue *job, int64_t row, int64_t c
 
 INLINE void run_tile(const struct epilogue *given, bool backward) {
     const struct epilogue job = *given;
-    const int64_t whole = SIMD_SPECIALIZES && !SIMD_F64 ? job.columns & -VEC_LANES : 0;
+    const int64_t whole = SIMD_SPECIALIZES == ALL_FORMS && !SIMD_F64 ? job.columns & -VEC_LANES : 0;
     for (int64_t row = 0; row < job.rows; row++) {
         ROLLED_FOR (int64_t column = 0; column < whole; column += VEC_LANES) {
             UNROLLED_FOR (int i = 0; i < 2 + backward; i++)

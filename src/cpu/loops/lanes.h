@@ -7,13 +7,13 @@
 // NOLINTNEXTLINE(misc-redundant-expression): in one of the builds, STORAGE is that very type
 enum { IS_NARROW = STORAGE != REAL_TYPE, ELEMENT = IS_NARROW ? 2 : sizeof(real) };
 
-// Which forms get loops of their own. Fusions on f64 data are too rare.
-#if SIMD_SPECIALIZES
+// Fusions on f64 data are too rare for loops of their own.
+#if SIMD_SPECIALIZES >= USUAL_FORMS
 #define IF_USUAL(loop) loop
 #else
 #define IF_USUAL(loop)
 #endif
-#if SIMD_SPECIALIZES && !SIMD_F64
+#if SIMD_SPECIALIZES == ALL_FORMS && !SIMD_F64 && WITH_FUSIONS
 #define IF_FUSED(loop) loop
 #else
 #define IF_FUSED(loop)
@@ -58,12 +58,12 @@ INLINE void prefetch(enum cache into, const char *from, int64_t distance) {
         (into == L1 ? fetch_to_l1 : fetch_to_l2)((uintptr_t)from + (uintptr_t)(distance + byte));
 }
 
-INLINE bool activates(unsigned form) { return form & (RECTIFIES | SMOOTH); }
+INLINE bool activates(unsigned form) { return WITH_FUSIONS && form & (RECTIFIES | SMOOTH); }
 
 INLINE unsigned form_of(const struct tile *tile) {
-    const unsigned form = tile->formula->form;
+    const unsigned form = tile->formula->form & (WITH_FUSIONS ? ~0U : ~(unsigned)(ROUNDS | MASKED));
     return form | (tile->factors.extreme ? EXTREME : 0) |
-           (tile->mask.data && !activates(form) ? MASKED : 0);
+           (WITH_FUSIONS && tile->mask.data && !activates(form) ? MASKED : 0);
 }
 
 INLINE bool is_masked(const struct tile *tile, unsigned form) {

@@ -265,7 +265,7 @@ const struct line_loops LOOPS_NAME(lines, VARIANT) = {
     .differentiate_rows = WITH_BACKWARD ? differentiate_rows : NULL,
     .recover = WITH_BACKWARD ? recover : NULL,
     .add_one = add_one,
-    .modulate = modulate,
+    .modulate = WITH_FUSIONS ? modulate : NULL,
     .demodulate = WITH_BACKWARD ? demodulate : NULL,
-    .draw = draw,
+    .draw = WITH_FUSIONS ? draw : NULL,
 };

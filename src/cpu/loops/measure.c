@@ -2,13 +2,13 @@
 #include "terms.h"
 
 #define SPECIALIZED(DO)                                                                            \
-    IF_USUAL(DO(sum_squares, rows, POWERS, PLAIN))                                                 \
-    IF_USUAL(DO(sum_powers, rows, POWERS, 0))                                                      \
-    IF_USUAL(DO(sum_deviations, rows, DEVIATIONS, 0))                                              \
-    IF_USUAL(DO(sum_column_powers, columns, POWERS, BY_COLUMNS))                                   \
-    IF_USUAL(DO(sum_column_deviations, columns, DEVIATIONS, BY_COLUMNS))                           \
-    IF_FUSED(DO(sum_masked, rows, DEVIATIONS, MASKED))                                             \
-    IF_FUSED(DO(sum_column_masked, columns, DEVIATIONS, BY_COLUMNS | MASKED))
+    IF_USUAL(DO(sum_squares, sum_rows, POWERS, PLAIN))                                             \
+    IF_USUAL(DO(sum_powers, sum_rows, POWERS, 0))                                                  \
+    IF_USUAL(DO(sum_deviations, sum_rows, DEVIATIONS, 0))                                          \
+    IF_USUAL(DO(sum_column_powers, sum_columns, POWERS, BY_COLUMNS))                               \
+    IF_USUAL(DO(sum_column_deviations, sum_columns, DEVIATIONS, BY_COLUMNS))                       \
+    IF_FUSED(DO(sum_masked, sum_rows, DEVIATIONS, MASKED))                                         \
+    IF_FUSED(DO(sum_column_masked, sum_columns, DEVIATIONS, BY_COLUMNS | MASKED))
 
 #include "sum.h"
 
@@ -25,6 +25,6 @@ INLINE struct sides load_sides(const struct tile *tile, unsigned form, enum term
 
 void LOOPS_NAME(measure, VARIANT)(const struct tile *tile, enum terms terms, struct records sums,
                                   bool first) {
-    const unsigned masked = tile->mask.data ? MASKED : 0;
+    const unsigned masked = WITH_FUSIONS && tile->mask.data ? MASKED : 0;
     sum_tile(tile, (form_of(tile) & (BY_COLUMNS | PLAIN | EXTREME)) | masked, terms, sums, first);
 }

@@ -3,19 +3,19 @@
 #include "terms.h"
 
 #define SPECIALIZED(DO)                                                                            \
-    IF_USUAL(DO(project_plain, rows, PROJECTIONS, BY_POSITION | PLAIN))                            \
-    IF_USUAL(DO(project_features, rows, PROJECTIONS, BY_POSITION))                                 \
-    IF_USUAL(DO(project_channels, rows, PROJECTIONS, 0))                                           \
-    IF_FUSED(DO(project_rectified, rows, PROJECTIONS, RECTIFIES))                                  \
-    IF_FUSED(DO(project_smooth, rows, PROJECTIONS, SMOOTH))                                        \
-    IF_USUAL(DO(project_column_features, columns, PROJECTIONS, BY_COLUMNS | BY_POSITION))          \
-    IF_USUAL(DO(project_column_channels, columns, PROJECTIONS, BY_COLUMNS))                        \
-    IF_FUSED(DO(project_column_rectified, columns, PROJECTIONS, BY_COLUMNS | RECTIFIES))           \
-    IF_FUSED(DO(project_column_smooth, columns, PROJECTIONS, BY_COLUMNS | SMOOTH))                 \
-    IF_FUSED(DO(project_masked, rows, PROJECTIONS, MASKED))                                        \
-    IF_FUSED(DO(project_column_masked, columns, PROJECTIONS, BY_COLUMNS | MASKED))                 \
-    IF_FUSED(DO(project_masked_features, rows, PROJECTIONS, BY_POSITION | MASKED))                 \
-    IF_USUAL(DO(sum_across_lines, rows, POSITION_TOTALS, BY_COLUMNS | BY_POSITION))
+    IF_USUAL(DO(project_plain, sum_rows, PROJECTIONS, BY_POSITION | PLAIN))                        \
+    IF_USUAL(DO(project_features, sum_rows, PROJECTIONS, BY_POSITION))                             \
+    IF_USUAL(DO(project_channels, sum_rows, PROJECTIONS, 0))                                       \
+    IF_FUSED(DO(project_rectified, sum_rows, PROJECTIONS, RECTIFIES))                              \
+    IF_FUSED(DO(project_smooth, sum_rows, PROJECTIONS, SMOOTH))                                    \
+    IF_USUAL(DO(project_column_features, sum_columns, PROJECTIONS, BY_COLUMNS | BY_POSITION))      \
+    IF_USUAL(DO(project_column_channels, sum_columns, PROJECTIONS, BY_COLUMNS))                    \
+    IF_FUSED(DO(project_column_rectified, sum_columns, PROJECTIONS, BY_COLUMNS | RECTIFIES))       \
+    IF_FUSED(DO(project_column_smooth, sum_columns, PROJECTIONS, BY_COLUMNS | SMOOTH))             \
+    IF_FUSED(DO(project_masked, sum_rows, PROJECTIONS, MASKED))                                    \
+    IF_FUSED(DO(project_column_masked, sum_columns, PROJECTIONS, BY_COLUMNS | MASKED))             \
+    IF_FUSED(DO(project_masked_features, sum_rows, PROJECTIONS, BY_POSITION | MASKED))             \
+    IF_USUAL(DO(sum_across_lines, sum_rows, POSITION_TOTALS, BY_COLUMNS | BY_POSITION))
 
 #include "sum.h"
 

@@ -5,14 +5,14 @@
 #include "bytes.h"
 #include "formulas.h"
 
-struct row {
+struct coded_row {
     struct lanes factors;
     struct apply_job job;
     int64_t index;
 };
 
-INLINE struct row open_row(const struct tile *tile, unsigned form, int64_t index) {
-    struct row row = {.job = {.tile = tile, .form = form, .type = STORAGE}, .index = index};
+INLINE struct coded_row open_row(const struct tile *tile, unsigned form, int64_t index) {
+    struct coded_row row = {.job = {.tile = tile, .form = form, .type = STORAGE}, .index = index};
     if (form & BY_POSITION) {
         row.job.offset = parameter_offset(tile, index);
         fetch_for_row(row.job, &row.factors, index);
@@ -21,7 +21,7 @@ INLINE struct row open_row(const struct tile *tile, unsigned form, int64_t index
 }
 
 // Without BY_POSITION, x is y already.
-INLINE void find_y(struct row row, int64_t column, int n, float y[WORDS]) {
+INLINE void find_y(struct coded_row row, int64_t column, int n, float y[WORDS]) {
     vec value = load_at(row.job, row.job.tile->x, row.index, column, n);
     if (row.job.form & BY_POSITION) {
         fetch_for_columns(row.job, &row.factors, column, n);
@@ -68,7 +68,7 @@ INLINE void find_magnitudes(const struct tile *given, unsigned form, int64_t who
     const struct tile tile = *given;
     const int64_t size = tile.formula->block_size;
     for (int64_t index = 0; index < tile.rows; index++) {
-        const struct row row = open_row(&tile, form, index);
+        const struct coded_row row = open_row(&tile, form, index);
         for (int64_t first = 0; first < tile.columns; first += size) {
             int32_t lanes[WORDS] = {0}, largest = 0;
             ROLLED_FOR (int64_t done = 0; done < whole; done += WORDS) {
@@ -89,7 +89,7 @@ INLINE void find_magnitudes(const struct tile *given, unsigned form, int64_t who
     }
 }
 
-INLINE void write_block(struct row row, struct range columns, char *codes, float multiplier,
+INLINE void write_block(struct coded_row row, struct range columns, char *codes, float multiplier,
                         normkit_dtype type, bool saturates) {
     const struct tile *tile = row.job.tile;
     ROLLED_FOR (int64_t column = columns.first; column < end_of(columns);
@@ -108,7 +108,7 @@ INLINE void write_codes(const struct tile *given, unsigned form, int64_t whole,
     const struct formula formula = *given->formula;
     const float *scales = (const float *)tile.scales.data;
     for (int64_t index = 0; index < tile.rows; index++) {
-        const struct row row = open_row(&tile, form, index);
+        const struct coded_row row = open_row(&tile, form, index);
         char *codes = tile.out.data + index * tile.out.stride;
         for (int64_t first = 0; first < tile.columns;
              first += formula.block_size, codes += formula.block_stride) {
@@ -148,9 +148,9 @@ INLINE void quantize_as(const struct tile *tile, unsigned form, int64_t whole) {
 void LOOPS_NAME(quantize, VARIANT)(const struct tile *tile) {
     const unsigned form = form_of(tile);
     const int64_t whole = tile->formula->block_size & -WORDS;
-    if (SIMD_SPECIALIZES && form == (BY_POSITION | PLAIN))
+    if (SIMD_SPECIALIZES == ALL_FORMS && form == (BY_POSITION | PLAIN))
         quantize_as(tile, BY_POSITION | PLAIN, whole);
-    else if (SIMD_SPECIALIZES && form == BY_POSITION)
+    else if (SIMD_SPECIALIZES == ALL_FORMS && form == BY_POSITION)
         quantize_as(tile, BY_POSITION, whole);
     else
         quantize_as(tile, 0, !IS_NARROW && form == 0 ? whole : 0);

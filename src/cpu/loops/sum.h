@@ -31,8 +31,8 @@ INLINE struct sides sides_at(struct sum_job job, int64_t row, int64_t column, in
         const struct formula formula = *given->formula;                                            \
         struct tile tile = *given;                                                                 \
         tile.formula = &formula;                                                                   \
-        sum_##walk((struct sum_job){&tile, its_form, its_terms, true, true, tile.weight, NULL},    \
-                   sums, first);                                                                   \
+        walk((struct sum_job){&tile, its_form, its_terms, true, true, tile.weight, NULL}, sums,    \
+             first);                                                                               \
     }
 SPECIALIZED(DEFINE)
 

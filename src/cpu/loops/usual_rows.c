@@ -4,7 +4,7 @@
 #include "math/factors.h"
 #include "math/moments.h"
 
-#if SIMD_SPECIALIZES
+#if SIMD_SPECIALIZES == ALL_FORMS
 #include "row_sums.h"
 
 // A row whose factors are known.

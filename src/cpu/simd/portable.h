@@ -2,8 +2,12 @@
 // the names.
 #include "platform/vector_fma.h"
 
-// Few programs run these loops, so they are kept small.
-#define SIMD_SPECIALIZES 0
+// Beside a better instruction set, few programs run these loops, so most are kept small.
+#if !(WITH_AVX2 || WITH_NEON) || (STORES_F32 && !defined(NORMKIT_MINIMAL))
+#define SIMD_SPECIALIZES USUAL_FORMS
+#else
+#define SIMD_SPECIALIZES NO_FORMS
+#endif
 #define SIMD_REGISTER_BYTES 16
 
 #define VECTOR_OF(type) type __attribute__((vector_size(REG_LANES * sizeof(type))))
@@ -59,42 +63,59 @@ INLINE void store_low_bytes(char *to, const int32_t *words) {
         to[i] = (char)words[i];
 }
 
-INLINE vec widen_typed(normkit_dtype type, const char *from) {
-    real lanes[VEC_LANES];
-    vec all;
-    VECTORIZED_FOR (int i = 0; i < VEC_LANES; i++)
-        lanes[i] = element_load(type, from + i * 2);
-    return memcpy(&all, lanes, sizeof all), all;
+// element.h has the same conversions for one number, and tells how they work.
+typedef uint16_t u16x4 __attribute__((vector_size(8)));
+
+INLINE u32x4 choose(i32x4 truths, u32x4 then, u32x4 otherwise) {
+    return ((u32x4)truths & then) | (~(u32x4)truths & otherwise);
 }
 
-INLINE void narrow_typed(normkit_dtype type, char *to, vec a) {
-    real lanes[VEC_LANES];
-    memcpy(lanes, &a, sizeof a);
-    VECTORIZED_FOR (int i = 0; i < VEC_LANES; i++)
-        element_store(type, to + i * 2, lanes[i]);
+INLINE u32x4 round_off_lanes(u32x4 bits, int count) {
+    return (bits + ((UINT32_C(1) << (count - 1)) - 1) + (bits >> count & 1)) >> count;
 }
 
-static NOINLINE MAYBE_UNUSED vec widen_halves(normkit_dtype type, const char *from) {
-    return type == NORMKIT_F16 ? widen_typed(NORMKIT_F16, from) : widen_typed(NORMKIT_BF16, from);
+INLINE reg widen_reg(normkit_dtype type, const char *from) {
+    u16x4 narrow;
+    memcpy(&narrow, from, sizeof narrow);
+    const u32x4 halves = __builtin_convertvector(narrow, u32x4), moved = (halves & 0x7fff) << 13;
+    if (type == NORMKIT_BF16)
+        return (reg)(halves << 16);
+    const u32x4 top = (u32x4)((halves & 0x7c00) == 0x7c00) & 0x7f800000;
+    return (reg)((halves & 0x8000) << 16 | top | (u32x4)((f32x4)moved * 0x1p112F));
 }
 
-static NOINLINE MAYBE_UNUSED void narrow_to_halves(normkit_dtype type, char *to, vec a) {
-    if (type == NORMKIT_F16)
-        narrow_typed(NORMKIT_F16, to, a);
-    else
-        narrow_typed(NORMKIT_BF16, to, a);
+INLINE u32x4 narrow_reg(normkit_dtype type, reg a) {
+    const u32x4 bits = (u32x4)a, magnitude = bits & 0x7fffffff;
+    const i32x4 is_nan = (i32x4)magnitude > 0x7f800000;
+    if (type == NORMKIT_BF16)
+        return choose(is_nan, bits >> 16 | 0x40, round_off_lanes(bits, 16));
+    const u32x4 finite =
+        choose((f32x4)magnitude < 0x1p-14F, (u32x4)((f32x4)magnitude + 0.5F) & 0x7ff,
+               round_off_lanes(magnitude - (UINT32_C(112) << 23), 13));
+    return (bits >> 16 & 0x8000) |
+           choose((f32x4)magnitude < 0x1p16F, finite, 0x7c00 | ((u32x4)is_nan & 0x200));
+}
+
+INLINE vec widen_halves(normkit_dtype type, const char *from) {
+    return (vec){widen_reg(type, from), widen_reg(type, from + 8)};
+}
+
+INLINE void narrow_to_halves(normkit_dtype type, char *to, reg lo, reg hi) {
+    const u16x4 halves[] = {__builtin_convertvector(narrow_reg(type, lo), u16x4),
+                            __builtin_convertvector(narrow_reg(type, hi), u16x4)};
+    memcpy(to, halves, sizeof halves);
 }
 
 INLINE vec vec_load_all(normkit_dtype type, const void *from) {
     vec all;
-    if (!SIMD_F64 && type != REAL_TYPE)
+    if (!SIMD_F64 && (WITH_F16 || WITH_BF16) && type != REAL_TYPE)
         return widen_halves(type, from);
     return memcpy(&all, from, sizeof all), all;
 }
 
 INLINE void vec_store_all(normkit_dtype type, void *to, vec a, bool stream) {
-    if (!SIMD_F64 && type != REAL_TYPE)
-        narrow_to_halves(type, to, a);
+    if (!SIMD_F64 && (WITH_F16 || WITH_BF16) && type != REAL_TYPE)
+        narrow_to_halves(type, to, a.lo, a.hi);
     else
         memcpy(to, &a, sizeof a);
 }

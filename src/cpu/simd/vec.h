@@ -46,6 +46,11 @@ typedef uint32_t real_bits;
 #define REG_LANES ((int)(SIMD_REGISTER_BYTES / sizeof(real)))
 #define VEC_LANES (2 * REG_LANES)
 
+// Which of a loop's forms get code of their own. A header may set SIMD_SPECIALIZES to one of these.
+#define NO_FORMS 0
+#define USUAL_FORMS 1
+#define ALL_FORMS 2
+
 #include "element.h"
 
 #include SIMD_HEADER
@@ -56,7 +61,7 @@ INLINE vec vec_to_pairs(vec a) { return a; }
 #endif
 
 #ifndef SIMD_SPECIALIZES
-#define SIMD_SPECIALIZES 1
+#define SIMD_SPECIALIZES ALL_FORMS
 #endif
 
 INLINE vec vec_splat(real a) { return (vec){reg_splat(a), reg_splat(a)}; }
