@@ -5,6 +5,7 @@
 #include <string.h>
 
 #include "error.h"
+#include "platform/integers.h"
 
 normkit_status normkit_read_addresses(const struct geometry *g, const normkit_addresses *given,
                                       struct addresses *at) {
@@ -99,7 +100,8 @@ normkit_status normkit_check_addresses(const struct geometry *g, const struct ad
         const struct placed placed = place(&g->layouts[operand], at->of[operand]);
         if (!at->of[operand] && placed.begin != placed.end)
             return REFUSE("%s has elements, but its data is NULL", operand_rules[operand].name);
-        if (placed.end < placed.begin)
+        // With 32-bit pointers, a view may be so long that its end wraps round past its beginning.
+        if (placed.end < placed.begin || placed.layout->end - placed.layout->begin > PTRDIFF_MAX)
             return REFUSE("%s runs off the end of the address space", operand_rules[operand].name);
     }
     FOR_EACH_OPERAND (output, g->written) {
@@ -127,7 +129,7 @@ normkit_status normkit_check_lengths(const struct geometry *g, const struct addr
 
 normkit_status normkit_check_workspace(const struct geometry *g, const struct addresses *at,
                                        const void *workspace, size_t size) {
-    if (size > (size_t)INT64_MAX >> 7)
+    if (size > (size_t)least(INT64_MAX >> 7, PTRDIFF_MAX))
         return REFUSE("context->workspace_size is %zu, which is more than any memory holds", size);
     // Treat it as an f16 vector, so that it may lie in an operand's gaps. An odd byte is unused.
     const int64_t halves = (int64_t)size / 2;
