@@ -146,7 +146,10 @@ endforeach()
 if(NOT TARGET normkit_shared)
     return()
 endif()
-target_link_options(normkit_shared PRIVATE $<$<PLATFORM_ID:Linux>:LINKER:--exclude-libs,ALL,--as-needed>)
+target_link_options(normkit_shared PRIVATE $<$<PLATFORM_ID:Linux>:LINKER:--as-needed>)
+if(NORMKIT_CUDA) # its static runtime stays hidden; zig's linker does not know this option
+    target_link_options(normkit_shared PRIVATE $<$<PLATFORM_ID:Linux>:LINKER:--exclude-libs,ALL>)
+endif()
 set_target_properties(normkit_shared PROPERTIES
     VERSION ${PROJECT_VERSION} SOVERSION ${PROJECT_VERSION_MAJOR})
 
