@@ -1,34 +1,60 @@
 # Making data and judging results is most of a test's time, so sanitizers leave that code alone.
-add_library(harness OBJECT buffer.c problem.c random.c reference.c verify.c)
-target_include_directories(harness PUBLIC . ${PROJECT_SOURCE_DIR}/include)
-target_compile_options(harness PUBLIC -ffp-contract=off -Wno-missing-field-initializers
-    PRIVATE -O3 -fno-sanitize=all)
+add_library(harness OBJECT buffer.c os.c problem.c random.c reference.c verify.c)
+target_include_directories(harness PUBLIC . ${PROJECT_SOURCE_DIR}/include ${PROJECT_SOURCE_DIR}/src)
+target_compile_options(harness PUBLIC ${gnu}-ffp-contract=off -Wno-missing-field-initializers
+    $<$<PLATFORM_ID:WASI,Emscripten>:-msimd128> # test_fma.c passes vectors to the library
+    PRIVATE ${gnu}-O3 -fno-sanitize=all)
 
 file(GLOB tests CONFIGURE_DEPENDS test_*.c)
+# Some linkers cannot send the library's calls of malloc to a test.
+set(can_wrap ON)
+if(APPLE OR MSVC OR CMAKE_SYSTEM_NAME MATCHES "WASI|Emscripten")
+    set(can_wrap OFF)
+    list(FILTER tests EXCLUDE REGEX test_shortages.c)
+endif()
+# The harness reaches into the library only for its threads, to choose its instruction set, and to
+# see and tune plans.
 add_executable(normkit_tests call_cpu.c check.c parts.c plans.c prepared.c shares.c solve.c
     ${tests})
-# The harness reaches into the library only to choose its instruction set, and to see and tune plans.
-target_include_directories(normkit_tests PRIVATE ${PROJECT_SOURCE_DIR}/src)
-target_link_libraries(normkit_tests PRIVATE harness normkit::static Threads::Threads m)
-target_link_options(normkit_tests PRIVATE
-    LINKER:--wrap=malloc,--wrap=aligned_alloc,--wrap=pthread_create) # for test_shortages.c
+target_link_libraries(normkit_tests PRIVATE harness normkit::static ${threads} ${libm})
+if(can_wrap)
+    target_link_options(normkit_tests PRIVATE
+        LINKER:--wrap=malloc,--wrap=aligned_alloc,--wrap=pthread_create)
+endif()
+if(MINGW) # or it would need the compiler's DLLs beside it
+    target_link_options(normkit_tests PRIVATE -static)
+endif()
 add_test(NAME harness COMMAND normkit_tests)
 
 if(CMAKE_C_FLAGS_DEBUG MATCHES "fuzzer-no-link")
     add_subdirectory(../fuzz ../fuzz)
 endif()
 
-if(CMAKE_CROSSCOMPILING)
+if(NOT TARGET normkit_shared)
     return()
 endif()
-foreach(language c cpp)
+set(languages c)
+if(CMAKE_CXX_COMPILER_LOADED)
+    list(APPEND languages cpp)
+endif()
+foreach(language IN LISTS languages)
     add_executable(${language}_caller callers/caller.${language})
-    target_link_libraries(${language}_caller PRIVATE normkit::shared m)
+    target_link_libraries(${language}_caller PRIVATE normkit::shared ${libm})
     add_test(NAME ${language}_caller COMMAND ${language}_caller)
+    if(WIN32) # a program finds a DLL that lies beside it
+        set_target_properties(${language}_caller PROPERTIES
+            RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
+    endif()
 endforeach()
-set_target_properties(cpp_caller PROPERTIES CXX_STANDARD 17 CXX_EXTENSIONS OFF)
-target_compile_options(cpp_caller PRIVATE -Wconversion -Wsign-conversion)
+if(TARGET cpp_caller)
+    set_target_properties(cpp_caller PROPERTIES CXX_STANDARD 17 CXX_EXTENSIONS OFF)
+    target_compile_options(cpp_caller PRIVATE -Wconversion -Wsign-conversion)
+endif()
 
+# The rest needs OpenMP, CPU sets or GNU's nm.
+if(CMAKE_CROSSCOMPILING OR NOT CMAKE_SYSTEM_NAME STREQUAL "Linux")
+    return()
+endif()
 add_executable(fast_math_host callers/fast_math_host.c)
 target_compile_options(fast_math_host PRIVATE -Ofast -fopenmp)
 target_link_libraries(fast_math_host PRIVATE normkit::shared -Ofast -fopenmp)

@@ -1,9 +1,8 @@
 #include "buffer.h"
 
 #include <stdlib.h>
-#include <sys/mman.h>
 
-enum { GUARD = 1 << 16, POISON = 0xff }; // all ones is a NaN in every type
+enum { GUARD = PAGE_MULTIPLE, POISON = 0xff }; // all ones is a NaN in every type
 
 // Returns the row after the one at `at`, whose coordinates are `index`.
 static char *next_row(const normkit_tensor *tensor, int64_t *index, char *at) {
@@ -123,11 +122,8 @@ struct buffer make_buffer(normkit_dtype type, int rank, const int64_t *shape, en
     const struct span span = span_of(&buffer.tensor);
     const int64_t bytes = span.end - span.begin;
     buffer.size = (size_t)((bytes + 64) / GUARD + 1) * GUARD;
-    buffer.mapping =
-        mmap(NULL, buffer.size + 2 * GUARD, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-    if (buffer.mapping == MAP_FAILED ||
-        mprotect(buffer.mapping + GUARD, buffer.size, PROT_READ | PROT_WRITE) != 0)
-        abort();
+    buffer.mapping = map_pages(buffer.size + 2 * GUARD);
+    open_pages(buffer.mapping + GUARD, buffer.size, READ_AND_WRITE);
     char *start =
         buffer.mapping + GUARD + (offset == AT_END ? (int64_t)buffer.size - bytes : offset);
     // Poison reaches a page beyond the elements, which spares small tensors most page faults.
@@ -141,7 +137,8 @@ struct buffer make_buffer(normkit_dtype type, int rank, const int64_t *shape, en
 }
 
 void make_read_only(const struct buffer *buffer) {
-    CHECK(!buffer->mapping || mprotect(buffer->mapping + GUARD, buffer->size, PROT_READ) == 0);
+    if (buffer->mapping)
+        open_pages(buffer->mapping + GUARD, buffer->size, READ_ONLY);
 }
 
 double *read_buffer(const struct buffer *buffer) {
@@ -151,10 +148,10 @@ double *read_buffer(const struct buffer *buffer) {
 void free_buffer(struct buffer *buffer) {
     if (!buffer->mapping)
         return;
-    CHECK(mprotect(buffer->mapping + GUARD, buffer->size, PROT_READ | PROT_WRITE) == 0);
+    open_pages(buffer->mapping + GUARD, buffer->size, READ_AND_WRITE);
     poison_view(&buffer->tensor);
     CHECK_THAT((unsigned char)*buffer->poison == POISON &&
                    memcmp(buffer->poison, buffer->poison + 1, buffer->poisoned - 1) == 0,
                "a byte outside a tensor's elements was written");
-    munmap(buffer->mapping, buffer->size + 2 * GUARD);
+    unmap_pages(buffer->mapping, buffer->size + 2 * GUARD);
 }

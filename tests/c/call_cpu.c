@@ -49,7 +49,7 @@ static uint64_t tuning_seed(const struct problem *p, int tuning) {
 
 static normkit_context context_for(struct setting setting, int *most_tasks) {
     static normkit_pool *pool;
-    pool = pool ? pool : normkit_pool_create(2);
+    pool = pool ? pool : normkit_pool_create(WITH_THREADS ? 2 : 1);
     if (setting.shares) // as it is, only for the query
         return normkit_make_share_context(0, setting.threads, forbidden_barrier, NULL);
     if (setting.threads == 2)
@@ -60,6 +60,8 @@ static normkit_context context_for(struct setting setting, int *most_tasks) {
 
 void call(const struct problem *p, struct setting setting, const normkit_forward_args *forward,
           const normkit_backward_args *backward) {
+    if (setting.shares && !WITH_THREADS) // only threads can meet at a barrier
+        setting.threads = 1;
     const bool prepares = setting.prepared && p->step == WHOLE_NORM;
     const bool has_workspace = setting.workspace || setting.prepared || setting.shares;
     int most_tasks =

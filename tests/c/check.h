@@ -7,6 +7,7 @@
 #include <stdint.h>
 #include <stdlib.h>
 
+#include "os.h"
 #include "random.h"
 
 void register_test(const char *name, void (*test)(void));
@@ -16,8 +17,8 @@ void register_test(const char *name, void (*test)(void));
     __attribute__((constructor)) static void register_##name(void) { register_test(#name, name); } \
     static void name(void)
 
-__attribute__((format(printf, 3, 4))) void report_failure(const char *file, int line,
-                                                          const char *format, ...);
+__attribute__((format(C11_PRINTF, 3, 4))) void report_failure(const char *file, int line,
+                                                              const char *format, ...);
 
 #define CHECK_THAT(condition, ...)                                                                 \
     ((condition) ? (void)0 : report_failure(__FILE__, __LINE__, __VA_ARGS__))

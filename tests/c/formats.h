@@ -2,6 +2,7 @@
 #ifndef FORMATS_H
 #define FORMATS_H
 
+#include <float.h>
 #include <math.h>
 #include <stdbool.h>
 #include <string.h>
@@ -52,6 +53,12 @@ static inline double round_to(normkit_dtype type, double value) {
     return fabs(rounded) >= power_of_two(2 - format_of(type).least_exponent)
                ? copysign(INFINITY, value)
                : rounded;
+}
+
+// On Apple's arm64 and with Microsoft's headers, a long double is a double. That has the digits and
+// the range to judge f32 arithmetic, but not f64, which is then held only to equal bits.
+static inline bool can_judge(normkit_dtype arithmetic) {
+    return arithmetic != NORMKIT_F64 || LDBL_MANT_DIG > DBL_MANT_DIG;
 }
 
 // NaN payloads aside.

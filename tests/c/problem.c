@@ -197,8 +197,8 @@ static double add_residual(const struct problem *p, const struct inputs *in, int
     if (!in->kept[i])
         return in->residual[i];
     return arithmetic_of(p) == NORMKIT_F64
-               ? fma(in->branch[i], gain, in->residual[i])
-               : fmaf((float)in->branch[i], (float)gain, (float)in->residual[i]);
+               ? fused_f64(in->branch[i], gain, in->residual[i])
+               : fused_f32((float)in->branch[i], (float)gain, (float)in->residual[i]);
 }
 
 struct inputs make_inputs(const struct problem *p) {

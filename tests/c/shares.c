@@ -1,7 +1,5 @@
 #include "shares.h"
 
-#include <pthread.h>
-
 #include "check.h"
 
 enum { MOST_SHARES = 16 };
@@ -16,11 +14,11 @@ struct team {
     const void *arg;
     int count;
     bool has_threads;
-    pthread_barrier_t barrier;
+    struct barrier *barrier;
     _Atomic int returned;
     struct member {
         struct team *team;
-        pthread_t thread;
+        struct thread *thread;
         normkit_status status;
         int barriers;
     } members[MOST_SHARES];
@@ -28,20 +26,19 @@ struct team {
 
 // Returns whether all shares have returned. That cannot change between the two waits.
 static bool meet(struct team *team) {
-    pthread_barrier_wait(&team->barrier);
+    wait_at_barrier(team->barrier);
     const bool all_returned = team->returned == team->count;
-    pthread_barrier_wait(&team->barrier);
+    wait_at_barrier(team->barrier);
     return all_returned;
 }
 
-static void *run_member(void *arg);
+static void run_member(void *arg);
 
 static void start_threads(struct team *team) {
     team->has_threads = true;
-    pthread_barrier_init(&team->barrier, NULL, (unsigned)team->count);
+    team->barrier = make_barrier(team->count);
     for (struct member *m = team->members; m < team->members + team->count - 1; m++)
-        if (pthread_create(&m->thread, NULL, run_member, m) != 0)
-            abort();
+        m->thread = start_thread(run_member, m);
 }
 
 static void wait_for_all(void *host) {
@@ -54,7 +51,7 @@ static void wait_for_all(void *host) {
         meet(team);
 }
 
-static void *run_member(void *arg) {
+static void run_member(void *arg) {
     struct member *member = arg;
     struct team *team = member->team;
     normkit_context context =
@@ -65,7 +62,6 @@ static void *run_member(void *arg) {
     team->returned++;
     while (team->has_threads && !meet(team)) // so that a surplus barrier fails instead of hanging
         continue;
-    return NULL;
 }
 
 normkit_status run_shares(const normkit_context *context, share_function *run, const void *arg,
@@ -82,7 +78,7 @@ normkit_status run_shares(const normkit_context *context, share_function *run, c
     for (int i = team.count - 2; i >= 0; i--) {
         struct member *m = &team.members[i];
         if (team.has_threads)
-            pthread_join(m->thread, NULL);
+            join_thread(m->thread);
         else
             run_member(m);
         CHECK_THAT(m->status == last->status && m->barriers == last->barriers,
@@ -90,7 +86,7 @@ normkit_status run_shares(const normkit_context *context, share_function *run, c
                    m->status, m->barriers, last->status, last->barriers);
     }
     if (team.has_threads)
-        pthread_barrier_destroy(&team.barrier);
+        free_barrier(team.barrier);
     barriers_passed += last->barriers;
     return last->status;
 }

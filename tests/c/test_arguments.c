@@ -346,6 +346,15 @@ TEST(a_workspace_that_overlaps_an_operand_is_refused) {
     CHECK(normkit_layer_norm_backward(&context, &backward) == NORMKIT_OK);
 }
 
+TEST(a_large_workspace_is_taken) {
+    enum { BYTES = 64 << 20 };
+    const normkit_forward_args args = forward_args();
+    const normkit_context context = {
+        .size = sizeof context, .workspace = allocate(BYTES, 1), .workspace_size = BYTES};
+    CHECK(normkit_layer_norm(&context, &args) == NORMKIT_OK);
+    free(context.workspace);
+}
+
 TEST(the_version_agrees_with_its_numbers) {
     char text[32];
     (void)snprintf(text, sizeof text, "%d.%d.%d", NORMKIT_VERSION_MAJOR, NORMKIT_VERSION_MINOR,

@@ -1,6 +1,4 @@
 // Prepared calls and shares. Every problem meets both in `settings`; test_arguments.c has refusals.
-#include <pthread.h>
-
 #include "prepared.h"
 #include "shares.h"
 #include "sweeps.h"
@@ -61,6 +59,7 @@ TEST(one_of_a_few_rows_may_be_extreme) {
 
 // ---- Shares ----
 
+#if WITH_THREADS
 TEST(there_may_be_more_shares_than_work) {
     static const struct problem problems[] = {
         {LAYER, SHAPE(1, 768)},
@@ -73,6 +72,7 @@ TEST(there_may_be_more_shares_than_work) {
         verify_setting(problems[i / 2],
                        (struct setting){.threads = 16, .shares = true, .prepared = i % 2 * 16});
 }
+#endif
 
 enum { MOST_ELEMENTS = 1 << 16, MOST_COLUMNS = 8192 };
 static float x[MOST_ELEMENTS], weight[MOST_COLUMNS], expected[MOST_ELEMENTS];
@@ -115,6 +115,7 @@ TEST(shares_of_usual_rows_need_no_barrier_in_forward) {
     }
 }
 
+#if WITH_THREADS
 // These are large enough that all shares start at once. run_shares compares their barriers.
 TEST(slow_concurrent_shares_on_every_walk) {
     barriers_passed = 0;
@@ -131,14 +132,14 @@ TEST(slow_concurrent_shares_on_every_walk) {
 // ---- One prepared call on many threads ----
 
 struct runner {
-    pthread_t thread;
+    struct thread *thread;
     const struct problem *problem;
     const normkit_prepared *prepared;
     size_t workspace_size;
     bool right;
 };
 
-static void *run_repeatedly(void *arg) {
+static void run_repeatedly(void *arg) {
     struct runner *runner = arg;
     normkit_context context = normkit_make_context(NULL, NULL, 1);
     context.workspace_size = runner->workspace_size;
@@ -152,7 +153,6 @@ static void *run_repeatedly(void *arg) {
     }
     free(y);
     free(context.workspace);
-    return NULL;
 }
 
 TEST(concurrent_runs_of_one_prepared_call) {
@@ -170,13 +170,16 @@ TEST(concurrent_runs_of_one_prepared_call) {
         for (struct runner *r = runners; r < runners + COUNT(runners); r++) {
             *r = (struct runner){
                 .problem = p, .prepared = &prepared, .workspace_size = needed, .right = true};
-            CHECK(pthread_create(&r->thread, NULL, run_repeatedly, r) == 0);
+            r->thread = start_thread(run_repeatedly, r);
         }
-        for (struct runner *r = runners; r < runners + COUNT(runners); r++)
-            CHECK(pthread_join(r->thread, NULL) == 0 && r->right);
+        for (struct runner *r = runners; r < runners + COUNT(runners); r++) {
+            join_thread(r->thread);
+            CHECK(r->right);
+        }
         CHECK(memcmp(&prepared, &before, sizeof before) == 0);
     }
 }
+#endif
 
 TEST(a_shift_without_a_scale_leaves_an_infinite_bias_as_it_is) {
     const float row[] = {1, 3}, bias[] = {-INFINITY, 0}, shift[] = {1, 1};

@@ -66,7 +66,7 @@ static double expected_fma(double a, double b, double c, int precision, int leas
 
 // Runs of ones and of zeros make ties and long carries likely.
 static double random_number(int precision, int exponent) {
-    static const double specials[] = {0, INFINITY, NAN, 1, DBL_MAX, FLT_MAX, 0x1p-1074, 0x1p-149};
+    const double specials[] = {0, INFINITY, NAN, 1, DBL_MAX, FLT_MAX, 0x1p-1074, 0x1p-149};
     const double sign = random_below(2) ? 1 : -1;
     if (random_below(40) == 0)
         return sign * specials[random_below(COUNT(specials))];

@@ -92,7 +92,7 @@ TEST(smooth_activations_over_their_whole_range) {
         }
         struct solution solution = verify_inputs(&p, &in);
         struct reference ref = compute_reference(&p, &in, NULL);
-        for (int64_t e = 0; e < in.elements; e++) {
+        for (int64_t e = 0; can_judge(p.type) && e < in.elements; e++) {
             // Far out on the negative side, an error in proportion to z would hide a wrong tail.
             const wide u = spacing_at(p.type, 1) / 2, size = p.activation == NORMKIT_SIGMOID ? 1
                                                              : in.x[e] < 0 ? fmin(-in.x[e], 1)

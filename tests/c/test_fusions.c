@@ -116,7 +116,7 @@ TEST(activations_over_their_whole_range) {
             in.x[e] = ldexp(in.x[e], e % 10 ? (int)(e % 10) : (int)random_below(200) - 100);
         struct solution solution = verify_inputs(&p, &in);
         struct reference ref = compute_reference(&p, &in, NULL);
-        for (int64_t e = 0; e < in.elements; e++) {
+        for (int64_t e = 0; can_judge(p.type) && e < in.elements; e++) {
             const wide u = spacing_at(p.type, 1) / 2, y = ref.results[Y][e];
             CHECK(fabsl(solution.results[Y][e] - y) <=
                   u * fabsl(y) * (6 + fabs(fmin(in.x[e], 0)) / 2) + 1e-35);

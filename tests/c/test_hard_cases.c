@@ -279,6 +279,7 @@ TEST(a_momentum_of_0_or_1_ignores_the_other_term) {
     }
 }
 
+#ifdef FE_DOWNWARD
 TEST(the_hosts_rounding_mode_does_not_reach_running_statistics) {
     for (enum way way = 0; way < WAYS; way++) {
         fesetround(FE_DOWNWARD);
@@ -287,3 +288,4 @@ TEST(the_hosts_rounding_mode_does_not_reach_running_statistics) {
         CHECK(running.mean == 0.9);
     }
 }
+#endif

@@ -1,15 +1,13 @@
 // The library inside other programs: many callers, fork, and odd floating-point modes.
 #include <fenv.h>
-#include <pthread.h>
 #include <stdatomic.h>
 #include <stdio.h>
 #include <stdlib.h>
-#include <sys/wait.h>
-#include <unistd.h>
 
 #include "platform/float_mode.h"
 #include "sweeps.h"
 
+#if WITH_THREADS
 enum { ROWS = 256, COLUMNS = 512, CALLERS = 4 };
 static float x[ROWS * COLUMNS], expected[ROWS * COLUMNS];
 
@@ -21,12 +19,6 @@ static bool normalize(normkit_pool *pool, float *y) {
     return normkit_layer_norm(&context, &args) == NORMKIT_OK;
 }
 
-static void prepare(void) {
-    for (int i = 0; i < ROWS * COLUMNS; i++)
-        x[i] = (float)random_normal();
-    CHECK(normalize(NULL, expected));
-}
-
 static bool gives_expected(normkit_pool *pool) {
     float *y = allocate(COUNT(x), sizeof(float));
     const bool same =
@@ -35,10 +27,18 @@ static bool gives_expected(normkit_pool *pool) {
     return same;
 }
 
+// ---- Many callers ----
+
+static void prepare(void) {
+    for (int i = 0; i < ROWS * COLUMNS; i++)
+        x[i] = (float)random_normal();
+    CHECK(normalize(NULL, expected));
+}
+
 static _Atomic int wrong_calls, next_caller;
 
 // Each caller makes a mistake of its own, and must still hear of that one after the others'.
-static void *call_repeatedly(void *pool) {
+static void call_repeatedly(void *pool) {
     const int caller = next_caller++;
     wrong_calls += normkit_last_error()[0] != 0;
     normkit_forward_args mistake = normkit_make_forward_args(-1 - caller);
@@ -49,33 +49,31 @@ static void *call_repeatedly(void *pool) {
         wrong_calls += !gives_expected(i % CALLERS == caller ? NULL : pool);
         wrong_calls += !strstr(normkit_last_error(), error);
     }
-    return NULL;
 }
 
 TEST(concurrent_callers_share_a_pool_but_not_their_errors) {
     prepare();
     CHECK(normkit_layer_norm(NULL, NULL) != NORMKIT_OK);
     normkit_pool *pool = normkit_pool_create(3);
-    pthread_t callers[CALLERS];
+    struct thread *callers[CALLERS];
     for (int i = 0; i < CALLERS; i++)
-        CHECK(pthread_create(&callers[i], NULL, call_repeatedly, pool) == 0);
+        callers[i] = start_thread(call_repeatedly, pool);
     for (int i = 0; i < CALLERS; i++)
-        pthread_join(callers[i], NULL);
+        join_thread(callers[i]);
     CHECK(wrong_calls == 0);
     normkit_pool_destroy(pool);
 }
 
 struct share {
-    pthread_t thread;
+    struct thread *thread;
     normkit_task task;
     void *arg;
     int64_t index;
 };
 
-static void *run_share(void *arg) {
+static void run_share(void *arg) {
     const struct share *share = arg;
     share->task(share->index, share->index + 1, share->arg);
-    return NULL;
 }
 
 // Nothing orders these threads, so TSan sees a race even if they happen to take turns.
@@ -84,10 +82,10 @@ static void run_on_new_threads(void *passes, int64_t count, normkit_task task, v
     ++*(int *)passes;
     for (int64_t i = 0; i < count; i++) {
         shares[i] = (struct share){.task = task, .arg = arg, .index = i};
-        CHECK(pthread_create(&shares[i].thread, NULL, run_share, &shares[i]) == 0);
+        shares[i].thread = start_thread(run_share, &shares[i]);
     }
     for (int64_t i = 0; i < count; i++)
-        pthread_join(shares[i].thread, NULL);
+        join_thread(shares[i].thread);
 }
 
 static normkit_status call_on_new_threads(const normkit_context *unused, const struct problem *p,
@@ -107,11 +105,17 @@ TEST(slow_concurrent_workers_on_every_walk) {
                        (struct setting){.isa = PORTABLE, .caller = call_on_new_threads});
 }
 
+// ---- Fork ----
+
+#if WITH_POSIX
+#include <sys/wait.h>
+#include <unistd.h>
+
 // Each of two tasks waits for the other, so they finish only if they run on two threads.
 static void meet(int64_t begin, int64_t end, void *arrived) {
     ++*(_Atomic int *)arrived;
     while (*(_Atomic int *)arrived < 2)
-        usleep(100);
+        sleep_briefly();
 }
 
 static void check_child(normkit_pool *pool) {
@@ -142,26 +146,25 @@ static _Atomic int waiting_tasks;
 static void wait_for_release(int64_t begin, int64_t end, void *arg) {
     waiting_tasks++;
     while (waiting_tasks > 0)
-        usleep(100);
+        sleep_briefly();
 }
 
-static void *hold(void *pool) {
-    normkit_pool_run(pool, 2, wait_for_release, NULL);
-    return NULL;
-}
+static void hold(void *pool) { normkit_pool_run(pool, 2, wait_for_release, NULL); }
 
 TEST(a_forked_child_gets_a_pool_that_another_thread_was_using) {
     prepare();
     normkit_pool *pool = normkit_pool_create(2);
-    pthread_t holder;
-    CHECK(pthread_create(&holder, NULL, hold, pool) == 0);
+    struct thread *holder = start_thread(hold, pool);
     while (waiting_tasks < 2)
-        usleep(100);
+        sleep_briefly();
     check_child(pool);
     waiting_tasks = 0;
-    pthread_join(holder, NULL);
+    join_thread(holder);
     normkit_pool_destroy(pool);
 }
+#endif
+
+// ---- Floating-point modes ----
 
 TEST(the_hosts_floating_point_mode_changes_nothing) {
     const struct problem p =
@@ -185,3 +188,4 @@ TEST(the_hosts_floating_point_mode_changes_nothing) {
     set_float_mode(usual);
     CHECK(same && restored);
 }
+#endif

@@ -1,20 +1,15 @@
 // Sizes and offsets past 32 bits, and sums long enough to expose a growing error.
 #include <stdlib.h>
-#include <sys/mman.h>
 
 #include "verify.h"
 
-static void *reserve(int64_t bytes) {
-    void *memory = mmap(NULL, (size_t)bytes, PROT_READ | PROT_WRITE,
-                        MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
-    if (memory == MAP_FAILED)
-        abort();
-    return memory;
-}
-
+#if WITH_64_BIT_POINTERS
 TEST(rows_that_lie_two_to_the_31_elements_apart) {
-    const int64_t apart = INT64_C(1) << 31, bytes = (apart + 2) * (int64_t)sizeof(float);
-    float *data = reserve(bytes);
+    const int64_t apart = INT64_C(1) << 31;
+    const size_t bytes = (size_t)apart * sizeof(float) + PAGE_MULTIPLE;
+    float *data = map_pages(bytes);
+    open_pages(data, PAGE_MULTIPLE, READ_AND_WRITE);
+    open_pages(data + apart, PAGE_MULTIPLE, READ_AND_WRITE);
     data[0] = data[apart] = 1;
     data[1] = data[apart + 1] = 3;
     normkit_forward_args args = normkit_make_forward_args(0);
@@ -22,14 +17,15 @@ TEST(rows_that_lie_two_to_the_31_elements_apart) {
         normkit_make_tensor(NORMKIT_F32, data, 2, (int64_t[]){2, 2}, (int64_t[]){apart, 1});
     CHECK(normkit_layer_norm(NULL, &args) == NORMKIT_OK);
     CHECK(data[0] == -1 && data[1] == 1 && data[apart] == -1 && data[apart + 1] == 1);
-    munmap(data, (size_t)bytes);
+    unmap_pages(data, bytes);
 }
 
 // Every norm of alternating 1 and -1 is itself, so one 4 GiB buffer serves all the calls.
 TEST(slow_tensor_past_two_to_the_31_elements) {
     enum { WIDTH = 256, ONE = 0x3f80, MINUS_ONE = 0xbf80, THREE = 0x4040 };
     const int64_t rows = (1 << 23) + 2, count = rows * WIDTH;
-    uint16_t *data = reserve(count * 2);
+    uint16_t *data = map_pages((size_t)count * 2);
+    open_pages(data, (size_t)count * 2, READ_AND_WRITE);
     for (int64_t i = 0; i < count; i++)
         data[i] = (i + i / WIDTH) % 2 ? THREE : ONE;
     normkit_pool *pool = normkit_pool_create(0);
@@ -59,8 +55,9 @@ TEST(slow_tensor_past_two_to_the_31_elements) {
     CHECK(dweight[0] == (float)rows && dweight[WIDTH - 1] == (float)rows);
     CHECK((data[0] & 0x7fff) == 0 && (data[count - 1] & 0x7fff) == 0);
     normkit_pool_destroy(pool);
-    munmap(data, (size_t)count * 2);
+    unmap_pages(data, (size_t)count * 2);
 }
+#endif
 
 TEST(slow_batch_of_off_centre_channels) {
     const struct problem problem =

@@ -1,10 +1,10 @@
 // The header's bounds on scratch memory and on the stack.
-#include <pthread.h>
-
 #include "plans.h"
+#include "platform/compiler.h"
 #include "platform/integers.h"
 #include "sweeps.h"
 
+#if WITH_64_BIT_POINTERS
 // Queries touch no data, so the tensors need not exist.
 static normkit_tensor elsewhere(int place, normkit_tensor view) {
     view.data = (void *)((uintptr_t)place << 59); // NOLINT(performance-no-int-to-ptr)
@@ -211,11 +211,20 @@ TEST(a_megabyte_feeds_as_many_threads_as_its_size_allows) {
                        "%s: form %d has work for %ld threads", describe(&p), form, (long)workers);
         }
 }
+#endif
 
-#ifdef NDEBUG // the bound is that of a release build
-enum { PAINT = 0xa5 };
-static _Alignas(64) unsigned char stack[1 << 20];
-static const unsigned char *stack_top;
+#if defined(NDEBUG) && WITH_THREADS        // the bound is that of a release build
+enum { PAINT = 0xa5, PAINTED = 96 << 10 }; // musl's threads have 128 KiB
+static uintptr_t most_stack_used;
+
+// Returns where the paint begins. It lies where the caller's next call will have its frames.
+static NOINLINE uintptr_t paint_stack(void) {
+    unsigned char area[PAINTED];
+    memset(area, PAINT, sizeof area);
+    uintptr_t bottom = (uintptr_t)area;
+    __asm__ volatile("" : "+r"(bottom) : : "memory"); // or the compiler would drop the paint
+    return bottom;
+}
 
 struct errand {
     const normkit_context *context;
@@ -225,29 +234,25 @@ struct errand {
     normkit_status status;
 };
 
-static void *run_errand(void *arg) {
+static void run_errand(void *arg) {
     struct errand *e = arg;
-    stack_top = __builtin_frame_address(0);
+    const uintptr_t top = (uintptr_t)__builtin_frame_address(0);
+    uintptr_t deepest = paint_stack();
     e->status = try_call(e->context, e->problem, e->forward, e->backward);
-    return NULL;
+    while (*(const volatile unsigned char *)deepest == PAINT) // NOLINT(performance-no-int-to-ptr)
+        deepest++;
+    most_stack_used = top - deepest > most_stack_used ? top - deepest : most_stack_used;
 }
 
 static normkit_status call_on_painted_stack(const normkit_context *context, const struct problem *p,
                                             const normkit_forward_args *forward,
                                             const normkit_backward_args *backward) {
     struct errand errand = {context, p, forward, backward};
-    pthread_attr_t attributes;
-    pthread_t thread;
-    pthread_attr_init(&attributes);
-    CHECK(pthread_attr_setstack(&attributes, stack, sizeof stack) == 0 &&
-          pthread_create(&thread, &attributes, run_errand, &errand) == 0 &&
-          pthread_join(thread, NULL) == 0);
-    pthread_attr_destroy(&attributes);
+    join_thread(start_thread(run_errand, &errand));
     return errand.status;
 }
 
 TEST(slow_calls_use_at_most_50_kib_of_stack) {
-    memset(stack, PAINT, sizeof stack);
     for (int i = 0; i < 600; i++) {
         struct problem p = random_problem();
         p.distribution = i % 3 ? p.distribution : MIXED_SCALES;
@@ -260,9 +265,6 @@ TEST(slow_calls_use_at_most_50_kib_of_stack) {
         free_solution(&solution);
         free_inputs(&in);
     }
-    const unsigned char *deepest = stack;
-    while (*deepest == PAINT)
-        deepest++;
-    CHECK_THAT(stack_top - deepest <= 50 << 10, "a call used %td bytes", stack_top - deepest);
+    CHECK_THAT(most_stack_used <= 50 << 10, "a call used %zu bytes", (size_t)most_stack_used);
 }
 #endif

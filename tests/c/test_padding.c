@@ -72,6 +72,7 @@ static void check_alone(const struct problem *p, const struct inputs *in,
     free_inputs(&own);
 }
 
+#if WITH_64_BIT_POINTERS
 static size_t workspace_for(int64_t channels, int64_t groups, int64_t length, bool has_lengths) {
     static float data[2];
     int32_t lengths[] = {1};
@@ -94,6 +95,7 @@ TEST(with_lengths_there_is_room_for_a_sample_of_any_length) {
                 CHECK(workspace_for(channels, groups, length, false) <= room);
         }
 }
+#endif
 
 TEST(with_lengths_a_sample_has_the_bits_that_it_has_alone) {
     static const struct problem problems[] = {

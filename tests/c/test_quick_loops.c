@@ -46,8 +46,9 @@ static void check_row(const struct rows *r, int row) {
         const double y = decode(r->type, r->y[row] + i * dtype_size(r->type));
         const double rounding = dtype_size(r->type) == 2 ? spacing_at(r->type, y) / 2 : 0;
         const long double bound = 4 * u * (weight_at(i) * fmaxl(1, fabsl(normal)) + bias_at(r, i));
-        CHECK_THAT(i < r->length ? fabsl(y - exact) <= bound + rounding : y == UNTOUCHED,
-                   "y[%d] of %d is %g", i, r->length, y);
+        if (i >= r->length || can_judge(r->type))
+            CHECK_THAT(i < r->length ? fabsl(y - exact) <= bound + rounding : y == UNTOUCHED,
+                       "y[%d] of %d is %g", i, r->length, y);
     }
 }
 
@@ -69,6 +70,7 @@ static void for_all_rows(enum isa first, void (*check)(struct rows *)) {
     normkit_set_features(detected);
 }
 
+#if WITH_AVX2 || WITH_NEON // the portable loops have none for one row
 static void check_one_row(struct rows *r) {
     struct one_row row = {.x = r->x[0],
                           .weight = r->weight,
@@ -83,6 +85,7 @@ static void check_one_row(struct rows *r) {
 TEST(the_loop_for_one_row_takes_every_ordinary_length) {
     for_all_rows(ISA_PORTABLE + 1, check_one_row);
 }
+#endif
 
 static const struct usual_row_loops *usual_rows;
 static int pipelined_batches;

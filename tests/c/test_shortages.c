@@ -1,13 +1,12 @@
 // When memory or threads run out. The linker sends the library's requests for them here.
 #include <errno.h>
-#include <pthread.h>
 
+#include "platform/system.h"
 #include "prepared.h"
 #include "sweeps.h"
 
 static bool out_of_memory;
-static int threads_left = -1, denials; // negative for no limit
-static int failed_allocations;
+static int denials, failed_allocations;
 
 static void *no_memory(void) {
     failed_allocations++;
@@ -18,23 +17,13 @@ void *real_malloc(size_t size) __asm__("__real_malloc");
 void *scarce_malloc(size_t size) __asm__("__wrap_malloc");
 void *scarce_malloc(size_t size) { return out_of_memory ? no_memory() : real_malloc(size); }
 
+#ifndef _WIN32 // which has no aligned_alloc
 void *real_aligned_alloc(size_t alignment, size_t size) __asm__("__real_aligned_alloc");
 void *scarce_aligned_alloc(size_t alignment, size_t size) __asm__("__wrap_aligned_alloc");
 void *scarce_aligned_alloc(size_t alignment, size_t size) {
     return out_of_memory ? no_memory() : real_aligned_alloc(alignment, size);
 }
-
-typedef int starter(pthread_t *, const pthread_attr_t *, void *(*)(void *), void *);
-starter real_start __asm__("__real_pthread_create"), scarce_start __asm__("__wrap_pthread_create");
-int scarce_start(pthread_t *thread, const pthread_attr_t *how, void *(*run)(void *), void *arg) {
-    if (threads_left == 0) {
-        denials++;
-        return EAGAIN;
-    }
-    if (threads_left > 0)
-        threads_left--;
-    return real_start(thread, how, run, arg);
-}
+#endif
 
 // A failure must leave all as it was. In place, a second try would show if it had not.
 static normkit_status call_without_memory(const normkit_context *context, const struct problem *p,
@@ -104,6 +93,21 @@ TEST(a_pool_without_memory_is_null_and_runs_serially) {
     normkit_pool_destroy(pool);
 }
 
+#if WITH_POSIX
+static int threads_left = -1; // negative for no limit
+
+typedef int starter(pthread_t *, const pthread_attr_t *, void *(*)(void *), void *);
+starter real_start __asm__("__real_pthread_create"), scarce_start __asm__("__wrap_pthread_create");
+int scarce_start(pthread_t *thread, const pthread_attr_t *how, void *(*run)(void *), void *arg) {
+    if (threads_left == 0) {
+        denials++;
+        return EAGAIN;
+    }
+    if (threads_left > 0)
+        threads_left--;
+    return real_start(thread, how, run, arg);
+}
+
 static normkit_status call_in_new_pool(const normkit_context *unused, const struct problem *p,
                                        const normkit_forward_args *forward,
                                        const normkit_backward_args *backward) {
@@ -124,3 +128,4 @@ TEST(the_threads_that_start_do_the_work_of_those_that_do_not) {
     }
     threads_left = -1;
 }
+#endif

@@ -1,19 +1,31 @@
 // The pool's threads: how many there are, where they run, and which signals they take.
 #define _GNU_SOURCE // NOLINT: asks for CPU sets
-#include <ftw.h>
-#include <pthread.h>
-#include <sched.h>
-#include <signal.h>
 #include <stdatomic.h>
 #include <stdio.h>
 #include <string.h>
-#include <sys/mman.h>
-#include <sys/stat.h>
-#include <unistd.h>
 
 #include "check.h"
 #include "normkit.h"
 #include "platform/cpus.h"
+
+// ---- The number of threads ----
+
+#if WITH_THREADS
+static int64_t default_with(const char *omp_num_threads) {
+    set_variable("OMP_NUM_THREADS", omp_num_threads);
+    normkit_pool *pool = normkit_pool_create(0);
+    const int64_t threads = normkit_pool_threads(pool);
+    normkit_pool_destroy(pool);
+    set_variable("OMP_NUM_THREADS", NULL);
+    return threads;
+}
+
+TEST(the_default_thread_count_follows_omp_num_threads) {
+    CHECK(default_with("1") == 1 && default_with("7") == 7 && default_with("5,2") == 5);
+    const int64_t usual = normkit_default_threads("");
+    CHECK(default_with("") == usual && default_with("many") == usual &&
+          default_with("-1") == usual);
+}
 
 struct visit {
     void (*action)(void);
@@ -24,7 +36,7 @@ struct visit {
 static void visit(int64_t begin, int64_t end, void *arg) {
     struct visit *v = arg;
     while (begin == 0 && !v->done)
-        usleep(100);
+        sleep_briefly();
     if (begin > 0) {
         v->action();
         v->done = true;
@@ -37,13 +49,42 @@ static void on_a_pool_thread(void (*action)(void)) {
     normkit_pool_destroy(pool);
 }
 
+static _Thread_local bool is_caller;
+static bool ran_elsewhere;
+static void look_at_thread(void) { ran_elsewhere = !is_caller; }
+
+TEST(a_pool_of_two_has_a_second_thread) {
+    is_caller = true;
+    on_a_pool_thread(look_at_thread);
+    CHECK(ran_elsewhere);
+}
+#else
+TEST(without_threads_a_pool_has_only_its_caller) {
+    for (int64_t threads = 0; threads < 2; threads++) {
+        normkit_pool *pool = normkit_pool_create(threads);
+        CHECK(pool && normkit_pool_threads(pool) == 1);
+        normkit_pool_destroy(pool);
+    }
+    CHECK(!normkit_pool_create(2));
+}
+#endif
+
 // ---- Signals ----
+
+#if WITH_POSIX
+#include <signal.h>
 
 static volatile char *page;
 static sigset_t blocked;
 
+#ifdef __APPLE__
+enum { PAGE_FAULT = SIGBUS, OTHER_FAULT = SIGSEGV };
+#else
+enum { PAGE_FAULT = SIGSEGV, OTHER_FAULT = SIGBUS };
+#endif
+
 static void open_page(int signal) {
-    mprotect((void *)page, 1, PROT_READ | PROT_WRITE); // NOLINT(bugprone-signal-handler)
+    open_pages((void *)page, PAGE_MULTIPLE, READ_AND_WRITE); // NOLINT(bugprone-signal-handler)
 }
 
 static void touch_page(void) {
@@ -53,15 +94,21 @@ static void touch_page(void) {
 
 TEST(a_fault_on_a_pool_thread_reaches_the_hosts_handler) {
     struct sigaction before;
-    page = mmap(NULL, 1, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-    sigaction(SIGSEGV, &(struct sigaction){.sa_handler = open_page}, &before);
+    page = map_pages(PAGE_MULTIPLE);
+    sigaction(PAGE_FAULT, &(struct sigaction){.sa_handler = open_page}, &before);
     on_a_pool_thread(touch_page);
-    sigaction(SIGSEGV, &before, NULL);
-    CHECK(*page == 1 && !sigismember(&blocked, SIGBUS) && sigismember(&blocked, SIGINT));
-    munmap((void *)page, 1);
+    sigaction(PAGE_FAULT, &before, NULL);
+    CHECK(*page == 1 && !sigismember(&blocked, OTHER_FAULT) && sigismember(&blocked, SIGINT));
+    unmap_pages((void *)page, PAGE_MULTIPLE);
 }
+#endif
 
-// ---- CPUs ----
+// ---- CPU sets and quotas ----
+
+#if WITH_LINUX
+#include <ftw.h>
+#include <sched.h>
+#include <sys/stat.h>
 
 static cpu_set_t seen;
 static void look_at_cpus(void) { sched_getaffinity(0, sizeof seen, &seen); }
@@ -89,24 +136,6 @@ TEST(a_pinned_caller_does_not_pin_the_pool) {
     CHECK(sched_setaffinity(0, sizeof all, &all) == 0 && CPU_EQUAL(&seen, &all));
 }
 
-// ---- The default number ----
-
-static int64_t default_with(const char *omp_num_threads) {
-    setenv("OMP_NUM_THREADS", omp_num_threads, 1);
-    normkit_pool *pool = normkit_pool_create(0);
-    const int64_t threads = normkit_pool_threads(pool);
-    normkit_pool_destroy(pool);
-    unsetenv("OMP_NUM_THREADS");
-    return threads;
-}
-
-TEST(the_default_thread_count_follows_omp_num_threads) {
-    CHECK(default_with("1") == 1 && default_with("7") == 7 && default_with("5,2") == 5);
-    const int64_t usual = normkit_default_threads("");
-    CHECK(default_with("") == usual && default_with("many") == usual &&
-          default_with("-1") == usual);
-}
-
 static void write_file(const char *root, const char *name, const char *text) {
     char path[256];
     (void)snprintf(path, sizeof path, "%s/%s", root, name);
@@ -126,7 +155,7 @@ static int remove_entry(const char *path, const struct stat *status, int kind, s
 TEST(the_default_thread_count_follows_a_cpu_quota) {
     char root[] = "/tmp/normkit-XXXXXX";
     CHECK(mkdtemp(root));
-    unsetenv("OMP_NUM_THREADS");
+    set_variable("OMP_NUM_THREADS", NULL);
     const int64_t all = normkit_default_threads(root);
 
     write_file(root, "proc/self/cgroup", "0::/pod/job\n");
@@ -146,3 +175,4 @@ TEST(the_default_thread_count_follows_a_cpu_quota) {
     CHECK(normkit_default_threads(root) == 1);
     CHECK(nftw(root, remove_entry, 8, FTW_DEPTH | FTW_PHYS) == 0);
 }
+#endif

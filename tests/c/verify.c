@@ -258,6 +258,8 @@ static void judge_parameter_gradient(const struct judge *judge, enum result resu
 
 void check_accuracy(const struct problem *p, const struct inputs *in,
                     const struct solution *solution) {
+    if (!can_judge(arithmetic_of(p)))
+        return;
     struct judge judge = {p, in, solution, compute_reference(p, in, solution->results[Y]),
                           arithmetic_of(p)};
     judge_forward(&judge);
