@@ -22,6 +22,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from differential import DEVICE, DTYPES, compare, dense, gradient_for, randomize
+from loopback import use_loopback
 from timm.layers import LayerNorm2d
 from torch import nn
 from torch.distributed.fsdp import fully_shard
@@ -396,6 +397,9 @@ def fx(job):
 
 
 def mesh():
+    if not dist.is_initialized():
+        use_loopback()
+        dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
     return dist.init_device_mesh(DEVICE, (1,))
 
 
@@ -467,12 +471,10 @@ SHARES = {
 
 
 @pytest.fixture(scope="module", autouse=True)
-def _process_group():
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("GLOO_SOCKET_IFNAME", "lo")
-        dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+def _end_process_group():
     yield
-    dist.destroy_process_group()
+    if dist.is_initialized():
+        dist.destroy_process_group()
 
 
 def check(case, **options):

@@ -4,13 +4,13 @@ import copy
 import datetime
 import multiprocessing
 import os
-import sys
 from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
 from formulas import assert_near
+from loopback import use_loopback
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.testing import assert_close
@@ -146,12 +146,10 @@ def outlive_a_rank(rank):
 
 
 def work(rank, folder):
-    if loopback := {"linux": "lo", "darwin": "lo0"}.get(sys.platform):
-        os.environ["GLOO_SOCKET_IFNAME"] = loopback
     torch.set_num_threads(1)
     use_cuda_kernels(torch.cuda.is_available())
     timeout = datetime.timedelta(seconds=120)
-    dist.init_process_group("gloo", (folder / "store").as_uri(), timeout, RANKS, rank)
+    dist.init_process_group("gloo", f"file://{folder}/store", timeout, RANKS, rank)
     trained = {(name, device): train(rank, name, device) for name in SETTINGS for device in DEVICES}
     torch.save(trained, folder / f"trained{rank}")
     torch.save(penalize_own_part(rank), folder / f"penalized{rank}")
@@ -163,6 +161,7 @@ def work(rank, folder):
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
+    use_loopback()
     folder = tmp_path_factory.mktemp("ranks")
     spawn = multiprocessing.get_context("spawn")
     ranks = [spawn.Process(target=work, args=(rank, folder), daemon=True) for rank in range(RANKS)]

@@ -14,6 +14,7 @@ from collections import Counter
 import pytest
 import torch
 import torch.distributed as dist
+from loopback import use_loopback
 from test_torch_convert import from_transformers
 from test_torch_modules import TRACKED, counting, randomize
 from torch import fx, nn
@@ -259,8 +260,8 @@ def check_each_step(tool, order):
 
 
 @pytest.fixture
-def _process_group(tmp_path, monkeypatch):
-    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+def _process_group(tmp_path):
+    use_loopback()
     dist.init_process_group("gloo", f"file://{tmp_path / 'store'}", rank=0, world_size=1)
     yield
     dist.destroy_process_group()
