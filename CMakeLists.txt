@@ -1,5 +1,11 @@
 cmake_minimum_required(VERSION 3.20)
 
+# This comes before project(), which would choose Debug for clang-cl.
+if(CMAKE_SOURCE_DIR STREQUAL CMAKE_CURRENT_SOURCE_DIR AND NOT CMAKE_BUILD_TYPE
+   AND NOT DEFINED ENV{CMAKE_BUILD_TYPE})
+    set(CMAKE_BUILD_TYPE Release CACHE STRING "" FORCE)
+endif()
+
 file(STRINGS include/normkit.h version_line REGEX "define NORMKIT_VERSION ")
 string(REGEX MATCH "[0-9.]+" version "${version_line}")
 project(normkit VERSION ${version} LANGUAGES C
@@ -21,9 +27,6 @@ option(NORMKIT_WERROR "Treat warnings as errors" OFF)
 if(NOT DEFINED NORMKIT_CUDA) # or this would override a host project's plain set()
     set(NORMKIT_CUDA AUTO CACHE STRING
         "Build the CUDA back end: ON, OFF, or AUTO (at top level, with an NVIDIA GPU and nvcc 12+)")
-endif()
-if(top_level AND NOT CMAKE_BUILD_TYPE)
-    set(CMAKE_BUILD_TYPE Release CACHE STRING "" FORCE)
 endif()
 
 # Sets gpu_architectures to those of this machine's GPUs that nvcc 12 or later can compile for.
