@@ -9,6 +9,7 @@
 #              BASELINE=<commit> adds that commit's library; with ARGS=--quick, it is the only peer
 # make bench-models  times whole models, before and after; it takes ARGS too
 # make bench-calls  times small calls by each route into PyTorch
+# make bench-wasm  times WebAssembly beside plain loops
 # make gpu-check  tests and times the CUDA kernels on a GPU, and writes a report
 #              gpu-sweep tries other tuning numbers; gpu-slow has torch.compile and the sanitizers
 # make gpu-plan  prints how rows of ARGS="WIDTHS..." would fill an H100; needs nvcc, but no GPU
@@ -38,7 +39,7 @@ compile = cmake --build $(BUILD)/c --parallel $(JOBS)
 C_FILES = $(shell find include abi amalgamation src python tests bench examples -name '*.[ch]' -o -name '*.[ch]pp' -o -name '*.cu*')
 
 .PHONY: run test test-c test-python test-docs test-pretrained package examples gpt2 wav2vec2 bench bench-models bench-calls lint clean
-.PHONY: bench-build fuzz gpu-check gpu-sweep gpu-slow gpu-build gpu-bench gpu-models gpu-plan
+.PHONY: bench-build bench-wasm fuzz gpu-check gpu-sweep gpu-slow gpu-build gpu-bench gpu-models gpu-plan
 .PHONY: vendor test-c-build environment onednn
 .NOTPARALLEL:
 MAKEFLAGS += --no-print-directory
@@ -130,6 +131,13 @@ bench-models: package
 
 bench-calls: package
 	$(PYTHON) -m bench.calls $(ARGS)
+
+zig_wasm = $(PYTHON) -m ziglang cc -target wasm32-wasi -g0 -I$(BUILD)/vendor
+bench-wasm: vendor $(ENVIRONMENT)
+	$(zig_wasm) -O3 -ffast-math -msimd128 -c bench/plain_contestant.c -o $(BUILD)/plain.o
+	$(zig_wasm) -O2 -DNORMKIT_MINIMAL bench/beside_plain.c $(BUILD)/plain.o $(BUILD)/vendor/*.c \
+	    -o $(BUILD)/beside_plain.wasm
+	$(PYTHON) .ci/run_wasi.py $(BUILD)/beside_plain.wasm
 
 # These need no network: they use the Python on the PATH, as it is, unless PYTHON= names another.
 GPU_PYTHON = $(if $(ENVIRONMENT),python3,$(PYTHON))

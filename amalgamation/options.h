@@ -18,8 +18,10 @@
 #pragma GCC optimize("no-fast-math", "no-unsafe-math-optimizations", "no-finite-math-only")
 #pragma GCC optimize("no-associative-math", "no-reciprocal-math", "signed-zeros")
 #pragma GCC optimize("fp-contract=off", "no-single-precision-constant")
-#pragma GCC optimize("no-math-errno", "no-trapping-math", "tree-vectorize",                        \
+#pragma GCC optimize("no-math-errno", "no-trapping-math", "tree-loop-vectorize",                   \
                      "vect-cost-model=dynamic")
+// Where it vectorizes straight code, gcc 12 drops the rounding from (double)(float)x.
+#pragma GCC optimize("no-tree-slp-vectorize")
 #pragma GCC diagnostic ignored "-Wshadow"
 #pragma GCC diagnostic ignored "-Wunused-function"
 #pragma GCC diagnostic ignored "-Wunused-parameter"

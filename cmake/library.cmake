@@ -34,11 +34,12 @@ function(normkit_add_objects name)
     add_library(${name} OBJECT ${ARGN})
     target_include_directories(${name} PRIVATE include src)
     # These come after a host project's flags, and so undo its -Ofast. The others change no result:
-    # they let loops vectorize, without the copies of each that -O3 would make.
+    # they let loops vectorize, without the copies of each that -O3 would make. But gcc 12, where it
+    # vectorizes straight code, drops the rounding from (double)(float)x.
     target_compile_options(${name} PRIVATE ${gnu}-fno-fast-math ${gnu}-ffp-contract=off
         $<$<NOT:$<CONFIG:Debug>>:${gnu}-O2> ${gnu}-fno-math-errno ${gnu}-fno-trapping-math
         $<$<PLATFORM_ID:WASI,Emscripten>:-msimd128>
-        $<$<C_COMPILER_ID:GNU>:-ftree-vectorize -fvect-cost-model=dynamic>)
+        $<$<C_COMPILER_ID:GNU>:-ftree-loop-vectorize -fno-tree-slp-vectorize -fvect-cost-model=dynamic>)
     set(objects ${objects} $<TARGET_OBJECTS:${name}> PARENT_SCOPE)
 endfunction()
 

@@ -1,12 +1,6 @@
-// The rare cases of vector_fma.h, and its forms for one number.
+// The rare case of vector_fma.h, and its forms for one number.
 #include "integers.h"
 #include "vector_fma.h"
-
-f32x4 normkit_fma_at_ties(f32x4 a, f32x4 b, f32x4 c) {
-    const f64x2 low = add_to_odd((f64x2){a[0], a[1]} * (f64x2){b[0], b[1]}, (f64x2){c[0], c[1]});
-    const f64x2 high = add_to_odd((f64x2){a[2], a[3]} * (f64x2){b[2], b[3]}, (f64x2){c[2], c[3]});
-    return (f32x4){(float)low[0], (float)low[1], (float)high[0], (float)high[1]};
-}
 
 // For a value within 2^-120 and 2^120. Only the last product rounds: not every ldexp does it right.
 static double times_power_of_two(double value, int exponent) {
@@ -14,8 +8,7 @@ static double times_power_of_two(double value, int exponent) {
     return ldexp(value, (int)clamp(exponent - last, -900, 900)) * ldexp(1, last);
 }
 
-// Scales the operands until the product is near 1.
-static double fma_by_scaling(double a, double b, double c) {
+double normkit_fma_by_scaling(double a, double b, double c) {
     enum { FAR_APART = 110 }; // in exponent: the smaller term then only breaks a tie
     if (!isfinite(a) || !isfinite(b) || a == 0 || b == 0)
         return a * b + c;
@@ -39,10 +32,6 @@ static double fma_by_scaling(double a, double b, double c) {
         return result;
     return copysign(times_power_of_two(sum.high[0] + copysign(half_step, sum.low[0]), exponent),
                     result);
-}
-
-f64x2 normkit_fma_at_extremes(f64x2 a, f64x2 b, f64x2 c) {
-    return (f64x2){fma_by_scaling(a[0], b[0], c[0]), fma_by_scaling(a[1], b[1], c[1])};
 }
 
 double normkit_emulate_fma(double a, double b, double c) {

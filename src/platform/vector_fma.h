@@ -47,7 +47,11 @@ INLINE f64x2 add_to_odd(f64x2 a, f64x2 b) {
 
 // The product of two floats is exact in a double, so the sum is all that is rounded twice. That
 // only matters if it comes to lie halfway between two floats.
-f32x4 normkit_fma_at_ties(f32x4 a, f32x4 b, f32x4 c);
+static NOINLINE MAYBE_UNUSED f32x4 fma_at_ties(f32x4 a, f32x4 b, f32x4 c) {
+    const f64x2 low = add_to_odd((f64x2){a[0], a[1]} * (f64x2){b[0], b[1]}, (f64x2){c[0], c[1]});
+    const f64x2 high = add_to_odd((f64x2){a[2], a[3]} * (f64x2){b[2], b[3]}, (f64x2){c[2], c[3]});
+    return (f32x4){(float)low[0], (float)low[1], (float)high[0], (float)high[1]};
+}
 
 INLINE f32x4 emulate_fma_f32(f32x4 a, f32x4 b, f32x4 c) {
     const f64x4 sum = __builtin_convertvector(a, f64x4) * __builtin_convertvector(b, f64x4) +
@@ -56,7 +60,7 @@ INLINE f32x4 emulate_fma_f32(f32x4 a, f32x4 b, f32x4 c) {
     const i32x4 is_halfway = __builtin_convertvector((u64x4)sum, u32x4) << 3 == 0x80000000;
     // From the least subnormal to the least normal number, where halfway is at another bit.
     const i32x4 is_tiny = (i32x4)(0x80000000 - ((u32x4)result << 1)) >= 0x7f000000;
-    return UNLIKELY(any_lane(is_halfway | is_tiny)) ? normkit_fma_at_ties(a, b, c) : result;
+    return UNLIKELY(any_lane(is_halfway | is_tiny)) ? fma_at_ties(a, b, c) : result;
 }
 
 // ---- f64 ----
@@ -76,15 +80,19 @@ INLINE struct unrounded unrounded_fma(f64x2 a, f64x2 b, f64x2 c) {
     return (struct unrounded){sum.high, add_to_odd(sum.low, lost)};
 }
 
-f64x2 normkit_fma_at_extremes(f64x2 a, f64x2 b, f64x2 c);
+// For any operands: it scales them until the product is near 1. It takes no vectors, since files
+// for different instruction sets may pass those differently.
+double normkit_fma_by_scaling(double a, double b, double c);
 
 INLINE f64x2 emulate_fma_f64(f64x2 a, f64x2 b, f64x2 c) {
     const struct unrounded sum = unrounded_fma(a, b, c);
     // Adding -0 keeps the sign of a zero. An overflow on the way ends as an infinity or a NaN.
     const f64x2 result = sum.high - (0 - sum.low);
     const i32x4 is_tiny = (i32x4)(magnitudes(a * b) < 0x1p-900) & (i32x4)(a != 0) & (i32x4)(b != 0);
-    return UNLIKELY(any_lane(is_tiny | (i32x4)(result * 0 != 0))) ? normkit_fma_at_extremes(a, b, c)
-                                                                  : result;
+    if (UNLIKELY(any_lane(is_tiny | (i32x4)(result * 0 != 0))))
+        return (f64x2){normkit_fma_by_scaling(a[0], b[0], c[0]),
+                       normkit_fma_by_scaling(a[1], b[1], c[1])};
+    return result;
 }
 
 #endif

@@ -97,21 +97,35 @@ static void check_same(double found, double expected, const double operands[3]) 
         "%a * %a + %a is %a, not %a", operands[0], operands[1], operands[2], expected, found);
 }
 
+static void check_f64(const double x[3]) {
+    const double expected = expected_fma(x[0], x[1], x[2], DBL_MANT_DIG, -1074);
+    check_same(normkit_emulate_fma(x[0], x[1], x[2]), expected, x);
+    check_same(emulate_fma_f64((f64x2){1, x[0]}, (f64x2){1, x[1]}, (f64x2){1, x[2]})[1], expected,
+               x);
+}
+
+static void check_f32(const double given[3], int lane) {
+    f32x4 lanes[3] = {{0}};
+    double x[3];
+    for (int i = 0; i < 3; i++) {
+        const volatile float rounded = (float)given[i]; // or gcc 12 may not round it
+        x[i] = lanes[i][lane] = rounded;
+    }
+    const double expected = (float)expected_fma(x[0], x[1], x[2], FLT_MANT_DIG, -149);
+    check_same(normkit_emulate_fmaf((float)x[0], (float)x[1], (float)x[2]), expected, x);
+    check_same(emulate_fma_f32(lanes[0], lanes[1], lanes[2])[lane], expected, x);
+}
+
 TEST(the_emulated_fma_rounds_once) {
+    // In doubles, these come to lie halfway between two subnormal floats, and under the least
+    // normal.
+    check_f32((double[]){0x1.000002p-75, 0x1.fffffcp-76, 0x1.000004p-127}, 0);
+    check_f32((double[]){0x1.000002p-75, 0x1.fffffcp-76, 0x1.fffffcp-127}, 3);
     for (int i = 0; i < (quick ? 50000 : 500000); i++) {
         double x[3];
         draw_operands(DBL_MANT_DIG, DBL_MAX_EXP, x);
-        double expected = expected_fma(x[0], x[1], x[2], DBL_MANT_DIG, -1074);
-        check_same(normkit_emulate_fma(x[0], x[1], x[2]), expected, x);
-        check_same(emulate_fma_f64((f64x2){1, x[0]}, (f64x2){1, x[1]}, (f64x2){1, x[2]})[1],
-                   expected, x);
-
+        check_f64(x);
         draw_operands(FLT_MANT_DIG, FLT_MAX_EXP, x);
-        f32x4 lanes[3] = {{0}};
-        for (int j = 0; j < 3; j++)
-            x[j] = lanes[j][i % 4] = (float)x[j];
-        expected = (float)expected_fma(x[0], x[1], x[2], FLT_MANT_DIG, -149);
-        check_same(normkit_emulate_fmaf((float)x[0], (float)x[1], (float)x[2]), expected, x);
-        check_same(emulate_fma_f32(lanes[0], lanes[1], lanes[2])[i % 4], expected, x);
+        check_f32(x, i % 4);
     }
 }
