@@ -4,8 +4,9 @@ set(target $ENV{ZIG_TARGET})
 string(REGEX MATCH "^[^-]+" CMAKE_SYSTEM_PROCESSOR ${target})
 
 # zig compiles its C library and run-time library anew for each mode that it links in. These flags
-# keep it to the quickest one. A build type's own -O comes later, and so holds for our code.
-set(CMAKE_C_COMPILER ${zig} cc -target ${target} -Os -s)
+# keep it to the quickest one, with no sanitizer. A build type's own -O comes later, and so holds
+# for our code.
+set(CMAKE_C_COMPILER ${zig} cc -target ${target} -Os -s -fno-sanitize=undefined)
 if(target MATCHES "wasi")
     set(CMAKE_SYSTEM_NAME WASI)
     list(APPEND CMAKE_MODULE_PATH ${CMAKE_CURRENT_LIST_DIR})

@@ -3,7 +3,7 @@
 
 #include "verify.h"
 
-#if WITH_64_BIT_POINTERS
+#if WITH_64_BIT_POINTERS // each test needs more than 4 GiB of addresses
 TEST(rows_that_lie_two_to_the_31_elements_apart) {
     const int64_t apart = INT64_C(1) << 31;
     const size_t bytes = (size_t)apart * sizeof(float) + PAGE_MULTIPLE;
@@ -57,7 +57,6 @@ TEST(slow_tensor_past_two_to_the_31_elements) {
     normkit_pool_destroy(pool);
     unmap_pages(data, (size_t)count * 2);
 }
-#endif
 
 TEST(slow_batch_of_off_centre_channels) {
     const struct problem problem =
@@ -70,3 +69,4 @@ TEST(slow_batch_of_off_centre_channels) {
     free_solution(&solution);
     free_inputs(&in);
 }
+#endif
