@@ -1,7 +1,7 @@
 # make run     builds the library and runs the C example; needs no network or Python
 # make vendor  writes build/vendor: the CPU library as a few files, to copy into any build
 # make test    runs the C and Python tests, and the code in the docs
-# make test-pretrained  runs the tests that download models, about 1.3 GB
+# make test-pretrained  runs the tests that download models and wheels, about 1.7 GB
 # make examples  trains the three small networks of examples/, and runs an int8 linear layer
 # make gpt2    runs a real model with and without normkit
 # make wav2vec2  runs a speech model on a padded clip, with and without its padding
@@ -23,6 +23,7 @@ BUILD ?= build
 JOBS ?= $(shell getconf _NPROCESSORS_ONLN)
 VENV ?= .venv
 ONEDNN ?= $(abspath $(BUILD))/onednn
+ACTIONLINT ?= $(abspath $(BUILD))/actionlint
 ifndef PYTHON
 PYTHON := $(VENV)/bin/python
 ENVIRONMENT := $(VENV)/requirements.txt
@@ -73,7 +74,8 @@ fuzz:
 	.ci/variants fuzz
 
 test-pretrained: package
-	$(PYTHON) -m pytest -q -m download tests/python/test_models.py tests/python/test_examples.py
+	$(PYTHON) -m pytest -q -m download tests/python/test_models.py tests/python/test_examples.py \
+	    tests/python/test_torch_wheels.py
 
 environment: $(ENVIRONMENT)
 
@@ -173,7 +175,11 @@ gpu-plan: $(BUILD)/gpu-plan/registers.txt
 	@nvcc -Iinclude -Isrc --cudart=none -o $(<D)/gpu_plan bench/gpu_plan.c src/cuda/schedule.c
 	@$(<D)/gpu_plan $(ARGS) <$<
 
-lint: $(ENVIRONMENT)
+$(ACTIONLINT):
+	micromamba create --quiet --yes --prefix $@ --channel conda-forge actionlint shellcheck
+
+lint: $(ENVIRONMENT) $(ACTIONLINT)
+	PATH=$(ACTIONLINT)/bin:$$PATH actionlint
 	.ci/layers
 	clang-format --dry-run --Werror $(C_FILES)
 	PYTHON=$(PYTHON) ONEDNN=$(ONEDNN) JOBS=$(JOBS) .ci/clang-tidy

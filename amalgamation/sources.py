@@ -72,7 +72,9 @@ def rename(text: str, names: set[str], suffix: str) -> str:
             return match[0]
         return f"{match[0]}_{suffix.upper() if name.isupper() else suffix}"
 
-    return re.sub(rf"{NOT_CODE}|(\.|->|\bstruct |\benum |LOOPS_NAME\(|\bOP\()?\b(\w+)", replace, text)
+    return re.sub(
+        rf"{NOT_CODE}|(\.|->|\bstruct |\benum |LOOPS_NAME\(|\bOP\()?\b(\w+)", replace, text
+    )
 
 
 def separate(files: dict[str, str], taken: set[str]) -> dict[str, str]:

@@ -22,9 +22,9 @@
 #include <stddef.h>
 #include <stdint.h>
 
-#define NORMKIT_VERSION "0.1.0"
+#define NORMKIT_VERSION "0.2.0"
 #define NORMKIT_VERSION_MAJOR 0
-#define NORMKIT_VERSION_MINOR 1
+#define NORMKIT_VERSION_MINOR 2
 #define NORMKIT_VERSION_PATCH 0
 
 // On Windows, a program that uses the DLL defines NORMKIT_DLL, as CMake's normkit::shared does.
@@ -234,7 +234,8 @@ static inline normkit_context normkit_make_cuda_context(void *stream, void *work
 typedef struct normkit_pool normkit_pool;
 
 // `threads` counts the caller; 0 means OMP_NUM_THREADS, or else one for each CPU that the process
-// may use, within its cgroup's quota. Returns NULL if `threads` is negative or memory is short.
+// may use, within its cgroup's quota. Returns NULL if `threads` is negative or memory is short,
+// or if it is over 1 in a build without threads.
 // Threads start when a call first needs them, and are not pinned as that caller may be.
 NORMKIT_API normkit_pool *normkit_pool_create(int64_t threads);
 NORMKIT_API void normkit_pool_destroy(normkit_pool *pool);          // ignores NULL

@@ -1,4 +1,4 @@
-"""Models that an earlier release pickled whole still load and work. stored/make.py made them."""
+"""Models that a release pickled whole still load and work. stored/make.py made them."""
 
 import pickle
 from pathlib import Path
@@ -9,7 +9,7 @@ from torch.testing import assert_close
 
 from normkit.torch import call_counts, revert
 
-STORED = Path(__file__).with_name("stored") / "0.1.0.pt"
+STORED = Path(__file__).with_name("stored")
 COMMON = ["LayerNorm", "RMSNorm", "GroupNorm", "SyncBatchNorm"]
 COMMON += [f"{kind}Norm{n}d" for kind in ("Batch", "Instance") for n in (1, 2, 3)]
 REVERSIBLE = [
@@ -34,13 +34,23 @@ OTHERS = [
     "apex.FastLayerNorm",
     "traced",
 ]
-each_model = pytest.mark.parametrize("name", REVERSIBLE + OTHERS)
+SINCE_0_2 = [
+    "apex.GroupNorm",
+    "flash_attn.DropoutAddLayerNorm",
+    "flash_attn.DropoutAddRMSNorm",
+    "flash_attn.RMSNorm",
+    "flash_attn.triton.RMSNorm",
+]
+RELEASES = {"0.1.0": REVERSIBLE + OTHERS, "0.2.0": REVERSIBLE + OTHERS + SINCE_0_2}
+each_model = pytest.mark.parametrize(
+    ("release", "name"), [(release, name) for release in RELEASES for name in RELEASES[release]]
+)
 
 
-def load():
+def load(release):
     for package in ("timm", "torchvision", "transformers"):
         pytest.importorskip(package)
-    return torch.load(STORED, weights_only=False)
+    return torch.load(STORED / f"{release}.pt", weights_only=False)
 
 
 def check(model, record, calls):
@@ -54,25 +64,27 @@ def check(model, record, calls):
         model.train()
 
 
-def norms_in(name):
-    return 8 if name == "traced" else 1
+def norms_in(release, name):
+    # From 0.2.0 on, a trace holds the original code of a hand-written norm.
+    return 1 if name != "traced" else 8 if release == "0.1.0" else 7
 
 
 @each_model
-def test_it_computes_what_it_did_on_our_kernels(name):
-    record = load()[name]
-    check(record["model"], record, norms_in(name))
+def test_it_computes_what_it_did_on_our_kernels(release, name):
+    record = load(release)[name]
+    check(record["model"], record, norms_in(release, name))
 
 
 @each_model
-def test_it_can_be_stored_again(name):
-    record = load()[name]
-    check(pickle.loads(pickle.dumps(record["model"])), record, norms_in(name))
+def test_it_can_be_stored_again(release, name):
+    record = load(release)[name]
+    check(pickle.loads(pickle.dumps(record["model"])), record, norms_in(release, name))
 
 
+@pytest.mark.parametrize("release", RELEASES)
 @pytest.mark.parametrize("name", REVERSIBLE)
-def test_it_can_be_reverted(name):
-    record = load()[name]
+def test_it_can_be_reverted(release, name):
+    record = load(release)[name]
     model = revert(record["model"])
     assert type(model) is record["original"]
     assert b"normkit" not in pickle.dumps(model)

@@ -1,7 +1,7 @@
-"""Writes 0.1.0.pt: a model of each kind that normkit 0.1.0 could pickle, and what it computed.
+"""Writes VERSION.pt: a model of each kind that the installed normkit can pickle, and its results.
 
-Run it with commit 5e96a69 of normkit, and that commit's requirements.txt. A file from any later
-version would not show that the models which users have stored still load.
+Run it once, at a release. A file that was made again later would not show that the models which
+users have stored still load.
 """
 
 import copy
@@ -18,8 +18,11 @@ from transformers.models.llama.modeling_llama import LlamaRMSNorm
 from transformers.models.poolformer.modeling_poolformer import PoolFormerGroupNorm
 from transformers.models.t5.modeling_t5 import T5LayerNorm
 
+import normkit
 import normkit.torch as ours
 from normkit.torch import apex, functional
+from normkit.torch.flash_attn.ops import layer_norm, rms_norm
+from normkit.torch.flash_attn.ops.triton import layer_norm as triton
 
 #: By the number of dimensions. Each has 4 channels, and rows of 4.
 SHAPES = {3: (2, 4, 4), 4: (1, 4, 2, 4), 5: (1, 4, 2, 1, 4)}
@@ -80,8 +83,13 @@ def models():
         apex.MixedFusedLayerNorm(4, 0.1),
         apex.MixedFusedRMSNorm(4, 0.1),
         apex.FastLayerNorm(4, 0.1),
+        apex.GroupNorm(2, 4, 0.1, act="silu"),
     ):
         yield f"apex.{type(module).__name__}", module, 3, None
+    yield "flash_attn.DropoutAddLayerNorm", layer_norm.DropoutAddLayerNorm(4, eps=0.1), 3, None
+    yield "flash_attn.DropoutAddRMSNorm", rms_norm.DropoutAddRMSNorm(4, eps=0.1), 3, None
+    yield "flash_attn.RMSNorm", rms_norm.RMSNorm(4, 0.1), 3, None
+    yield "flash_attn.triton.RMSNorm", triton.RMSNorm(4, 0.1), 3, None
     yield "LayerNorm2d", ours.LayerNorm2d(4, 0.1), 4, None
     yield "traced", torch.fx.symbolic_trace(Functions()), 4, None
 
@@ -105,4 +113,4 @@ if __name__ == "__main__":
     torch.manual_seed(0)
     inputs = {dimensions: torch.randn(shape) for dimensions, shape in SHAPES.items()}
     records = {name: record(model, inputs[n], original) for name, model, n, original in models()}
-    torch.save(records, Path(__file__).with_name("0.1.0.pt"))
+    torch.save(records, Path(__file__).with_name(f"{normkit.__version__}.pt"))
