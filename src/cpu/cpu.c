@@ -5,9 +5,10 @@
 #include "platform/float_mode.h"
 #include "threads.h"
 
+// With 32-bit pointers, a broadcast input may need more than any allocation can give.
 static size_t scratch_bytes(const struct plan *plan) {
-    return (size_t)(plan->shared_bytes + plan->schedule.workers * plan->worker_bytes) +
-           ARENA_ALIGNMENT;
+    const int64_t bytes = plan->shared_bytes + plan->schedule.workers * plan->worker_bytes;
+    return bytes < PTRDIFF_MAX ? (size_t)bytes + ARENA_ALIGNMENT : SIZE_MAX;
 }
 
 // Enough that a small call never reaches the allocator. The deepest frames take 32 KiB of the 50
