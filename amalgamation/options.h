@@ -1,32 +1,37 @@
 // What the CMake build says in options, said to the compiler from within each file.
 
+#if defined(__cplusplus) || !(defined(__GNUC__) || defined(__clang__))
+#error "normkit's sources are C, and need gcc or clang: on Windows, clang-cl or MinGW, not cl.exe"
+#endif
+
 #if defined(__FLT_EVAL_METHOD__) && __FLT_EVAL_METHOD__ > 0 && __FLT_EVAL_METHOD__ < 16
 #error "normkit needs floats rounded as floats, which x87 code does not do: add -msse2 -mfpmath=sse"
 #endif
 
-#ifdef __clang__
-// No pragma stops clang from fusing and reordering under these.
-#if defined(__FAST_MATH__) || __FINITE_MATH_ONLY__
-#error "normkit's accuracy needs IEEE arithmetic: compile its files with -fno-fast-math at the end"
+// Pragmas do not undo all of these: gcc would still compare NaNs wrongly, and clang would fuse.
+#if defined(__FAST_MATH__) || __FINITE_MATH_ONLY__ || defined(__ASSOCIATIVE_MATH__) ||             \
+    defined(__RECIPROCAL_MATH__) || defined(__NO_SIGNED_ZEROS__)
+#error "normkit's accuracy needs IEEE arithmetic: add -fno-fast-math after your other options"
 #endif
+
+#ifdef __clang__
+// No macro tells of clang's lesser unsafe options, but it refuses this pragma under them.
+#pragma clang diagnostic ignored "-Wignored-pragmas"
+#pragma float_control(except, on, push) // normkit needs IEEE arithmetic: add -fno-fast-math
+#pragma float_control(pop)
 #pragma STDC FP_CONTRACT OFF
-#pragma clang fp reassociate(off)
-#pragma clang diagnostic ignored "-Wshadow"
-#pragma clang diagnostic ignored "-Wunused-function"
-#pragma clang diagnostic ignored "-Wunused-parameter"
-#elif defined(__GNUC__)
-#pragma GCC optimize("no-fast-math", "no-unsafe-math-optimizations", "no-finite-math-only")
-#pragma GCC optimize("no-associative-math", "no-reciprocal-math", "signed-zeros")
-#pragma GCC optimize("fp-contract=off", "no-single-precision-constant")
-#pragma GCC optimize("no-math-errno", "no-trapping-math", "tree-loop-vectorize",                   \
-                     "vect-cost-model=dynamic")
+#else
+#pragma GCC optimize("fp-contract=off", "no-math-errno", "no-trapping-math")
+#pragma GCC optimize("tree-loop-vectorize", "vect-cost-model=dynamic")
 // Where it vectorizes straight code, gcc 12 drops the rounding from (double)(float)x.
 #pragma GCC optimize("no-tree-slp-vectorize")
+#endif
+
+_Static_assert(sizeof 1.0 == sizeof(double), "normkit needs -fno-single-precision-constant");
+
 #pragma GCC diagnostic ignored "-Wshadow"
 #pragma GCC diagnostic ignored "-Wunused-function"
 #pragma GCC diagnostic ignored "-Wunused-parameter"
-#undef __FAST_MATH__
-#endif
 
 #ifndef _GNU_SOURCE
 #define _GNU_SOURCE
