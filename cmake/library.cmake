@@ -82,6 +82,9 @@ endfunction()
 macro(normkit_add_loops isa header types)
     # Left to reorder a loop's expressions, gcc runs out of registers. It need align only loops.
     set(flags ${ARGN} $<$<C_COMPILER_ID:GNU>:-fno-tree-ter -fno-align-jumps>)
+    if(NORMKIT_FOR_X86_64) # whose cores order instructions themselves; it saves 5% of the build
+        list(APPEND flags $<$<C_COMPILER_ID:GNU>:-fno-schedule-insns2>)
+    endif()
     normkit_precompile_intrinsics(${isa} ${flags})
     foreach(type ${types})
         string(TOUPPER ${type} storage)
