@@ -80,6 +80,7 @@ set(CMAKE_C_VISIBILITY_PRESET hidden)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 if(MSVC) # clang-cl, which takes gcc's options after a prefix
     set(gnu /clang:)
+    set(libm "")
     add_compile_definitions(_CRT_SECURE_NO_WARNINGS)
 else()
     set(gnu "")

@@ -4,10 +4,6 @@
 #error "normkit's sources are C, and need gcc or clang: on Windows, clang-cl or MinGW, not cl.exe"
 #endif
 
-#if defined(__FLT_EVAL_METHOD__) && __FLT_EVAL_METHOD__ > 0 && __FLT_EVAL_METHOD__ < 16
-#error "normkit needs floats rounded as floats, which x87 code does not do: add -msse2 -mfpmath=sse"
-#endif
-
 // Pragmas do not undo all of these: gcc would still compare NaNs wrongly, and clang would fuse.
 #if defined(__FAST_MATH__) || __FINITE_MATH_ONLY__ || defined(__ASSOCIATIVE_MATH__) ||             \
     defined(__RECIPROCAL_MATH__) || defined(__NO_SIGNED_ZEROS__)
@@ -15,10 +11,6 @@
 #endif
 
 #ifdef __clang__
-// No macro tells of clang's lesser unsafe options, but it refuses this pragma under them.
-#pragma clang diagnostic ignored "-Wignored-pragmas"
-#pragma float_control(except, on, push) // normkit needs IEEE arithmetic: add -fno-fast-math
-#pragma float_control(pop)
 #pragma STDC FP_CONTRACT OFF
 #else
 #pragma GCC optimize("fp-contract=off", "no-math-errno", "no-trapping-math")
@@ -39,4 +31,28 @@ _Static_assert(sizeof 1.0 == sizeof(double), "normkit needs -fno-single-precisio
 #define _DARWIN_C_SOURCE 1
 #ifndef _CRT_SECURE_NO_WARNINGS
 #define _CRT_SECURE_NO_WARNINGS
+#endif
+
+#include <math.h>
+
+// No root here sets errno. Told so, the compiler takes roots itself, and those of a vector at once.
+#ifndef _MSC_VER
+__attribute__((const)) double sqrt(double value);
+#endif
+
+// No macro tells of clang's lesser unsafe options. Each lets it see that one of these pairs is the
+// same, which IEEE arithmetic does not allow.
+#ifdef __clang__
+__attribute__((error("normkit's accuracy needs IEEE arithmetic: add -fno-fast-math"))) void
+normkit_needs_ieee_arithmetic(void);
+
+#define SEEN_AS_SAME(a, b)                                                                         \
+    __builtin_constant_p(__builtin_bit_cast(long long, a) == __builtin_bit_cast(long long, b))
+
+__attribute__((used)) static void check_arithmetic(double x) {
+    if (SEEN_AS_SAME(x * 3 * 5, x * 15) || SEEN_AS_SAME(x / 3, x * (1.0 / 3)) ||
+        SEEN_AS_SAME(x + 0, x) || __builtin_constant_p(x != x) ||
+        __builtin_constant_p(x == __builtin_huge_val()))
+        normkit_needs_ieee_arithmetic();
+}
 #endif

@@ -1,7 +1,5 @@
 // The functions between BEGIN_TARGET and END_TARGET may use more instructions than the host's.
 
-#include <math.h>
-
 #define PRAGMA(text) _Pragma(#text)
 #ifdef __clang__
 #define BEGIN_TARGET(features)                                                                     \
@@ -12,11 +10,6 @@
 #define END_TARGET PRAGMA(GCC pop_options)
 // Left to reorder a loop's expressions, gcc runs out of registers. It need align only loops.
 #pragma GCC optimize("no-tree-ter", "no-align-jumps")
-#endif
-
-// No root here sets errno. Told so, the compiler takes the roots of a vector at once.
-#ifndef _MSC_VER
-__attribute__((const)) double sqrt(double value);
 #endif
 
 #if WITH_AVX2

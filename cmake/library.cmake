@@ -1,5 +1,6 @@
 # Defines normkit::static and normkit::shared, from one set of objects.
 
+set(threads "")
 if(NOT (WIN32 OR NORMKIT_NO_THREADS OR CMAKE_SYSTEM_NAME MATCHES "WASI|Emscripten"))
     find_package(Threads REQUIRED)
     set(threads Threads::Threads)
@@ -38,7 +39,7 @@ function(normkit_add_objects name)
     # vectorizes straight code, drops the rounding from (double)(float)x.
     target_compile_options(${name} PRIVATE ${gnu}-fno-fast-math ${gnu}-ffp-contract=off
         $<$<NOT:$<CONFIG:Debug>>:${gnu}-O2> ${gnu}-fno-math-errno ${gnu}-fno-trapping-math
-        $<$<PLATFORM_ID:WASI,Emscripten>:-msimd128>
+        $<$<PLATFORM_ID:WASI,Emscripten>:-msimd128> $<$<BOOL:${MINGW}>:-fno-lto>
         $<$<C_COMPILER_ID:GNU>:-ftree-loop-vectorize -fno-tree-slp-vectorize -fvect-cost-model=dynamic>)
     set(objects ${objects} $<TARGET_OBJECTS:${name}> PARENT_SCOPE)
 endfunction()

@@ -5,7 +5,6 @@
 #include "torch_names.h"
 
 #ifdef _WIN32
-#define WIN32_LEAN_AND_MEAN
 #include <windows.h>
 
 typedef FARPROC symbol;

@@ -1,7 +1,5 @@
 #include "left_out.h"
 
-#include <inttypes.h>
-
 #include "error.h"
 
 #ifdef NORMKIT_MINIMAL
@@ -44,27 +42,3 @@ normkit_status normkit_check_built(const struct request *r) {
         TRY(check_type_built("y", view_of(r, OP_Y)->dtype, true));
     return check_type_built("round_to", r->round_to, false);
 }
-
-#if !WITH_THREADS
-// It has no state, so one serves all.
-struct normkit_pool {
-    char unused;
-};
-
-normkit_pool *normkit_pool_create(int64_t threads) {
-    static normkit_pool pool;
-    if (threads > 1)
-        normkit_set_error("threads is %" PRId64 ", but threads were left out of this build, by "
-                          "NORMKIT_NO_THREADS or for WebAssembly",
-                          threads);
-    return threads == 0 || threads == 1 ? &pool : NULL;
-}
-
-void normkit_pool_destroy(normkit_pool *pool) {}
-int64_t normkit_pool_threads(const normkit_pool *pool) { return 1; }
-
-void normkit_pool_run(void *pool, int64_t count, normkit_task task, void *arg) {
-    if (count > 0)
-        task(0, count, arg);
-}
-#endif

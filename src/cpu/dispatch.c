@@ -16,17 +16,17 @@
     DECLARE(isa##_f32) DECLARE(isa##_f16) DECLARE(isa##_bf16) DECLARE(isa##_f64)
 
 // A loop that the build leaves out is never named to the linker.
-#define LOOP(job, variant, is_built) ((is_built) ? &LOOPS_NAME(job, variant) : NULL)
-#define TILES(variant, is_built)                                                                   \
-    .measure = LOOP(measure, variant, is_built), .normalize = LOOP(normalize, variant, is_built),  \
-    .project = LOOP(project, variant, (is_built) && WITH_BACKWARD),                                \
-    .differentiate = LOOP(differentiate, variant, (is_built) && WITH_BACKWARD),                    \
-    .usual_rows = LOOP(usual_rows, variant, is_built), .copy = LOOP(copy, variant, is_built)
-#define IN_F32(variant, is_built)                                                                  \
-    TILES(variant, is_built), .quantize = LOOP(quantize, variant, (is_built) && WITH_8_BIT)
-#define REALS(variant, is_built)                                                                   \
-    .lines = LOOP(lines, variant, is_built),                                                       \
-    .epilogue = LOOP(epilogue, variant, (is_built) && WITH_FUSIONS),                               \
+#define LOOP(job, variant, built) ((built) ? &LOOPS_NAME(job, variant) : NULL)
+#define TILES(variant, built)                                                                      \
+    .measure = LOOP(measure, variant, built), .normalize = LOOP(normalize, variant, built),        \
+    .project = LOOP(project, variant, (built) && WITH_BACKWARD),                                   \
+    .differentiate = LOOP(differentiate, variant, (built) && WITH_BACKWARD),                       \
+    .usual_rows = LOOP(usual_rows, variant, built), .copy = LOOP(copy, variant, built)
+#define IN_F32(variant, built)                                                                     \
+    TILES(variant, built), .quantize = LOOP(quantize, variant, (built) && WITH_8_BIT)
+#define REALS(variant, built)                                                                      \
+    .lines = LOOP(lines, variant, built),                                                          \
+    .epilogue = LOOP(epilogue, variant, (built) && WITH_FUSIONS),                                  \
     .elements = &LOOPS_NAME(elements, variant)
 #define TABLE(isa, bf16_isa, f64_isa)                                                              \
     {                                                                                              \

@@ -7,6 +7,10 @@
     "normkit's sources need gcc or clang: on Windows, clang-cl or MinGW. cl.exe can use normkit.h."
 #endif
 
+#if defined(__FLT_EVAL_METHOD__) && __FLT_EVAL_METHOD__ > 0 && __FLT_EVAL_METHOD__ < 16
+#error "normkit needs floats rounded as floats, which x87 code does not do: add -msse2 -mfpmath=sse"
+#endif
+
 #include <stdbool.h>
 #include <stdint.h>
 
@@ -55,7 +59,8 @@
 #endif
 
 // On Windows, gcc spills wide vectors with aligned moves, but does not align the stack (its bug
-// 54412). These assembler macros make the moves unaligned, which is as fast.
+// 54412). These assembler macros make the moves unaligned, which is as fast. They do not
+// survive -flto.
 #if defined(__MINGW64__) && defined(__x86_64__) && !defined(__clang__)
 #define UNALIGN(aligned, any) ".macro " #aligned " rest:vararg\n" #any " \\rest\n.endm\n"
 __asm__(UNALIGN(vmovaps, vmovups) UNALIGN(vmovapd, vmovupd) UNALIGN(vmovdqa, vmovdqu)

@@ -1,4 +1,6 @@
+#ifndef _GNU_SOURCE
 #define _GNU_SOURCE // NOLINT: asks for CPU sets
+#endif
 #include "cpus.h"
 
 #if WITH_THREADS

@@ -9,7 +9,6 @@
 #if WITH_THREADS
 
 #ifdef _WIN32
-#define WIN32_LEAN_AND_MEAN
 #include <windows.h>
 typedef HANDLE thread_handle;
 struct monitor {

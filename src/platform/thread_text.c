@@ -2,11 +2,11 @@
 
 // MinGW's gcc makes _Thread_local from a library of POSIX threads, which a program would then need.
 #if defined(_WIN32) && !defined(__clang__)
-#include <stdlib.h>
 #include <windows.h>
 
+// A thread may end after this library is unloaded, so what frees its text must be the system's.
 static BOOL WINAPI find_slot(INIT_ONCE *once, void *slot, void **unused) {
-    *(DWORD *)slot = FlsAlloc((PFLS_CALLBACK_FUNCTION)free);
+    *(DWORD *)slot = FlsAlloc((PFLS_CALLBACK_FUNCTION)(void (*)(void))LocalFree);
     return TRUE;
 }
 
@@ -16,8 +16,8 @@ char *normkit_thread_text(void) {
     static char shared[THREAD_TEXT_SIZE]; // for threads that get no memory
     InitOnceExecuteOnce(&once, find_slot, &slot, NULL);
     char *text = FlsGetValue(slot);
-    if (!text && !FlsSetValue(slot, text = calloc(THREAD_TEXT_SIZE, 1))) {
-        free(text);
+    if (!text && !FlsSetValue(slot, text = LocalAlloc(LPTR, THREAD_TEXT_SIZE))) {
+        LocalFree(text);
         return shared;
     }
     return text ? text : shared;

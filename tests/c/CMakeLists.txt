@@ -2,7 +2,7 @@
 add_library(harness OBJECT buffer.c os.c problem.c random.c reference.c verify.c)
 target_include_directories(harness PUBLIC . ${PROJECT_SOURCE_DIR}/include ${PROJECT_SOURCE_DIR}/src)
 target_compile_options(harness PUBLIC ${gnu}-ffp-contract=off -Wno-missing-field-initializers
-    $<$<PLATFORM_ID:WASI,Emscripten>:-msimd128> # test_fma.c passes vectors to the library
+    $<$<PLATFORM_ID:WASI,Emscripten>:-msimd128> # so that test_fma.c runs the shipped code
     PRIVATE ${gnu}-O3 -fno-sanitize=all)
 
 file(GLOB tests CONFIGURE_DEPENDS test_*.c)

@@ -266,6 +266,6 @@ const struct line_loops LOOPS_NAME(lines, VARIANT) = {
     .recover = WITH_BACKWARD ? recover : NULL,
     .add_one = add_one,
     .modulate = WITH_FUSIONS ? modulate : NULL,
-    .demodulate = WITH_BACKWARD ? demodulate : NULL,
+    .demodulate = WITH_BACKWARD && WITH_FUSIONS ? demodulate : NULL,
     .draw = WITH_FUSIONS ? draw : NULL,
 };
