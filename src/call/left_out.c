@@ -26,15 +26,19 @@ static normkit_status check_type_built(const char *name, int32_t type, bool is_d
     return FAIL(NORMKIT_UNSUPPORTED, "%s is %s", name, reasons[type]);
 }
 
-normkit_status normkit_check_built(const struct request *r) {
+// The name of one that the call asks for, or NULL.
+static const char *find_fusion(const struct request *r) {
     const operand_set fused = r->operands & FUSED_OPERANDS;
-    const char *fusion = fused             ? operand_rules[lowest_bit(fused)].name
-                         : r->activation   ? "activation"
-                         : r->round_to     ? "round_to"
-                         : r->dropout != 0 ? "dropout"
-                                           : NULL;
-    if (!WITH_FUSIONS && fusion)
-        return FAIL(NORMKIT_UNSUPPORTED, "%s " LEFT_OUT("NORMKIT_NO_FUSIONS"), fusion);
+    return fused             ? operand_rules[lowest_bit(fused)].name
+           : r->activation   ? "activation"
+           : r->round_to     ? "round_to"
+           : r->dropout != 0 ? "dropout"
+                             : NULL;
+}
+
+normkit_status normkit_check_built(const struct request *r) {
+    if (!WITH_FUSIONS && find_fusion(r))
+        return FAIL(NORMKIT_UNSUPPORTED, "%s " LEFT_OUT("NORMKIT_NO_FUSIONS"), find_fusion(r));
     FOR_EACH_OPERAND (operand, r->operands)
         TRY(check_type_built(operand_rules[operand].name, view_of(r, operand)->dtype,
                              operand_rules[operand].shape == LIKE_X));

@@ -12,6 +12,7 @@
 #include <math.h>
 
 #include "exact.h"
+#include "platform/fma.h"
 
 // ---- Forward ----
 
