@@ -154,7 +154,7 @@ def main(folder: Path) -> None:
         "_neon": ("the loops for NEON", instruction_set("WITH_NEON", variants("neon"))),
     }
     folder.mkdir(parents=True, exist_ok=True)
-    (folder / "normkit.h").write_text(HEADER)
+    (folder / "normkit.h").write_text(banner("the header") + HEADER)
     for suffix, (contents, text) in files.items():
         (folder / f"normkit{suffix}.c").write_text(banner(contents) + text)
 

@@ -1,7 +1,9 @@
 // What the CMake build says in options, said to the compiler from within each file.
 
-#if defined(__cplusplus) || !(defined(__GNUC__) || defined(__clang__))
-#error "normkit's sources are C, and need gcc or clang: on Windows, clang-cl or MinGW, not cl.exe"
+#ifdef __cplusplus
+#error "compile normkit's sources as C, not as C++; normkit.h serves both"
+#elif !defined(__GNUC__) && !defined(__clang__)
+#error "normkit's sources need gcc or clang: on Windows, clang-cl or MinGW, and not cl.exe"
 #endif
 
 // Pragmas do not undo all of these: gcc would still compare NaNs wrongly, and clang would fuse.
@@ -12,6 +14,7 @@
 
 #ifdef __clang__
 #pragma STDC FP_CONTRACT OFF
+#pragma clang diagnostic ignored "-Wpass-failed" // under -g, compiler.h says so too late
 #else
 #pragma GCC optimize("fp-contract=off", "no-math-errno", "no-trapping-math")
 #pragma GCC optimize("tree-loop-vectorize", "vect-cost-model=dynamic")

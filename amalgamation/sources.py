@@ -53,7 +53,7 @@ def declared_names(text: str) -> set[str]:
     names = {name for pattern in DECLARATIONS for name in re.findall(pattern, code, re.M)}
     for constants in re.findall(r"^enum[ \w]*\{(.*?)\};", code, re.M | re.S):
         names.update(re.findall(r"(?:^|,)\s*(\w+)", re.sub(r"\(.*?\)", "", constants)))
-    return names
+    return {name for name in names if not name.startswith("normkit_")}  # which files share
 
 
 def undefine_macros(text: str) -> str:

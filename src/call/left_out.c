@@ -29,11 +29,11 @@ static normkit_status check_type_built(const char *name, int32_t type, bool is_d
 // The name of one that the call asks for, or NULL.
 static const char *find_fusion(const struct request *r) {
     const operand_set fused = r->operands & FUSED_OPERANDS;
-    return fused             ? operand_rules[lowest_bit(fused)].name
-           : r->activation   ? "activation"
-           : r->round_to     ? "round_to"
-           : r->dropout != 0 ? "dropout"
-                             : NULL;
+    return r->dropout != 0 ? "dropout"
+           : r->activation ? "activation"
+           : r->round_to   ? "round_to"
+           : fused         ? operand_rules[lowest_bit(fused)].name
+                           : NULL;
 }
 
 normkit_status normkit_check_built(const struct request *r) {

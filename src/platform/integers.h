@@ -15,6 +15,14 @@ static inline int64_t power_of_two_below(int64_t a) {
 }
 static inline int64_t power_of_two_above(int64_t a) { return power_of_two_below(2 * a - 1); }
 
+// Not the builtin, for which a DLL would need one of MinGW's.
+static inline int count_bits(uint64_t bits) {
+    int count = 0;
+    for (; bits; bits &= bits - 1)
+        count++;
+    return count;
+}
+
 // The indices [first, first + count).
 struct range {
     int64_t first, count;

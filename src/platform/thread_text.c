@@ -4,17 +4,23 @@
 #if defined(_WIN32) && !defined(__clang__)
 #include <windows.h>
 
-// A thread may end after this library is unloaded, so what frees its text must be the system's.
-static BOOL WINAPI find_slot(INIT_ONCE *once, void *slot, void **unused) {
-    *(DWORD *)slot = FlsAlloc((PFLS_CALLBACK_FUNCTION)(void (*)(void))LocalFree);
+static DWORD slot = FLS_OUT_OF_INDEXES;
+
+static BOOL WINAPI find_slot(INIT_ONCE *once, void *arg, void **result) {
+    slot = FlsAlloc((PFLS_CALLBACK_FUNCTION)(void (*)(void))LocalFree);
     return TRUE;
+}
+
+// A process has few slots, and may load this library many times.
+__attribute__((destructor)) static void free_slot(void) {
+    FlsFree(slot);
+    slot = FLS_OUT_OF_INDEXES;
 }
 
 char *normkit_thread_text(void) {
     static INIT_ONCE once = INIT_ONCE_STATIC_INIT;
-    static DWORD slot;
     static char shared[THREAD_TEXT_SIZE]; // for threads that get no memory
-    InitOnceExecuteOnce(&once, find_slot, &slot, NULL);
+    InitOnceExecuteOnce(&once, find_slot, NULL, NULL);
     char *text = FlsGetValue(slot);
     if (!text && !FlsSetValue(slot, text = LocalAlloc(LPTR, THREAD_TEXT_SIZE))) {
         LocalFree(text);
