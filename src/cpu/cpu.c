@@ -5,10 +5,13 @@
 #include "platform/float_mode.h"
 #include "threads.h"
 
-// With 32-bit pointers, a broadcast input may need more than any allocation can give.
+// A broadcast input may need more than any allocation can give.
 static size_t scratch_bytes(const struct plan *plan) {
-    const int64_t bytes = plan->shared_bytes + plan->schedule.workers * plan->worker_bytes;
-    return bytes < PTRDIFF_MAX ? (size_t)bytes + ARENA_ALIGNMENT : SIZE_MAX;
+    int64_t bytes = 0;
+    if (multiply_overflows(plan->schedule.workers, plan->worker_bytes, &bytes) ||
+        bytes >= PTRDIFF_MAX - plan->shared_bytes)
+        return SIZE_MAX;
+    return (size_t)(plan->shared_bytes + bytes) + ARENA_ALIGNMENT;
 }
 
 // Enough that a small call never reaches the allocator. The deepest frames take 32 KiB of the 50

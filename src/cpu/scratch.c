@@ -32,12 +32,13 @@ INLINE void place_shared(const struct plan *plan, struct arena *arena, struct sh
     const struct schedule *s = &plan->schedule;
     const bool by_step = s->grouping == BY_STEP;
     const int64_t fields = is_f64(g) ? 2 * SUM_FIELDS : SUM_FIELDS;
-    const int64_t totals = s->sets * totals_of(g) * g->parameters;
+    // Without totals, sets may be so many that this product would overflow.
+    const bool merges = merges_totals(g, &plan->order, s);
+    const int64_t totals = merges ? s->sets * totals_of(g) * g->parameters : 0;
     const int64_t sums = plan->order.parts * fields * g->lines;
     shared->progress =
         take_if(s->workers > 1, arena, s->workers * (int64_t)sizeof(struct progress));
-    shared->set_totals =
-        take_if(merges_totals(g, &plan->order, s), arena, totals * dtype_size(set_totals_type(g)));
+    shared->set_totals = take_if(merges, arena, totals * dtype_size(set_totals_type(g)));
     shared->moments_or_projections = (struct part_sums){
         take_if(by_step, arena, sums * (int64_t)sizeof(double)), g->lines, fields};
     shared->factors = take_factors(g, arena, FACTORS, by_step ? g->lines : 0);

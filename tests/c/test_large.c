@@ -70,3 +70,21 @@ TEST(slow_batch_of_off_centre_channels) {
     free_inputs(&in);
 }
 #endif
+
+#if WITH_64_BIT_POINTERS
+// The sanitizers see an overflow on the way.
+TEST(a_query_may_ask_of_more_than_any_memory_holds) {
+    static float data;
+    for (int64_t threads = 1; threads <= INT64_C(1) << 30; threads <<= 15) {
+        size_t needed = 0;
+        normkit_context context = normkit_make_context(NULL, NULL, threads);
+        context.workspace_query = &needed;
+        normkit_forward_args args = normkit_make_forward_args(1e-5);
+        args.x = args.y = NORMKIT_TENSOR(NORMKIT_F32, &data, (INT64_C(1) << 41) + 1);
+        args.group_size = 1;
+        normkit_prepared prepared;
+        CHECK(normkit_prepare(&prepared, NORMKIT_RMS_NORM, &context, &args) == NORMKIT_OK);
+        CHECK(needed > 0);
+    }
+}
+#endif
