@@ -69,9 +69,7 @@ TEST(slow_batch_of_off_centre_channels) {
     free_solution(&solution);
     free_inputs(&in);
 }
-#endif
 
-#if WITH_64_BIT_POINTERS
 // The sanitizers see an overflow on the way.
 TEST(a_query_may_ask_of_more_than_any_memory_holds) {
     static float data;
