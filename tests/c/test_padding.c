@@ -74,8 +74,9 @@ static void check_alone(const struct problem *p, const struct inputs *in,
 
 #if WITH_64_BIT_POINTERS
 static size_t workspace_for(int64_t channels, int64_t groups, int64_t length, bool has_lengths) {
-    static float data[2];
-    int32_t lengths[] = {1};
+    // x may reach over all that lies above it, so the lengths lie below.
+    static int32_t memory[] = {1, 0, 0};
+    const int32_t *lengths = memory, *data = memory + 1;
     size_t needed = 0;
     normkit_forward_args args = normkit_make_forward_args(0);
     args.groups = groups;

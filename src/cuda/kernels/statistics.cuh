@@ -60,7 +60,7 @@ DEVICE factors settle_statistic(bool dense, const gpu_job &job, statistic s, dou
         s = unscaled(s);
     // A GPU's rsqrt is within one ulp, and far cheaper than find_rstd's division and root.
     double rstd = rsqrt(s.variance + call.eps * s.prescale * s.prescale);
-    if (rstd * s.prescale >= job.schedule.largest_rstd)
+    if (rstd * s.prescale > job.schedule.largest_rstd) // both may be infinite
         rstd = job.schedule.largest_rstd * inverse(s.prescale);
     const double mean = (s.mean + s.mean_low) * inverse(s.prescale);
     if (reports && call.mean.data)
