@@ -142,7 +142,11 @@ static enum source find_source(const struct request *r, const struct geometry *g
     if (has(g, OP_MOMENTS) && !writes(g, OP_MOMENTS))
         return SHARED;
     const bool saved = has(g, OP_RSTD) && (has(g, OP_MEAN) || !g->centred || from_output(g));
-    return is_backward(g) && saved && (!g->has_epilogue || works_from_saved(g)) ? SAVED : MEASURED;
+    // A forward in f64 rounded the gated values otherwise, so its mean may lie far from these.
+    const bool may_differ =
+        has_prologue(g) && !is_f64(g) && has(g, OP_MEAN) && type_of(g, OP_MEAN) == NORMKIT_F64;
+    const bool usable = saved && !may_differ && (!g->has_epilogue || works_from_saved(g));
+    return is_backward(g) && usable ? SAVED : MEASURED;
 }
 
 // These operands are required only if they would have elements.

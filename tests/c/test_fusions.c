@@ -204,6 +204,11 @@ TEST(backward_may_have_narrower_arithmetic_than_forward) {
                             .options = NO_DX, .fusions = FROM_OUTPUT});
     verify((struct problem){LAYER, SHAPE(30, 70), .type = NORMKIT_F64, .out_type = NORMKIT_F32,
                             .options = NO_DX, .fusions = RESIDUAL, .sum_type = NORMKIT_F32});
+    // The two then round the gated values differently, by far more than the root of eps.
+    verify((struct problem){LAYER, SHAPE(30, 1), .type = NORMKIT_F32, .distribution = CONSTANT,
+                            .options = NO_DX, .fusions = RESIDUAL | GATE | GATE_FIRST,
+                            .residual_type = NORMKIT_F64, .sum_type = NORMKIT_F32,
+                            .activation = NORMKIT_RELU});
 }
 
 TEST(backward_from_an_output_that_is_all_bias) {
