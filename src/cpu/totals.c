@@ -180,12 +180,13 @@ static void merge_samples(const struct worker *w, struct range range, const void
     const int64_t sets = w->schedule->sets / w->g->samples;
     double memory[2 * TOTALS][WIDEST_MODULATED];
     const struct records own = {memory[TOTALS], WIDEST_MODULATED};
-    for (int64_t sample = 0; sample < w->g->samples; sample++) {
+    int64_t sample = 0; // there is at least one
+    do {
         add_sets(w, range, set_totals, (struct range){sample * sets, sets}, own);
         normkit_demodulate(w, sample, range, own);
         for (int total = 0; total < TOTALS; total++)
             w->line_loops->tally(sums, total, field(own, total), range.count, sample == 0);
-    }
+    } while (++sample < w->g->samples);
 }
 
 void normkit_merge(const struct worker *w, struct range parameters, const void *set_totals) {

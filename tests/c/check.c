@@ -11,12 +11,14 @@
 static struct {
     const char *name;
     void (*run)(void);
-} tests[128];
+} tests[256];
 static int test_count, failures;
 static uint64_t digest;
 bool digest_only;
 
 void register_test(const char *name, void (*test)(void)) {
+    if (test_count == COUNT(tests))
+        abort();
     tests[test_count].name = name;
     tests[test_count++].run = test;
 }

@@ -115,6 +115,13 @@ TEST(constant_input_with_any_eps) {
         }
 }
 
+// Their rstd fits its type only while it is scaled.
+TEST(subnormal_rows_without_eps) {
+    for (int t = 0; t < COUNT(types); t++)
+        verify((struct problem){t % 2 ? RMS : LAYER, SHAPE(5, 45), .type = types[t],
+                                .distribution = SUBNORMAL, .eps = ZERO_EPS, .options = NO_BIAS});
+}
+
 // The normalized values are then tiny, and dweight must be accurate beside them.
 TEST(a_deviation_far_below_both_the_mean_and_the_root_of_eps) {
     for (int w = 0; w < COUNT(walks); w++)
