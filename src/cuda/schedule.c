@@ -63,11 +63,15 @@ static void choose_packs(const struct gpu_call *call, struct gpu_schedule *s) {
 }
 
 // With few rows, most of a GPU would stand idle while a few threads go through their steps.
-static int spread_for(int64_t teams, int64_t width, int64_t steps) {
+// The spread also decides which rows share a block. So that dscale and dshift do not depend on the
+// batch, their rows spread only until one sample fills a block.
+static int spread_for(const struct gpu_call *call, int64_t chunks, int64_t width, int64_t steps) {
+    const bool by_sample = call->modulated && sums_positions(call);
+    const int64_t teams = by_sample ? call->sample_lines / call->groups : call->lines * chunks;
+    const int64_t threads = by_sample ? tuning->total_block_threads : tuning->spread_threads;
     int spread = 0;
     while (2 << spread <= steps && width * (2 << spread) <= MOST_ROW_THREADS &&
-           (spread < tuning->least_spread ||
-            teams <= tuning->spread_threads / (width * (2 << spread))))
+           (spread < tuning->least_spread || teams <= threads / (width * (2 << spread))))
         spread++;
     return spread;
 }
@@ -80,7 +84,7 @@ static void shape_row_tiles(const struct gpu_call *call, int64_t steps, struct g
     int64_t width = divide_up(needed, chunks);
     width = width <= WARP ? power_of_two_above(width) : round_up(width, WARP);
     s->step_positions = (int)width * s->lanes;
-    s->spread = spread_for(call->lines * chunks, width, packs > width ? steps : 1);
+    s->spread = spread_for(call, chunks, width, packs > width ? steps : 1);
     s->width = (int)width << s->spread;
     // Teams of several warps wait for each other, which pays only if they share their totals.
     const int64_t threads = sums_positions(call) ? tuning->total_block_threads

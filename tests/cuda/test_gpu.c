@@ -104,6 +104,16 @@ TEST(blocks_that_take_several_tiles) {
 }
 
 // How far a row is spread depends on its batch.
+// Alone, a sample has few enough rows to be spread. In these batches it has not.
+TEST(dscale_and_dshift_do_not_depend_on_the_batch) {
+    const struct gpu_tuning usual = normkit_gpu_tuning;
+    normkit_gpu_tuning.spread_threads = 2048;
+    verify((struct problem){LAYER, SHAPE(8, 27, 18), .fusions = MODULATION});
+    verify((struct problem){RMS, SHAPE(8, 20, 128), .type = NORMKIT_BF16,
+                            .parameter_type = NORMKIT_F32, .fusions = MODULATION});
+    normkit_gpu_tuning = usual;
+}
+
 TEST(a_row_has_the_same_bits_however_far_it_is_spread) {
     static const int64_t widths[] = {8, 24, 100, 257, 768, 1152, 4096, 5120, 40000};
     const struct gpu_tuning usual = normkit_gpu_tuning;
