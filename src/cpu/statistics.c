@@ -130,9 +130,10 @@ static void choose_prescales(struct worker *w, struct range band, bool measured,
         rstd[i] /= prescale;
         scales |= prescale != 1;
     }
-    if (!measured || !scales)
+    if (!measured)
         return;
-    measure_prescaled(w, band, prescales);
+    if (scales)
+        measure_prescaled(w, band, prescales);
     for (int64_t i = 0; i < count; i++) {
         // A constant line needs no prescale, and its eps must not underflow. Nor does one help a
         // NaN.

@@ -105,13 +105,16 @@ TEST(hard_distributions_on_every_walk) {
 }
 
 TEST(constant_input_with_any_eps) {
-    static const double eps[] = {1e-300, 1e-45, 1e-12, 1e60};
+    static const double eps[] = {5e-324, 1e-300, 1e-45, 1e-12, 1e60};
     for (int e = 0; e < COUNT(eps); e++)
         for (int t = 0; t < COUNT(types); t += 3) {
             verify((struct problem){LAYER, SHAPE(200, 77), .type = types[t],
                                     .distribution = CONSTANT, .eps = eps[e], .options = NO_DX});
             verify((struct problem){BATCH, SHAPE(77, 200), .type = types[t],
                                     .distribution = CONSTANT, .eps = eps[e], .options = NO_DX});
+            // Here no neighbour is small enough to be measured again.
+            verify((struct problem){LAYER, SHAPE(9, 1), .type = types[t], .eps = eps[e],
+                                    .options = NO_DX});
         }
 }
 
