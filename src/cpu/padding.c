@@ -106,6 +106,9 @@ static struct mask gather_columns(const struct worker *w, struct area area, char
 
 static struct mask copy_mask(const struct worker *w, struct area area, char *to) {
     const int64_t count = area.positions.count;
+    // The last vector reads on. Its other lanes are dropped, but a memory checker cannot tell.
+    memset(w->staging.mask_line + count, 0, WIDEST_VECTOR);
+    memset(to + area.lines.count * count, 0, WIDEST_VECTOR);
     if (normkit_share_mask(w->g, area.lines)) {
         char *line = w->staging.mask_line;
         read_line(w->g, w->at, area.lines.first, area.positions, line);

@@ -44,6 +44,22 @@ TEST(padding_of_a_batch_with_several_parts) {
     print_worst_errors();
 }
 
+// Its neighbours' masks lie where its last vector reads on.
+TEST(a_channel_of_padding_has_no_gradient_even_with_a_nan_weight) {
+    const struct problem p = complete((struct problem){INSTANCE, SHAPE(1, 4, 5), .fusions = MASK,
+                                                       .mask_axes = 6, .activation = NORMKIT_SILU});
+    struct inputs in = make_inputs(&p);
+    for (int64_t i = 0; i < in.elements; i++)
+        in.valid[i] = in.parameter_of[i] != 1;
+    in.weight[1] = NAN;
+    struct solution solution = solve(&p, &in, (struct setting){0});
+    CHECK(solution.results[DWEIGHT][1] == 0 && solution.results[DBIAS][1] == 0);
+    for (int64_t i = 5; i < 10; i++)
+        CHECK(solution.results[Y][i] == 0 && solution.results[DX][i] == 0);
+    free_solution(&solution);
+    free_inputs(&in);
+}
+
 #ifndef ON_GPU // whose tiles cannot follow lengths that lie on the device
 
 static void check_alone(const struct problem *p, const struct inputs *in,

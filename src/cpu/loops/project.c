@@ -41,6 +41,8 @@ INLINE struct sides load_sides(const struct tile *tile, unsigned form, enum term
         g = vec_mul(g, fetch(tile, form, DAMPING, row, column, n));
     if (form & BY_POSITION && terms == PROJECTIONS)
         g = vec_mul(g, fetch_parameter(tile->weight, form, row, column, n));
+    if (activates(form) && is_masked(tile, form)) // a NaN weight reaches the lanes past the end
+        g = vec_first(g, n);
     if (is_masked(tile, form))
         return (struct sides){if_valid(tile->mask, STORAGE, row, column, g),
                               if_valid(tile->mask, STORAGE, row, column, normal)};
