@@ -7,7 +7,8 @@
 
 #include "compiler.h"
 
-// The build defines SIMD_FMA for an instruction set that has it.
+// The vendored files name their instruction set by a pragma, which in clang defines no __FMA__.
+// They define SIMD_FMA instead.
 #if defined(SIMD_FMA) || defined(__FMA__) || defined(__aarch64__) || defined(__FP_FAST_FMA) ||     \
     defined(__powerpc64__) || defined(__riscv_d)
 #define HAS_FMA 1

@@ -130,9 +130,9 @@ static wide plain_weight(const struct problem *p, const struct inputs *in, int64
 // Sets y, and `dz` to the gradient of the activation's input.
 static void apply(const struct problem *p, const struct inputs *in, const double *actual_y,
                   wide *dz, struct reference *ref) {
-    wide **arrays[] = {&ref->results[Y],    &ref->results[SUM_OUT], &ref->rounded,
-                       &ref->weight,        &ref->bias_size,        &ref->play,
-                       &ref->results[DSIDE]};
+    wide **arrays[] = {&ref->results[Y],     &ref->results[SUM_OUT], &ref->rounded,
+                       &ref->weight,         &ref->bias_size,        &ref->play,
+                       &ref->results[DSIDE], &ref->on_corner};
     for (int i = 0; i < COUNT(arrays); i++)
         *arrays[i] = allocate(in->elements, sizeof(wide));
     const wide tolerance = arithmetic_of(p) == NORMKIT_F64 ? 0x1p-49 : 0x1p-20;
@@ -153,10 +153,10 @@ static void apply(const struct problem *p, const struct inputs *in, const double
         ref->bias_size[i] = fabsl(bias) + fabs(in->shift[m]) + fabsl(shortcut);
 
         const wide z = ref->rounded[i] * ref->weight[i] + bias + in->shift[m] + shortcut;
-        const bool on_corner =
-            actual_y && fabsl(z) <= tolerance * (fabsl(ref->weight[i]) * size + ref->bias_size[i]);
-        const wide activated =
-            activate(p->activation, z, on_corner ? actual_y[i] * gate > 0 : z > 0, &dz[i]);
+        ref->on_corner[i] =
+            fabsl(z) <= tolerance * (fabsl(ref->weight[i]) * size + ref->bias_size[i]);
+        const bool positive = actual_y && ref->on_corner[i] ? actual_y[i] * gate > 0 : z > 0;
+        const wide activated = activate(p->activation, z, positive, &dz[i]);
         ref->results[Y][i] = in->valid[i] ? activated * gate : 0;
         dz[i] *= in->dy[i] * gate;
         ref->results[DSIDE][i] =
@@ -239,7 +239,8 @@ void free_reference(struct reference *reference) {
         free(reference->results[i]);
     wide *arrays[] = {reference->normal,     reference->rounded,   reference->weight,
                       reference->bias_size,  reference->play,      reference->gate,
-                      reference->gate_slope, reference->last_gate, reference->condition};
+                      reference->gate_slope, reference->last_gate, reference->condition,
+                      reference->on_corner};
     for (int i = 0; i < COUNT(arrays); i++)
         free(arrays[i]);
 }

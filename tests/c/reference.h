@@ -12,6 +12,8 @@ struct reference {
     wide *normal, *rounded, *weight, *bias_size;
     // How far `rounded` may move where normal is all but halfway between two values.
     wide *play;
+    // 1 where the activation's input all but lies on a ReLU's corner, and else 0.
+    wide *on_corner;
     // The gate's activation and its derivative, or 1 and 0; and the former again if it comes last.
     wide *gate, *gate_slope, *last_gate;
     // For each statistic: by how much centring magnifies the roundings of a gate that comes first.

@@ -116,7 +116,7 @@ static void judge_forward(const struct judge *judge) {
             CHECK_THAT(judge->solution->results[SUM_OUT][i] == in->x[i], "%s: wrong sum",
                        describe(p));
         if (p->distribution == CONSTANT && p->norm != RMS && p->eps > 0 && !has_epilogue(p) &&
-            !(p->fusions & (SCALE | SHIFT | GATE)) && !(p->options & INFERENCE))
+            !(p->fusions & (SCALE | SHIFT | GATE | DROPOUT)) && !(p->options & INFERENCE))
             CHECK_THAT(judge->solution->results[Y][i] == round_to(p->out_type, in->bias[c]),
                        "%s: constant input does not give the bias", describe(p));
     }
@@ -238,7 +238,7 @@ static void judge_parameter_gradient(const struct judge *judge, enum result resu
         const wide per_normal = result == DWEIGHT ? dy : result == DSCALE ? dy * weight : 0;
         // A recovered value has y's error over the weight, even where it should be 0.
         const wide normal = recovered ? size_of_y(judge, i) / fabsl(judge->ref.weight[i])
-                                      : fabsl(judge->ref.normal[i]) + condition_at(judge, i) - 1;
+                                      : fabsl(judge->ref.normal[i]) + (condition_at(judge, i) - 1);
         const wide term = per_normal * normal + (result == DSCALE    ? dy * fabs(in->bias[c])
                                                  : result == DWEIGHT ? 0
                                                                      : dy);

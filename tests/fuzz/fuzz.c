@@ -3,6 +3,7 @@
 #include <stdarg.h>
 #include <stdio.h>
 
+#include "reference.h"
 #include "sweeps.h"
 #include "tamper.h"
 
@@ -46,7 +47,13 @@ static struct problem choose_problem(void) {
     if (random_below(4) == 3)
         p.distribution = (enum distribution)random_below(DISTRIBUTIONS);
     p = random_below(2) ? with_random_fusions(p, random_below(2)) : p;
-    if (p.distribution == SUBNORMAL) { // see docs/numerics.md
+
+    // The rest meets the conditions in docs/numerics.md.
+    const bool is_unbounded = p.distribution == LARGEST && p.options & INFERENCE;
+    if (is_unbounded && p.activation == NORMKIT_LEAKY_RELU)
+        p.activation = NORMKIT_RELU;
+    if (p.distribution == SUBNORMAL ||
+        (is_unbounded && p.type == NORMKIT_F64 && p.norm == INSTANCE)) {
         p.options |= NO_DWEIGHT;
         p.fusions &= ~(unsigned)SCALE;
     }
@@ -59,6 +66,17 @@ static bool is_finite(const struct inputs *inputs) {
         if (!isfinite(inputs->x[i]))
             return false;
     return true;
+}
+
+// The reference sees from y which side of a ReLU's corner forward took. A y of a narrower type may
+// be rounded to 0 on either side, so such a value gets no gradient.
+static void avoid_hidden_corners(const struct problem *p, struct inputs *inputs) {
+    if (!p->activation || p->activation > NORMKIT_LEAKY_RELU || p->out_type == arithmetic_of(p))
+        return;
+    struct reference reference = compute_reference(p, inputs, NULL);
+    for (int64_t i = 0; i < inputs->elements; i++)
+        inputs->dy[i] = reference.on_corner[i] ? 0 : inputs->dy[i];
+    free_reference(&reference);
 }
 
 static struct setting choose_setting(void) {
@@ -80,6 +98,7 @@ int LLVMFuzzerTestOneInput(const uint8_t *bytes, size_t size) {
     const struct script rest = script;
     script.size = 0; // the data would use it up
     struct inputs inputs = make_inputs(&problem);
+    avoid_hidden_corners(&problem, &inputs);
     script = rest;
 
     struct solution solution = solve(&problem, &inputs, setting);
