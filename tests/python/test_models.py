@@ -98,9 +98,11 @@ def check(model, device, calls, **inputs):
 
 def as_if_trained(model):
     """New norms have weights of 1 and biases of 0, which would hide a mistake."""
-    for parameter in model.parameters():
+    for name, parameter in model.named_parameters():
         if parameter.dim() == 1:
-            nn.init.uniform_(parameter, 0.5, 1.5)
+            # Large biases of one sign make all tokens alike, and attention's gradients mere noise.
+            centre = 0 if name.endswith("bias") else 1
+            nn.init.uniform_(parameter, centre - 0.5, centre + 0.5)
     return model
 
 
