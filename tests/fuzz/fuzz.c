@@ -50,7 +50,7 @@ static struct problem choose_problem(void) {
 
     // The rest meets the conditions in docs/numerics.md.
     const bool is_unbounded = p.distribution == LARGEST && p.options & INFERENCE;
-    if (is_unbounded && p.activation == NORMKIT_LEAKY_RELU)
+    if (is_unbounded && p.activation && p.activation != NORMKIT_SIGMOID)
         p.activation = NORMKIT_RELU;
     if (p.distribution == SUBNORMAL ||
         (is_unbounded && p.type == NORMKIT_F64 && p.norm == INSTANCE)) {
