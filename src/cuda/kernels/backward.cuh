@@ -167,6 +167,17 @@ struct gradient_tile {
         return s;
     }
 
+    // An absent addend is -0, which changes no sum. The compiler drops the other steps' loads.
+    DEVICE void load_addend(typename Tile::packs &to, int first_step, int end_step) const {
+        typename Tile::packs all;
+        UNROLLED_FOR (auto &values : all)
+            values = Tile::packed::filled(-real{0});
+        if (t.job.call.addend.data)
+            t.load(ADDEND, all);
+        UNROLLED_FOR (int step = first_step; step < end_step; step++)
+            to[step] = all[step];
+    }
+
     DEVICE void differentiate(const line_slopes &s, position_totals<Tile> &totals) {
         const gpu_call &call = t.job.call;
         struct line_numbers {
@@ -194,14 +205,18 @@ struct gradient_tile {
         const bool adds = Tile::HAS_FUSIONS && call.addend.data;
         constexpr bool ADDS_FIRST = Tile::HAS_FUSIONS && IS_HALF; // before dx is rounded
         typename Tile::packs &dx = dy, addend;
-        if (ADDS_FIRST && adds)
-            t.load(ADDEND, addend);
-        else if (ADDS_FIRST)
-            UNROLLED_FOR (auto &values : addend)
-                values = Tile::packed::filled(-real{0});
+        // Rows are short of registers, so half of the addend waits for those that step 0 frees.
+        constexpr bool SPLITS = ADDS_FIRST && Tile::DENSE && BY_POSITION && Tile::IN_ROWS;
+        constexpr int EARLY_STEPS = SPLITS ? Tile::STEPS / 2 : Tile::STEPS;
+        if (ADDS_FIRST)
+            load_addend(addend, 0, EARLY_STEPS);
         with_variant(t, [&](variant v) {
             by_position weight(t, WEIGHT, v.parameter_type);
-            const auto enter = [&](int step) { weight.enter(step); };
+            const auto enter = [&](int step) {
+                if (SPLITS && step == 1)
+                    load_addend(addend, EARLY_STEPS, Tile::STEPS);
+                weight.enter(step);
+            };
             t.forget_uses(x);
             t.forget_uses(dy);
             t.each_word(enter, [&](int step, int word) {
