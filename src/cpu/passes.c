@@ -1,5 +1,7 @@
 #include "passes.h"
 
+#include <string.h>
+
 #include "math/dropout.h"
 
 // ---- The residual and dropout ----
@@ -15,6 +17,8 @@ static NOINLINE void add_dropout(const struct worker *w, struct area area, struc
             (struct range){(area.lines.first + row) * g->positions + area.positions.first,
                            joined * columns},
             seed, g->dropout);
+    // As in copy_mask, a memory checker cannot tell that the last vector's other lanes are dropped.
+    memset(w->staging.kept + job->rows * columns, 0, WIDEST_VECTOR);
     job->kept = (struct mask){w->staging.kept, columns, true};
     job->gain = dropout_gain(g->dropout);
 }
