@@ -103,7 +103,6 @@ TEST(blocks_that_take_several_tiles) {
     print_worst_errors();
 }
 
-// How far a row is spread depends on its batch.
 // Alone, a sample has few enough rows to be spread. In these batches it has not.
 TEST(dscale_and_dshift_do_not_depend_on_the_batch) {
     const struct gpu_tuning usual = normkit_gpu_tuning;
@@ -114,6 +113,7 @@ TEST(dscale_and_dshift_do_not_depend_on_the_batch) {
     normkit_gpu_tuning = usual;
 }
 
+// How far a row is spread depends on its batch.
 TEST(a_row_has_the_same_bits_however_far_it_is_spread) {
     static const int64_t widths[] = {8, 24, 100, 257, 768, 1152, 4096, 5120, 40000};
     const struct gpu_tuning usual = normkit_gpu_tuning;
